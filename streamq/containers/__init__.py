@@ -1,0 +1,1 @@
+"""Bytes only: file formats, and the places where files are kept."""

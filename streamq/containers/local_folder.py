@@ -1,0 +1,196 @@
+"""A directory: mapped reads, positioned writes, and syncs."""
+
+import errno
+import functools
+import mmap
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from streamq.containers.dtypes import Bytes
+from streamq.containers.folder import Entry, Folder, Span
+
+# A mapped read kills the process when one of these drops out; a plain read only fails.
+_NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "fuse", "macfuse", "lustre", "gpfs", "ceph", "9p")
+_SMALLEST_MAP = 2**16
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+
+
+class LocalFolder(Folder):
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).absolute()
+
+    def locate(self, name: str = "") -> str:
+        return f"{self.root}/{name}" if name else str(self.root)
+
+    def stat(self, name: str) -> Entry | None:
+        try:
+            found = (self.root / name).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        # A copy can keep the size and the time, but not the inode and its change time.
+        stamp = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}:{found.st_ino}"
+        return Entry(found.st_size, stamp, str(int(found.st_mtime)), stat.S_ISDIR(found.st_mode))
+
+    def list(self, subfolder: str = "") -> dict[str, Entry]:
+        try:
+            paths = sorted((self.root / subfolder).iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        # A dangling link is listed, as an empty file.
+        return {path.name: self.stat(str(path)) or Entry(0) for path in paths}
+
+    def read(self, span: Span) -> Bytes:
+        try:
+            with self.opened(span.file, os.O_RDONLY) as descriptor:
+                found = os.fstat(descriptor)
+                if found.st_size < span.offset + span.size:
+                    raise self.missing(span)
+                if span.size >= _SMALLEST_MAP and self._can_map(span.file, found.st_dev):
+                    return _map(descriptor, span)
+                return self._copy(descriptor, span)
+        except (FileNotFoundError, NotADirectoryError):
+            raise self.missing(span) from None
+
+    def _can_map(self, name: str, device: int) -> bool:
+        if os.environ.get("STREAMQ_PLAIN_READS") == "1":
+            return False
+        if device not in _mappable_devices:
+            kind = _filesystem_of((self.root / name).resolve())
+            _mappable_devices[device] = not kind.startswith(_NETWORK_FILESYSTEMS)
+        return _mappable_devices[device]
+
+    def _copy(self, descriptor: int, span: Span) -> Bytes:
+        data = np.empty(span.size, np.uint8)
+        done = 0
+        while done < span.size:
+            count = os.preadv(descriptor, [data.data[done:]], span.offset + done)
+            if not count:
+                raise self.missing(span)
+            done += count
+        return data
+
+    @contextmanager
+    def opened(self, name: str, flags: int) -> Iterator[int]:
+        descriptor = os.open(self.locate(name), flags, 0o666)
+        try:
+            yield descriptor
+        except OSError as error:
+            error.filename = error.filename or self.locate(name)
+            raise
+        finally:
+            os.close(descriptor)
+
+    def write_at(self, name: str, offset: int, data: bytes | Bytes) -> None:
+        """Write into a file that exists."""
+        with self.opened(name, os.O_WRONLY) as descriptor:
+            write_fully(descriptor, offset, data)
+
+    def resize(self, name: str, size: int) -> None:
+        with self.opened(name, os.O_WRONLY | os.O_CREAT) as descriptor:
+            os.ftruncate(descriptor, size)
+
+    def make_folder(self, subfolder: str) -> None:
+        (self.root / subfolder).mkdir(parents=True, exist_ok=True)
+
+    def create(self, name: str, data: bytes | Bytes) -> bool:
+        self.make_folder(name.rpartition("/")[0])
+        try:
+            with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                write_fully(descriptor, 0, data)
+        except FileExistsError:
+            return False
+        return True
+
+    def replace(self, name: str, data: bytes | Bytes, scratch: str) -> None:
+        temporary = f"{scratch}/{uuid.uuid4().hex}.tmp"
+        try:
+            with self.opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                write_fully(descriptor, 0, data)
+                os.fsync(descriptor)
+        except OSError:
+            self.remove([temporary])
+            raise
+        self.move(temporary, name)
+
+    def move(self, name: str, new_name: str) -> None:
+        self.make_folder(new_name.rpartition("/")[0])
+        (self.root / name).replace(self.root / new_name)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.root / name).unlink(missing_ok=True)
+
+    def remove_tree(self, subfolder: str) -> None:
+        # A task that outlived its driver may add a file meanwhile, so go round again.
+        for _ in range(3):
+            shutil.rmtree(self.root / subfolder, ignore_errors=True)
+
+    def remove_if_empty(self, subfolder: str) -> None:
+        with suppress(OSError):
+            (self.root / subfolder).rmdir()
+
+    def sync(self, names: Iterable[str]) -> None:
+        folders = {""}
+        for name in names:
+            self._sync_one(name)
+            while name := name.rpartition("/")[0]:
+                folders.add(name)
+        for folder in sorted(folders, reverse=True):
+            try:
+                self._sync_one(folder)
+            except OSError as error:  # Some network filesystems have no sync for directories.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                    raise
+
+    def _sync_one(self, name: str) -> None:
+        with suppress(FileNotFoundError), self.opened(name, os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+    def free_bytes(self) -> int:
+        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
+        return shutil.disk_usage(existing).free
+
+    def used_bytes(self) -> int:
+        """Blocks in use, which for a file with holes are fewer than its size."""
+        total = 0
+        for folder, _, names in os.walk(self.root):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    total += Path(folder, name).lstat().st_blocks * 512
+        return total
+
+
+def write_fully(descriptor: int, offset: int, data: bytes | Bytes) -> None:
+    view = memoryview(data)  # type: ignore[arg-type]
+    while view.nbytes:
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count
+
+
+def _map(descriptor: int, span: Span) -> Bytes:
+    """Mapped pages count as RSS, so map only the span. It is unmapped with its last view."""
+    skip = span.offset % mmap.ALLOCATIONGRANULARITY
+    window = mmap.mmap(
+        descriptor, skip + span.size, _MAP_FLAGS, mmap.PROT_READ, offset=span.offset - skip
+    )
+    return np.frombuffer(window, np.uint8, offset=skip)
+
+
+_mappable_devices: dict[int, bool] = {}
+
+
+@functools.cache
+def _mounts() -> dict[str, str]:
+    return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+
+
+def _filesystem_of(path: Path) -> str:
+    return next((_mounts()[str(above)] for above in path.parents if str(above) in _mounts()), "")

@@ -1,0 +1,30 @@
+"""From a path or URL, as a user types it, to a folder."""
+
+import os
+import re
+from pathlib import Path
+
+from streamq.containers.folder import Folder
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.remote_folder import RemoteFolder
+from streamq.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+def is_url(location: Location) -> bool:
+    text = os.fspath(location)
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text)) and not text.startswith("file://")
+
+
+def local_path(location: Location) -> Path:
+    text = os.fspath(location).removeprefix("file://")
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a path. Give a file, a folder or a URL.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown ~name)
+
+
+def folder_at(location: Location) -> Folder:
+    if is_url(location):
+        return RemoteFolder(os.fspath(location))
+    return LocalFolder(local_path(location))

@@ -1,0 +1,170 @@
+"""A prefix behind an fsspec URL, read by byte ranges and with retries."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+
+from streamq.containers.dtypes import Bytes
+from streamq.containers.folder import Entry, Folder, Span
+from streamq.errors import InputError, StreamqError
+
+Result = TypeVar("Result")
+
+RETRY_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+_VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime")
+
+
+class RemoteFolder(Folder):
+    def __init__(self, url: str) -> None:
+        self.protocol = url.partition("://")[0].lower()
+        self.is_http = self.protocol in ("http", "https")
+        base, mark, query = url.partition("?") if self.is_http else (url, "", "")
+        self.url, self._query = base.rstrip("/"), mark + query
+
+    def locate(self, name: str = "") -> str:
+        # Leave out any password or signature: messages end up in logs.
+        host = urlsplit(self.url).netloc
+        shown = self.url.replace(host, host.rpartition("@")[2], 1)
+        return f"{shown}/{name}" if name else shown
+
+    def _path(self, name: str) -> str:
+        return f"{self.url}/{quote(name) if self.is_http else name}".rstrip("/") + self._query
+
+    def _filesystem(self) -> Any:
+        import fsspec
+
+        options: dict[str, Any] = {"use_listings_cache": self.protocol == "hf"}
+        if self.is_http:
+            options["client_kwargs"] = {"trust_env": True}
+        try:
+            return fsspec.core.url_to_fs(self.url, **options)[0]
+        except ImportError as error:
+            raise InputError(
+                f"{self.locate()}: {error}. For s3:// and https://, install streamq with its "
+                "`remote` extra: pip install '.[remote]' in its checkout."
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{self.locate()}: {error}. Check the URL.") from None
+
+    def _attempt(self, name: str, action: Callable[[Any, str], Result]) -> Result:
+        filesystem = self._filesystem()
+        for pause in (*RETRY_PAUSES, None):
+            try:
+                return action(filesystem, self._path(name))
+            except (StreamqError, FileExistsError):
+                raise
+            except Exception as error:  # Each backend has error classes of its own.
+                # The HTTP backend reports every failure as "not found", with the real one inside.
+                cause = (error.__cause__ or error) if self.is_http else error
+                status = getattr(cause, "status", None)
+                if isinstance(cause, FileNotFoundError) or status == 404:
+                    raise FileNotFoundError(2, "No such file", self.locate(name)) from None
+                if _is_refusal(cause) or status in (401, 403):
+                    raise InputError(
+                        f"{self.locate(name)}: access was refused ({type(cause).__name__}). "
+                        "Check the URL, and the credentials on this host."
+                    ) from None
+                if pause is None:
+                    detail = str(cause).replace(self._query, "").replace(self.url, self.locate())
+                    raise StreamqError(
+                        f"{self.locate(name)}: {len(RETRY_PAUSES) + 1} attempts failed, the last "
+                        f"with {type(cause).__name__}: {detail}. When the server is back, run the "
+                        "same command again; finished work is kept."
+                    ) from None
+                time.sleep(pause)
+        raise AssertionError("unreachable")
+
+    def stat(self, name: str) -> Entry | None:
+        try:
+            return _entry(self._attempt(name, lambda fs, path: fs.info(path)))
+        except FileNotFoundError:
+            return None
+
+    def list(self, subfolder: str = "") -> dict[str, Entry]:
+        def children(filesystem: Any, path: str) -> dict[str, Entry]:
+            own = filesystem._strip_protocol(path).rstrip("/")
+            return {
+                info["name"].rstrip("/").rpartition("/")[2]: _entry(info)
+                for info in sorted(filesystem.ls(path, detail=True), key=lambda i: i["name"])
+                if info["name"].rstrip("/") != own
+            }
+
+        try:
+            return self._attempt(subfolder, children)
+        except FileNotFoundError:
+            return {}
+
+    def read(self, span: Span) -> Bytes:
+        def fetch(filesystem: Any, path: str) -> bytes:
+            stop = span.offset + span.size
+            if self.is_http:
+                return self._fetch_http(filesystem, path, span)
+            if self.protocol == "hf":  # Its cat_file would read ahead, and throw that away.
+                with filesystem.open(path, cache_type="none") as file:
+                    file.seek(span.offset)
+                    return bytes(file.read(span.size))
+            return bytes(filesystem.cat_file(path, start=span.offset, end=stop))
+
+        try:
+            data = self._attempt(span.file, fetch) if span.size else b""
+        except FileNotFoundError:
+            raise self.missing(span) from None
+        if len(data) != span.size:
+            raise self.missing(span)
+        return np.frombuffer(data, np.uint8)
+
+    def _fetch_http(self, filesystem: Any, path: str, span: Span) -> bytes:
+        # Unlike cat_file, a file object notices a server that ignores the range.
+        stop = span.offset + span.size
+        with filesystem.open(path, cache_type="none", size=stop) as file:
+            file.seek(span.offset)
+            try:
+                return bytes(file.read(span.size))
+            except ValueError:
+                raise InputError(
+                    f"{self.locate(span.file)}: the server does not serve byte ranges. "
+                    "Download the model and give its folder instead."
+                ) from None
+
+    def create(self, name: str, data: bytes | Bytes) -> bool:
+        try:
+            self._attempt(name, lambda fs, path: fs.pipe_file(path, bytes(data), mode="create"))
+        except FileExistsError:
+            return False
+        return True
+
+    def replace(self, name: str, data: bytes | Bytes, scratch: str) -> None:
+        self._attempt(name, lambda fs, path: fs.pipe_file(path, bytes(data)))
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._attempt(name, lambda fs, path: fs.rm_file(path))
+
+    def remove_tree(self, subfolder: str) -> None:
+        for name, entry in self.list(subfolder).items():
+            if entry.is_folder:
+                self.remove_tree(f"{subfolder}/{name}")
+            else:
+                self.remove([f"{subfolder}/{name}"])
+
+    def remove_if_empty(self, subfolder: str) -> None:
+        """An object store has no empty folders."""
+
+    def sync(self, names: Iterable[str]) -> None:
+        """An object is durable once its upload returns."""
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    size = info.get("size") or 0
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    # With no version to go by, the stamp is empty and is never trusted.
+    return Entry(size, f"{size}:{version}" if version else "", version, info["type"] == "directory")

@@ -1,0 +1,128 @@
+"""Headers of safetensors files. The library can neither write at offsets nor read by ranges."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+
+from streamq.containers.dtypes import DTYPES, Shape, byte_size
+from streamq.containers.folder import Folder, Span
+from streamq.errors import InputError
+
+LARGEST_HEADER = 100_000_000  # The format's own limit.
+_MOST_DIMENSIONS = 32
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class StoredTensor(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    dtype: str
+    shape: Shape
+    file: str
+    offset: int  # From the start of the file.
+
+    @property
+    def size(self) -> int:
+        return byte_size(self.dtype, self.shape)
+
+
+class _HeaderEntry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=_MOST_DIMENSIONS)]
+    data_offsets: tuple[_Count, _Count]
+
+
+class Header(msgspec.Struct):
+    tensors: list[StoredTensor]
+    metadata: dict[str, str]
+
+
+class BadFileError(InputError):
+    """A file is not whole safetensors. The message gives the cause, without the file's name."""
+
+
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
+
+
+def read_header(folder: Folder, file: str, size: int) -> Header:
+    """The header, once it is known to account for every byte of the file."""
+    text = _header_text(folder, file, size)
+    data_start = 8 + len(text)
+    try:
+        raw_entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(
+            raw_entries.pop("__metadata__", b"null"), type=dict[str, str] | None
+        )
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise BadFileError(f"its header cannot be read ({error})") from None
+
+    tensors = [_tensor(name, raw, file, data_start) for name, raw in raw_entries.items()]
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    end = data_start
+    for tensor in tensors:
+        if tensor.offset != end:
+            fault = "overlaps the tensor" if tensor.offset < end else "leaves a gap"
+            raise BadFileError(f"{tensor.name} {fault} before it, at byte {tensor.offset:,}")
+        end += tensor.size
+    if end != size:
+        fault = "truncated" if size < end else "too long"
+        raise BadFileError(f"it is {fault}: expected {end:,} bytes, found {size:,}")
+    return Header(tensors, metadata or {})
+
+
+def _header_text(folder: Folder, file: str, size: int) -> bytes:
+    if size < 10:
+        raise BadFileError(f"it is {'truncated' if size else 'empty'}: found {size} bytes")
+    start = folder.read(Span(file, 0, min(size, 256))).tobytes()
+    if start.startswith(b"version https://git-lfs"):
+        expected = start.partition(b"\nsize ")[2].strip()
+        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
+        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
+    length = int.from_bytes(start[:8], "little")
+    if length > LARGEST_HEADER or not start[8:].lstrip().startswith(b"{"):
+        raise BadFileError("it is not a safetensors file")
+    if 8 + length > size:
+        raise BadFileError(f"it is truncated: expected over {8 + length:,} bytes, found {size:,}")
+    return folder.read(Span(file, 8, length)).tobytes()
+
+
+def _tensor(name: str, raw: msgspec.Raw, file: str, data_start: int) -> StoredTensor:
+    try:
+        entry = _decode_entry(raw)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise BadFileError(f"its header entry for {name} is malformed ({error})") from None
+    if entry.dtype not in DTYPES:
+        raise BadFileError(f"{name} has the dtype {entry.dtype}, which streamq cannot read")
+    begin, end = entry.data_offsets
+    expected = byte_size(entry.dtype, entry.shape)
+    if expected != end - begin:
+        raise BadFileError(
+            f"{name} is {entry.dtype} {list(entry.shape)}, which takes {expected:,} bytes, "
+            f"but its offsets span {end - begin:,}"
+        )
+    return StoredTensor(name, entry.dtype, entry.shape, file, data_start + begin)
+
+
+def lay_out(
+    file: str, tensors: Iterable[tuple[str, str, Shape]], metadata: dict[str, str]
+) -> tuple[bytes, list[StoredTensor]]:
+    """The header of a new file of (name, dtype, shape), and where each tensor goes."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    starts = []
+    end = 0
+    # Widest elements first, so that every tensor is aligned with no padding.
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -DTYPES[tensor[1]].itemsize):
+        start, end = end, end + byte_size(dtype, shape)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+        starts.append((name, dtype, shape, start))
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > LARGEST_HEADER:
+        raise InputError(f"The header of {file} would be too large. Use a smaller --shard-size.")
+    header = len(text).to_bytes(8, "little") + text
+    return header, [
+        StoredTensor(name, dtype, shape, file, len(header) + start)
+        for name, dtype, shape, start in starts
+    ]

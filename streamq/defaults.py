@@ -1,0 +1,7 @@
+"""Defaults that the command line shows. This imports nothing, so that --help stays quick."""
+
+TARGET = "mlx"
+BITS = 4
+GROUP_SIZE = 64
+METHOD = "rtn"
+SHARD_SIZE = "5GiB"

@@ -1,0 +1,102 @@
+"""What the public functions return. Each field is also a key of the command's --json output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# Called with a stage's name, the bytes it has done, and its total. It may be called from a thread.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    """Tensors that differ only in their layer and expert numbers, which `name` shows as `*`."""
+
+    name: str
+    count: int
+    shape: list[int]
+    dtype: str
+    codec: str | None
+    reason: str | None
+    weights: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    target: str
+    family: str | None
+    method: str
+    fingerprint: str
+    weights: int
+    quantized_share: float
+    bits_per_weight: float
+    source_bytes: int
+    output_bytes: int
+    disk_bytes: int
+    memory_bytes: int
+    memory_cap_bytes: int
+    workers: int
+    pieces: int
+    groups: list[TensorGroup]
+    fallbacks: list[TensorGroup]
+    dropped: list[TensorGroup]
+    files: list[str]
+    ignored_files: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class JobResult:
+    output: str
+    fingerprint: str
+    already_finished: bool
+    pieces: int
+    pieces_resumed: int
+    output_bytes: int
+    bits_per_weight: float
+    quantized_share: float
+    relative_error: float
+    seconds: float
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Damage:
+    file: str
+    tensor: str | None
+    problem: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    tensors: int
+    damaged: list[Damage]
+    repaired: list[Damage]
+    compared_with_source: bool
+    source_differences: list[str]
+    relative_error: float | None
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str  # "running", "interrupted" or "finished"
+    fingerprint: str
+    pieces: int
+    pieces_done: int
+    source_bytes: int
+    source_bytes_done: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    kind: str  # "source" or "output"
+    target: str | None
+    family: str | None
+    tensors: int
+    weights: int
+    bytes: int
+    bits_per_weight: float
+    relative_error: float | None
+    files: list[str]
+    groups: list[TensorGroup]
