@@ -1,0 +1,10 @@
+"""Codecs, by the names that manifests and recipes use."""
+
+from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
+from streamq.codecs.codec import Codec
+from streamq.codecs.copy import COPY
+
+CODECS: dict[str, Codec] = {
+    codec.name: codec
+    for codec in (COPY, *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES))
+}

@@ -1,0 +1,83 @@
+"""What every codec provides. A codec sees values and shapes, never a tensor's name."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamq.containers.dtypes import DTYPES, Bytes, Floats, Shape
+
+
+class Part(NamedTuple):
+    """One of the arrays that a codec stores for a tensor. The first part has no suffix."""
+
+    suffix: str
+    dtype: str
+    shape: Shape
+
+
+class ErrorSums(NamedTuple):
+    squared_error: float = 0.0
+    squared_values: float = 0.0
+
+
+class UnencodableError(Exception):
+    """The value at flat position `index` cannot be stored."""
+
+    def __init__(self, index: int, value: float) -> None:
+        super().__init__(index, value)
+        self.index = index
+        self.value = value
+
+
+class Codec(ABC):
+    name: str
+    version: int  # Rises whenever the same input would give other bytes.
+    block: int  # A row's length must be a multiple of this.
+    description: str  # How to decode, for the manifest.
+
+    @abstractmethod
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]: ...
+
+    @abstractmethod
+    def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        """Fill `parts` from whole blocks of values, or raise `UnencodableError`."""
+
+    @abstractmethod
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> NDArray[Any]:
+        """The flat values: float32 for BF16, F16 and F32, and other dtypes as they are."""
+
+    def smaller_blocks(self) -> tuple["Codec", ...]:
+        """What to try, in order, for rows that `block` does not divide."""
+        return ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Codec) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def refuse_non_finite(data: Bytes, dtype: str) -> None:
+    # On the integer bits this needs no temporary array, and bfloat16 needs no conversion.
+    width = DTYPES[dtype].itemsize
+    infinity = int(np.array(math.inf, DTYPES[dtype]).view(f"u{width}"))
+    sign = 1 << (8 * width - 1)
+    signed, unsigned = data.view(f"i{width}"), data.view(f"u{width}")
+    if signed.max(initial=0) >= infinity or unsigned.max(initial=0) >= sign + infinity:
+        index = int(np.argmax((signed >= infinity) | (unsigned >= sign + infinity)))
+        raise UnencodableError(index, float(data.view(DTYPES[dtype])[index]))
+
+
+def measure_error(data: Bytes, dtype: str, decoded: Floats) -> ErrorSums:
+    """Error sums in float64: slow beside a kernel's, but they cannot overflow."""
+    values = data.view(DTYPES[dtype])
+    error = energy = 0.0
+    for start in range(0, values.size, 2**15):
+        exact = values[start : start + 2**15].astype(np.float64)
+        error += float(np.square(decoded[start : start + 2**15] - exact).sum())
+        energy += float(np.square(exact).sum())
+    return ErrorSums(error, energy)

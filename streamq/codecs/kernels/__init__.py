@@ -1,0 +1,1 @@
+"""numba kernels. Import these late: planning must not pay for numba."""

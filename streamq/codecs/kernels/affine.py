@@ -1,0 +1,186 @@
+"""Kernels of the affine codec: value = code * scale + bias, for each group.
+
+The encoder takes a tile that fits L1 through four short loops: ranges, grids, codes, packing.
+One fused loop has dependency chains too long for the CPU to overlap, and runs at half the speed.
+"""
+
+from typing import Any
+
+from numba import float32, float64, int32, uint8, uint16, uint32
+
+from streamq.codecs.kernels.bitstream import spread, squeeze
+from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
+from streamq.codecs.kernels.floats import (
+    F32,
+    STEP,
+    from_sort_keys,
+    load_one,
+    load_pairs,
+    load_sort_keys,
+    narrow,
+    store_one,
+)
+from streamq.codecs.kernels.simd import (
+    absolute,
+    convert,
+    fold_max,
+    fold_min,
+    fold_sum,
+    lane,
+    load,
+    multiply_add,
+    restride,
+    round_to_even,
+    scratch,
+    select,
+    splat,
+    store,
+    unzip,
+)
+from streamq.codecs.kernels.vector_type import maximum, minimum
+
+TILE = 32  # Groups.
+LANES = 8
+_PAIRS = STEP // 2
+_COLUMN = 4 * TILE  # Bytes of one float32 for each group of a tile.
+_PARTIAL = 4 * LANES  # Bytes of one group's partial minima or maxima.
+_PARTIALS = TILE * _PARTIAL
+_BLOCK = LANES * LANES
+_ROUNDER = 1.5 * 2**23  # Adding it rounds to even, and leaves the integer in the low bits.
+
+# The columns of a tile's grid table.
+_SCALE, _BIAS, _KEPT_SCALE, _KEPT_BIAS, _SCALE_BITS, _BIAS_BITS, _TABLE = (
+    column * _COLUMN for column in range(7)
+)
+
+
+@inlined
+def _pair_min(values: Any) -> Any:
+    even, odd = unzip(values)
+    return minimum(even, odd)
+
+
+@inlined
+def _pair_max(values: Any) -> Any:
+    even, odd = unzip(values)
+    return maximum(even, odd)
+
+
+@inlined
+def _mlx_grid(low: Any, high: Any, top_code: int) -> Any:
+    """MLX's scales and biases: the larger extreme is exact, and zero lies on the grid."""
+    step = maximum((high - low) / top_code, 1e-7)
+    from_low = absolute(low) > absolute(high)
+    edge = select(from_low, low, high)
+    step = select(from_low, step, step * -1.0)
+    steps_to_zero = round_to_even(edge / step)
+    at_zero = steps_to_zero == 0.0
+    return select(at_zero, step, edge / steps_to_zero), select(at_zero, 0.0, edge)
+
+
+@inlined
+def _write_grids(table: Any, group: int, scale: Any, bias: Any, kind: int) -> None:
+    scale_bits, kept_scale = narrow(scale, kind)
+    bias_bits, kept_bias = narrow(bias, kind)
+    store(table, _SCALE + 4 * group, scale)
+    store(table, _BIAS + 4 * group, bias)
+    store(table, _KEPT_SCALE + 4 * group, kept_scale)
+    store(table, _KEPT_BIAS + 4 * group, kept_bias)
+    store(table, _SCALE_BITS + 4 * group, scale_bits)
+    store(table, _BIAS_BITS + 4 * group, bias_bits)
+
+
+@inlined
+def _cell(table: Any, column: int, group: int) -> Any:
+    return lane(load(table, column + 4 * group, float32, 1), 0)
+
+
+@inlined
+def _bits_cell(table: Any, column: int, group: int) -> Any:
+    return lane(load(table, column + 4 * group, uint32, 1), 0)
+
+
+@specialized(READ, WRITE, WRITE, WRITE)
+def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
+    """The kernel returns the sums of squared errors and of squared weights."""
+    top_code, second_code = 2**bits - 1, 2**bits
+    pair_mask = 4**bits - 1
+    group_bytes = group_size * (4 if kind == F32 else 2)
+    pair_bytes = 2 * TILE * group_size
+
+    def encode(source: Any, packed: Any, scales: Any, biases: Any) -> tuple[float, float]:
+        lows, highs = scratch(_PARTIALS), scratch(_PARTIALS)
+        table, pairs = scratch(_TABLE), scratch(pair_bytes)
+        groups = source.size // group_bytes
+        total_error = total_energy = splat(0.0, float64, _PAIRS)
+        for first in range(0, groups, TILE):
+            count, start = min(TILE, groups - first), first * group_size
+
+            for group in range(count):
+                some, others = load_sort_keys(source, start + group * group_size, kind)
+                low, high = minimum(some, others), maximum(some, others)
+                for offset in range(STEP, group_size, STEP):
+                    some, others = load_sort_keys(source, start + group * group_size + offset, kind)
+                    low = minimum(low, minimum(some, others))
+                    high = maximum(high, maximum(some, others))
+                store(lows, group * _PARTIAL, fold_min(low, LANES))
+                store(highs, group * _PARTIAL, fold_max(high, LANES))
+
+            # From here each lane is a group. Lanes past `count` hold leftovers that nothing reads.
+            for group in range(0, count, LANES):
+                least = load(lows, group * _PARTIAL, float32, _BLOCK)
+                most = load(highs, group * _PARTIAL, float32, _BLOCK)
+                scale, bias = _mlx_grid(
+                    from_sort_keys(_pair_min(_pair_min(_pair_min(least))), kind),
+                    from_sort_keys(_pair_max(_pair_max(_pair_max(most))), kind),
+                    top_code,
+                )
+                _write_grids(table, group, scale, bias, kind)
+
+            # MLX picks codes before it rounds the grid. The error is that of the stored grid.
+            error = energy = splat(0.0, float32, _PAIRS)
+            for group in range(count):
+                store_one(scales, first + group, _bits_cell(table, _SCALE_BITS, group), kind)
+                store_one(biases, first + group, _bits_cell(table, _BIAS_BITS, group), kind)
+                step, edge = _cell(table, _SCALE, group), _cell(table, _BIAS, group)
+                kept_step = _cell(table, _KEPT_SCALE, group)
+                kept_edge = _cell(table, _KEPT_BIAS, group)
+                for offset in range(0, group_size, STEP):
+                    index = group * group_size + offset
+                    even, odd = load_pairs(source, start + index, kind)
+                    # No quotient rounds below zero: the bias is an end of the range, or is 0
+                    # with every value within half a step of it.
+                    shifted = minimum((even - edge) / step, top_code) + _ROUNDER
+                    odd_code = minimum((odd - edge) / step, top_code) + _ROUNDER - _ROUNDER
+                    store(pairs, 2 * index, multiply_add(odd_code, second_code, shifted))
+                    even_miss = multiply_add(shifted - _ROUNDER, kept_step, kept_edge) - even
+                    odd_miss = multiply_add(odd_code, kept_step, kept_edge) - odd
+                    error = error + multiply_add(even_miss, even_miss, odd_miss * odd_miss)
+                    energy = energy + multiply_add(even, even, odd * odd)
+            total_error = total_error + convert(error, float64)
+            total_energy = total_energy + convert(energy, float64)
+
+            for step_number in range(count * group_size // STEP):
+                index = step_number * STEP
+                codes = convert(load(pairs, 2 * index, uint32, _PAIRS) & pair_mask, uint16)
+                stream = restride(squeeze(codes, bits), 8, bits)
+                store(packed, ((start + index) >> 3) * bits, stream)
+        return lane(fold_sum(total_error, 1), 0), lane(fold_sum(total_energy, 1), 0)
+
+    return encode
+
+
+@specialized(READ, READ, READ, WRITE)
+def decoder(kind: int, bits: int, group_size: int) -> Kernel:
+    """The kernel writes float32."""
+    step_bytes = STEP * bits // 8
+
+    def decode(packed: Any, scales: Any, biases: Any, decoded: Any) -> None:
+        for group in range(decoded.size // (4 * group_size)):
+            scale, bias = load_one(scales, group, kind), load_one(biases, group, kind)
+            for index in range(group * group_size, (group + 1) * group_size, STEP):
+                stream = load(packed, (index >> 3) * bits, uint8, step_bytes)
+                codes = convert(spread(restride(stream, bits, 8), bits), int32)
+                store(decoded, 4 * index, convert(codes, float32) * scale + bias)
+
+    return decode
