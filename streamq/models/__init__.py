@@ -1,0 +1,1 @@
+"""A checkpoint, seen as weights with roles."""

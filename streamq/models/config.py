@@ -1,0 +1,127 @@
+"""config.json in one spelling, whichever version of transformers saved it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from streamq.errors import InputError
+from streamq.models.family import Family, WeightSpec, family_names, load_family
+
+# Keys that a multimodal wrapper may hold on behalf of its text model.
+_SHARED_KEYS = (
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "pad_token_id",
+    "tie_word_embeddings",
+    "torch_dtype",
+    "vocab_size",
+)
+_LARGEST_COUNT = 2**40
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Both spellings of each renamed key are present, and every default is filled in."""
+
+    values: dict[str, Any]
+    family: Family
+    path: str
+
+    def count(self, key: str) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 < value < _LARGEST_COUNT:
+            raise _bad_key(self.path, key, value, "a positive whole number")
+        return value
+
+    def shape_of(self, spec: WeightSpec) -> tuple[int, ...]:
+        return tuple(math.prod(map(self.count, size.split("*"))) for size in spec.shape)
+
+    @property
+    def layers(self) -> int:
+        return self.count("num_hidden_layers")
+
+    @property
+    def experts(self) -> int:
+        return self.count(self.family.experts) if self.family.experts else 0
+
+    def has_weight(self, spec: WeightSpec, layer: int | None) -> bool:
+        if spec.only_if and not self.values.get(spec.only_if):
+            return False
+        if spec.unless and self.values.get(spec.unless):
+            return False
+        return layer is None or spec.layers in ("all", self._layer_kind(layer))
+
+    def _layer_kind(self, layer: int) -> str:
+        if "decoder_sparse_step" not in self.family.defaults:
+            return "sparse" if self.family.experts else "dense"
+        skipped = (layer + 1) % self.count("decoder_sparse_step")
+        return "dense" if skipped or layer in self.values["mlp_only_layers"] else "sparse"
+
+
+def read_config(raw: dict[str, Any], path: str) -> ModelConfig:
+    values = _text_model(raw)
+    if values.get("model_type") not in family_names():
+        raise InputError(
+            f"{path}: model_type {values.get('model_type')!r} is not a family that streamq knows "
+            f"({', '.join(family_names())}). `--to safetensors` quantizes any tensor file."
+        )
+    family = load_family(values["model_type"])
+    for other, ours in {"dtype": "torch_dtype", **family.aliases}.items():
+        if values.get(ours) is None and other in values:
+            values[ours] = values[other]
+    _spell_out_rope(values, path)
+    config = ModelConfig(values, family, path)
+    if "num_key_value_heads" in values and values["num_key_value_heads"] is None:
+        values["num_key_value_heads"] = config.count("num_attention_heads")
+    for key, default in family.defaults.items():
+        if values.get(key) is None:
+            values[key] = default
+        elif isinstance(default, list) and not isinstance(values[key], list):
+            raise _bad_key(path, key, values[key], "a list")
+    heads = config.count("num_attention_heads")
+    values.setdefault("num_key_value_heads", heads)
+    if values.get("head_dim") is None:
+        values["head_dim"] = config.count("hidden_size") // heads
+    _complete_yarn(values)
+    return config
+
+
+def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    nested = raw.get("text_config")
+    if not isinstance(nested, dict):
+        return dict(raw)
+    if nested.get("model_type") in (None, raw.get("model_type")):
+        outer = {k: v for k, v in raw.items() if k not in ("text_config", "vision_config")}
+    else:
+        outer = {key: raw[key] for key in _SHARED_KEYS if key in raw}
+    return outer | {k: v for k, v in nested.items() if v is not None or k not in outer}
+
+
+def _spell_out_rope(values: dict[str, Any], path: str) -> None:
+    """Version 5 folds rope_theta and rope_scaling into rope_parameters; older readers miss it."""
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(values.get(key) or {}, dict):
+            raise _bad_key(path, key, values[key], "an object")
+    folded = values.get("rope_parameters") or {}
+    # As in transformers, a rope_scaling that someone added wins over rope_parameters.
+    scaling = dict(values.get("rope_scaling") or folded)
+    theta = scaling.pop("rope_theta", None) or values.get("rope_theta") or folded.get("rope_theta")
+    if theta:
+        values["rope_theta"] = theta
+    scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
+    values["rope_scaling"] = scaling if scaled else None
+
+
+def _complete_yarn(values: dict[str, Any]) -> None:
+    """Readers disagree on this default, so write the one that transformers uses."""
+    scaling = values["rope_scaling"] or {}
+    if scaling.get("rope_type", scaling.get("type")) == "yarn":
+        scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
+
+
+def _bad_key(path: str, key: str, value: object, wanted: str) -> InputError:
+    found = "missing" if value is None else f"{value!r:.60}"
+    return InputError(
+        f"{path}: {key} is {found}, but must be {wanted}. Restore the model's config."
+    )

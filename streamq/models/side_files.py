@@ -1,0 +1,50 @@
+"""Which of a model's other files travel with its weights."""
+
+import re
+
+from streamq.containers.folder import Entry
+from streamq.sizes import MiB
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+TEMPLATE_FOLDERS = ("additional_chat_templates", "chat_templates")
+
+# What to ask a web server for, since it cannot list a folder.
+USUAL_NAMES = (
+    CONFIG,
+    INDEX,
+    "model.safetensors",
+    "LICENSE",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+_LARGEST = 128 * MiB
+_WANTED = re.compile(
+    r".*\.(json|jsonl|txt|model|model\.v\d+|jinja|py|tiktoken|md)|.*(licen[cs]e|notice|copying).*",
+    re.IGNORECASE,
+)
+_ABOUT_OLD_WEIGHTS = re.compile(
+    r"\..*|config\.json|readme\.md|.*\.index\.json|.*\.safetensors|.*quant.*config\.json"
+    r"|streamq-manifest\.json|zarr\.json|(sha\d*|md5|check)sums?\.txt",
+    re.IGNORECASE,
+)
+
+
+def is_side_file(name: str, entry: Entry) -> bool:
+    return (
+        not entry.is_folder
+        and entry.size <= _LARGEST
+        and bool(_WANTED.fullmatch(name))
+        and not _ABOUT_OLD_WEIGHTS.fullmatch(name)
+    )

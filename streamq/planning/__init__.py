@@ -1,0 +1,1 @@
+"""Decides every codec and every output offset before a weight is read."""

@@ -1,0 +1,75 @@
+"""Where every output byte goes. A plan holds a layout, and so does a manifest."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from streamq.codecs import CODECS
+from streamq.containers.dtypes import Shape, byte_size
+from streamq.containers.folder import Span
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.planning.pieces import PieceGrid
+
+
+class OutputTensor(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    codec: str
+    dtype: str  # Of the values that were encoded.
+    shape: Shape  # Of those values too; each part has a shape of its own.
+    piece_shape: Shape
+    parts: tuple[StoredTensor, ...]
+
+    @property
+    def grid(self) -> PieceGrid:
+        return _grid(self.shape, self.piece_shape)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def spans(self, piece: int) -> tuple[Span, ...]:
+        """Where each part of a piece lies in the runtime's files."""
+        elements = self.grid.elements(piece)
+        columns = self.shape[-1] if self.shape else 1
+        starts = _bytes_before(self.codec, self.dtype, columns, elements.start)
+        stops = _bytes_before(self.codec, self.dtype, columns, elements.stop)
+        return tuple(
+            Span(part.file, part.offset + start, stop - start)
+            for part, start, stop in zip(self.parts, starts, stops, strict=True)
+        )
+
+
+_grid = functools.lru_cache(maxsize=1024)(PieceGrid)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bytes_before(codec: str, dtype: str, columns: int, element: int) -> tuple[int, ...]:
+    rows, rest = divmod(element, columns)
+    whole, partial = (CODECS[codec].parts(dtype, shape) for shape in ((rows, columns), (1, rest)))
+    return tuple(
+        byte_size(a.dtype, a.shape) + byte_size(b.dtype, b.shape)
+        for a, b in zip(whole, partial, strict=True)
+    )
+
+
+class Layout:
+    """The output's tensors, with their pieces numbered through."""
+
+    def __init__(self, tensors: Sequence[OutputTensor]) -> None:
+        self.tensors = tensors
+        self.first_piece = [0, *itertools.accumulate(tensor.grid.count for tensor in tensors)]
+        self.piece_count = self.first_piece[-1]
+
+    def find(self, number: int) -> tuple[int, int]:
+        """Which tensor a piece belongs to, and which of that tensor's pieces it is."""
+        tensor = bisect.bisect_right(self.first_piece, number) - 1
+        return tensor, number - self.first_piece[tensor]
+
+    def numbers(self, tensor: int) -> range:
+        return range(self.first_piece[tensor], self.first_piece[tensor + 1])
+
+    def parts(self) -> Iterator[StoredTensor]:
+        return (part for tensor in self.tensors for part in tensor.parts)

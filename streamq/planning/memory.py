@@ -1,0 +1,65 @@
+"""Projects peak RSS, and from that how many tasks may run at once under a cap.
+
+The constants are measured, with a margin; tests hold the projection against real peaks.
+"""
+
+from dataclasses import dataclass
+
+from streamq.containers.dtypes import byte_size
+from streamq.containers.folder import WINDOW_BYTES
+from streamq.errors import InputError
+from streamq.planning.layout import Layout
+from streamq.sizes import MiB, format_size
+
+_PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
+_COMPILER = 125 * MiB  # numba, at the peak of its first compile.
+_EACH_KERNEL = 12 * MiB
+_REMOTE_CLIENT = 70 * MiB
+_DASK_WORKER = 50 * MiB
+_EACH_SOURCE_TENSOR = 900
+_EACH_OUTPUT_TENSOR = 4000
+_EACH_PIECE = 900
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    program: int
+    bookkeeping: int
+    each_task: int
+    remote: bool
+
+    def peak(self, workers: int) -> int:
+        return self.program + self.bookkeeping + workers * self.each_task
+
+    def on_dask_worker(self) -> "MemoryNeeds":
+        """A worker keeps no plan and no receipts."""
+        return MemoryNeeds(self.program + _DASK_WORKER, 0, self.each_task, self.remote)
+
+    def tasks_within(self, cap: int) -> int:
+        if cap < self.peak(1):
+            raise InputError(
+                f"This job cannot run in {format_size(cap)} of memory. The smallest cap that it "
+                f"can keep is --memory {-(-self.peak(1) // MiB)}MiB."
+            )
+        return (cap - self.peak(0)) // self.each_task
+
+
+def memory_needs(
+    layout: Layout, source_tensors: int, largest_file: int, remote: bool
+) -> MemoryNeeds:
+    """`largest_file` is the largest that is handled whole, such as a tokenizer."""
+    kernels = {(t.codec, t.dtype) for t in layout.tensors if len(t.parts) > 1}
+    piece = max((byte_size(t.dtype, t.piece_shape) for t in layout.tensors), default=0)
+    # The window in use and the next, the encoded piece, and float32 values to measure or to
+    # report a fault. A download also holds its bytes twice.
+    each_task = (7 if remote else 5) * max(piece, WINDOW_BYTES)
+    compiler = _COMPILER + len(kernels) * _EACH_KERNEL if kernels else 0
+    bookkeeping = (
+        source_tensors * _EACH_SOURCE_TENSOR
+        + len(layout.tensors) * _EACH_OUTPUT_TENSOR
+        + layout.piece_count * _EACH_PIECE
+        + 2 * largest_file
+    )
+    return MemoryNeeds(
+        _PROGRAM + compiler + remote * _REMOTE_CLIENT, bookkeeping, each_task, remote
+    )

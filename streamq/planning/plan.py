@@ -1,0 +1,118 @@
+"""The plan: every decision and offset, from headers alone."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import msgspec
+
+from streamq.containers.checksums import checksum, combined_checksum
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError, bulleted
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.side_files import CONFIG
+from streamq.models.weights import Model, Weight
+from streamq.planning.decisions import decide
+from streamq.planning.layout import Layout, OutputTensor
+from streamq.planning.memory import MemoryNeeds, memory_needs
+from streamq.planning.pieces import choose_piece_shape
+from streamq.planning.settings import Settings
+from streamq.targets import TARGETS
+from streamq.targets.target import Decision, Files
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    model: Model
+    decisions: list[Decision]  # One for each tensor of the layout.
+    layout: Layout
+    files: Files
+    side_files: dict[str, int]  # Those to copy, with their sizes.
+    departures: list[str]
+
+    @property
+    def file_names(self) -> list[str]:
+        """Of the files that hold no weights, in the order of publishing."""
+        return [*self.side_files, *self.files.generated]
+
+    @property
+    def output_bytes(self) -> int:
+        """Of every file but the manifest, whose length depends on what gets measured."""
+        return (
+            sum(file.size for file in self.files.weights)
+            + sum(map(len, self.files.generated.values()))
+            + sum(self.side_files.values())
+        )
+
+    def pieces_by_weight(self) -> Iterator[tuple[Decision, Weight, range]]:
+        for index, decision in enumerate(self.decisions):
+            numbers, weights = self.layout.numbers(index), decision.tensor.weights
+            each = len(numbers) // len(weights)
+            for place, weight in enumerate(weights):
+                yield decision, weight, numbers[place * each : (place + 1) * each]
+
+    def memory_needs(self, remote: bool) -> MemoryNeeds:
+        largest = max(self.side_files.values(), default=0)
+        return memory_needs(self.layout, len(self.model.checkpoint.tensors), largest, remote)
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What the fingerprint covers, in parts, so that a refusal can name what changed."""
+        checkpoint = self.model.checkpoint
+        tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
+        codecs = sorted({(d.codec.name, d.codec.version) for d in self.decisions})
+        config = self.model.config.values if self.model.config else {}
+        return {
+            **self.settings.as_options(),
+            "the source's tensor names, dtypes or shapes": _digest(tensors),
+            f"the source's {CONFIG}": checksum(
+                json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()
+            ),
+            "the source's side files": _digest(sorted(self.side_files.items())),
+            **{f"the version of codec {name}": str(version) for name, version in codecs},
+            "the output's layout": combined_checksum(
+                [_digest(self.layout.tensors), *map(checksum, self.files.generated.values())]
+            ),
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _digest(self.identity)
+
+    def refuse_surprises(self) -> None:
+        """What --strict asks for."""
+        fallbacks = [f"{d.tensor.name}: {d.reason}" for d in self.decisions if d.is_fallback]
+        if surprises := self.departures + fallbacks:
+            raise InputError(
+                f"--strict refuses the plan for {self.model.checkpoint.source.locate()}:"
+                f"{bulleted(surprises)}Change --group-size or --to, or leave out --strict."
+            )
+
+
+def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) -> Plan:
+    recipe = settings.recipe()
+    target = TARGETS[settings.to]
+    checkpoint.refuse_quantized()
+    model = target.read_model(checkpoint)
+    decisions = [decide(tensor, recipe) for tensor in target.arrange(model)]
+    files = target.files(model, decisions, settings.shard_size, settings.as_note())
+    layout = Layout(list(map(_output_tensor, decisions, files.parts)))
+    copied = checkpoint.side_files if target.copies_side_files else {}
+    side_files = {name: entry.size for name, entry in copied.items()}
+    plan = Plan(settings, model, decisions, layout, files, side_files, target.departures(model))
+    if strict:
+        plan.refuse_surprises()
+    return plan
+
+
+def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> OutputTensor:
+    tensor, codec = decision.tensor, decision.codec
+    # A piece never spans two experts: they may lie anywhere in the source.
+    piece_shape = (1,) * tensor.stacked + choose_piece_shape(tensor.weights[0].shape, codec.block)
+    return OutputTensor(tensor.name, codec.name, tensor.dtype, tensor.shape, piece_shape, parts)
+
+
+def _digest(value: object) -> str:
+    return checksum(msgspec.json.encode(value))

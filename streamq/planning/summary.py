@@ -1,0 +1,113 @@
+"""Folds a plan's thousands of tensors into a short table."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from streamq.codecs.copy import COPY
+from streamq.containers.dtypes import Shape
+from streamq.planning.layout import Layout
+from streamq.planning.plan import Plan
+from streamq.results import PlanSummary, TensorGroup
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class Row(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: str
+    size: int
+    codec: str | None = None
+    reason: str | None = None
+
+
+class Totals(NamedTuple):
+    weights: int
+    bits_per_weight: float
+    quantized_share: float
+
+
+def fold(rows: Iterable[Row]) -> list[TensorGroup]:
+    counts: Counter[Row] = Counter()
+    first_names: dict[Row, str] = {}
+    for row in rows:
+        kind = row._replace(name=_NUMBER.sub("*", row.name))
+        counts[kind] += 1
+        first_names.setdefault(kind, row.name)
+    return [
+        TensorGroup(
+            name=kind.name if count > 1 else first_names[kind],
+            count=count,
+            shape=list(kind.shape),
+            dtype=kind.dtype,
+            codec=kind.codec,
+            reason=kind.reason,
+            weights=count * math.prod(kind.shape),
+            bytes=count * kind.size,
+        )
+        for kind, count in counts.items()
+    ]
+
+
+def totals(layout: Layout) -> Totals:
+    """Bits per weight count scales, biases and the tensors left alone."""
+    weights = sum(math.prod(tensor.shape) for tensor in layout.tensors)
+    quantized = sum(math.prod(t.shape) for t in layout.tensors if t.codec != COPY.name)
+    bits = 8 * sum(tensor.size for tensor in layout.tensors)
+    return Totals(weights, bits / max(weights, 1), quantized / max(weights, 1))
+
+
+def warnings(plan: Plan) -> list[str]:
+    fallbacks = [
+        f"{group.name} ({group.count}): {group.reason}; falling back to {group.codec}."
+        for group in fold(_rows(plan, only_fallbacks=True))
+    ]
+    reasons = Counter(plan.model.dropped.values())
+    dropped = [f"Dropped {count:,} tensor(s): {reason}." for reason, count in reasons.items()]
+    checkpoint = plan.model.checkpoint
+    ignored = [
+        f"Ignored {name}, which the index does not name."
+        for name in checkpoint.ignored_files
+        if name.endswith(".safetensors") and not checkpoint.source.only_file
+    ]
+    return [*checkpoint.source.notes, *plan.departures, *fallbacks, *dropped, *ignored]
+
+
+def summarize(plan: Plan, disk_bytes: int, peak: int, cap: int, workers: int) -> PlanSummary:
+    model, checkpoint = plan.model, plan.model.checkpoint
+    dropped = (checkpoint.tensors[name] for name in model.dropped)
+    return PlanSummary(
+        target=plan.settings.to,
+        family=model.family_name,
+        method=plan.settings.method,
+        fingerprint=plan.fingerprint,
+        **totals(plan.layout)._asdict(),
+        source_bytes=sum(entry.size for entry in checkpoint.weight_files.values()),
+        output_bytes=plan.output_bytes,
+        disk_bytes=disk_bytes,
+        memory_bytes=peak,
+        memory_cap_bytes=cap,
+        workers=workers,
+        pieces=plan.layout.piece_count,
+        groups=fold(_rows(plan)),
+        fallbacks=fold(_rows(plan, only_fallbacks=True)),
+        dropped=fold(
+            Row(t.name, t.shape, t.dtype, t.size, None, model.dropped[t.name]) for t in dropped
+        ),
+        files=[*(file.name for file in plan.files.weights), *plan.file_names],
+        ignored_files=sorted(
+            {*checkpoint.ignored_files, *checkpoint.side_files} - {*plan.side_files}
+        ),
+        warnings=warnings(plan),
+    )
+
+
+def _rows(plan: Plan, only_fallbacks: bool = False) -> Iterable[Row]:
+    return (
+        Row(tensor.name, tensor.shape, tensor.dtype, tensor.size, tensor.codec, decision.reason)
+        for tensor, decision in zip(plan.layout.tensors, plan.decisions, strict=True)
+        if decision.is_fallback or not only_fallbacks
+    )

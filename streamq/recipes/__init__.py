@@ -1,0 +1,1 @@
+"""Ordered rules that say which codec each weight gets."""

@@ -1,0 +1,25 @@
+"""Any tensors, under their own names. Only the manifest says how to decode them."""
+
+from collections.abc import Sequence
+
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.weights import Model, as_plain_tensors
+from streamq.targets.shards import shard
+from streamq.targets.target import Decision, Files, Target, TargetTensor
+
+
+class SafetensorsTarget(Target):
+    name = "safetensors"
+    copies_side_files = False  # Beside a config, a runtime would take the codes for weights.
+
+    def read_model(self, checkpoint: Checkpoint) -> Model:
+        return as_plain_tensors(checkpoint)
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        ordered = sorted(model.weights, key=lambda weight: weight.stored.name)
+        return [TargetTensor(weight.stored.name, [weight]) for weight in ordered]
+
+    def files(
+        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
+    ) -> Files:
+        return shard(decisions, "{}.{}".format, shard_size, {"streamq": note})

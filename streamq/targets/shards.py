@@ -1,0 +1,60 @@
+"""Spreads tensors over safetensors shards, named and indexed as transformers does it."""
+
+import json
+from collections.abc import Callable, Sequence
+
+from streamq.containers.dtypes import Shape, byte_size
+from streamq.containers.safetensors_file import StoredTensor, lay_out
+from streamq.errors import InputError
+from streamq.models.side_files import INDEX
+from streamq.targets.target import Decision, Files, WeightFile
+
+
+def shard(
+    decisions: Sequence[Decision],
+    part_name: Callable[[str, str], str],
+    shard_size: int,
+    metadata: dict[str, str],
+) -> Files:
+    """A tensor's parts share a shard, which exceeds `shard_size` only if they alone do."""
+    shards: list[list[tuple[str, str, Shape]]] = [[]]
+    names: list[list[str]] = []
+    filled = 0
+    for decision in decisions:
+        tensor = decision.tensor
+        parts = [
+            (part_name(tensor.name, suffix) if suffix else tensor.name, dtype, shape)
+            for suffix, dtype, shape in decision.codec.parts(tensor.dtype, tensor.shape)
+        ]
+        size = sum(byte_size(dtype, shape) for _, dtype, shape in parts)
+        if filled and size and filled + size > shard_size:
+            shards.append([])
+            filled = 0
+        shards[-1] += parts
+        filled += size
+        names.append([name for name, _, _ in parts])
+
+    files = []
+    placed: dict[str, StoredTensor] = {}
+    for number, contents in enumerate(shards, 1):
+        numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"model{numbering}.safetensors"
+        header, tensors = lay_out(file, contents, metadata)
+        files.append(WeightFile(file, header, len(header) + sum(each.size for each in tensors)))
+        for stored in tensors:
+            if placed.setdefault(stored.name, stored) is not stored:
+                raise InputError(
+                    f"Two tensors of the output would be named {stored.name}: the source has one, "
+                    "and quantizing another makes one. Rename it in the source."
+                )
+
+    index = {
+        "metadata": {"total_size": sum(file.size - len(file.header) for file in files)},
+        "weight_map": {name: placed[name].file for name in sorted(placed)},
+    }
+    places = [tuple(placed[name] for name in group) for group in names]
+    return Files(files, places, {INDEX: json_file(index)})
+
+
+def json_file(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

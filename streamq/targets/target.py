@@ -1,0 +1,76 @@
+"""What a runtime wants: names, stacking, files and a config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from streamq.codecs.codec import Codec
+from streamq.containers.dtypes import Shape
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.roles import Role
+from streamq.models.weights import Model, Weight
+
+
+class TargetTensor(msgspec.Struct, frozen=True, gc=False):
+    """A tensor as the runtime sees it: one weight, or a layer's experts stacked."""
+
+    name: str
+    weights: list[Weight]
+    stacked: bool = False
+
+    @property
+    def role(self) -> Role:
+        return self.weights[0].spec.role
+
+    @property
+    def dtype(self) -> str:
+        return self.weights[0].stored.dtype
+
+    @property
+    def shape(self) -> Shape:
+        each = self.weights[0].shape
+        return (len(self.weights), *each) if self.stacked else each
+
+
+class Decision(msgspec.Struct, frozen=True, gc=False):
+    tensor: TargetTensor
+    codec: Codec
+    reason: str
+    is_fallback: bool = False  # The recipe asked for something else.
+
+
+class WeightFile(msgspec.Struct, frozen=True):
+    name: str
+    header: bytes
+    size: int
+
+
+@dataclass(frozen=True)
+class Files:
+    weights: list[WeightFile]
+    parts: list[tuple[StoredTensor, ...]]  # For each decision, where its codec's parts go.
+    generated: dict[str, bytes]  # In the order of publishing: what a loader opens first is last.
+
+
+class Target(ABC):
+    name: str
+    copies_side_files: bool
+
+    @abstractmethod
+    def read_model(self, checkpoint: Checkpoint) -> Model: ...
+
+    @abstractmethod
+    def arrange(self, model: Model) -> list[TargetTensor]: ...
+
+    @abstractmethod
+    def files(
+        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
+    ) -> Files:
+        """`note` goes into each weight file's metadata, under the key `streamq`."""
+
+    def departures(self, model: Model) -> list[str]:
+        """Ways in which the runtime would compute something other than the source model."""
+        return []
