@@ -1,0 +1,3 @@
+from streamq.cli.main import main
+
+main(prog_name="streamq")

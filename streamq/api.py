@@ -1,0 +1,219 @@
+"""The public functions, and the only wiring. docs/api.md is their manual."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from streamq import defaults
+from streamq.containers.folder import Folder
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.locations import Location, folder_at
+from streamq.engine.audit.inspection import inspect_output, inspect_source
+from streamq.engine.audit.status import job_status
+from streamq.engine.audit.verification import Verifier
+from streamq.engine.conversion import Conversion
+from streamq.engine.export import Export
+from streamq.engine.job import Job, Outcome, disk_needed
+from streamq.engine.lazy_arrays import output_arrays, source_arrays
+from streamq.engine.runners.resources import Resources
+from streamq.engine.stores.finished import Finished, is_output, open_finished
+from streamq.engine.stores.new_store import new_store, writable_folder
+from streamq.errors import InputError, explained_os_errors
+from streamq.models.checkpoint import Checkpoint, read_checkpoint
+from streamq.models.source import download, find_source
+from streamq.planning import summary
+from streamq.planning.layout import Layout
+from streamq.planning.plan import Plan, make_plan
+from streamq.planning.settings import Settings
+from streamq.results import Inspection, JobResult, PlanSummary, Progress, Status, Verification
+from streamq.sizes import parse_size
+
+if TYPE_CHECKING:
+    from dask.array import Array
+    from distributed import Client
+
+
+def quantize(
+    source: Location,
+    output: Location,
+    *,
+    to: str = defaults.TARGET,
+    bits: int = defaults.BITS,
+    group_size: int = defaults.GROUP_SIZE,
+    method: str = defaults.METHOD,
+    shard_size: int | str = defaults.SHARD_SIZE,
+    revision: str | None = None,
+    strict: bool = False,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Quantize `source` into `output`, continuing an interrupted job if there is one."""
+    started = time.monotonic()
+    settings = Settings(to, bits, group_size, method, parse_size(shard_size, "--shard-size"))
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
+    folder = writable_folder(output)
+    with explained_os_errors(folder.locate()):
+        planned = _plan(source, revision, settings, strict)
+        checkpoint = planned.model.checkpoint
+        needs_download = checkpoint.source.needs_download
+        needs = planned.memory_needs(
+            _is_remote(folder) or (_is_remote(checkpoint.source.folder) and not needs_download)
+        )
+        with resources.runner(needs) as runner:
+            if needs_download:  # Only now, when all that can be refused from headers has been.
+                Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
+                local = download(checkpoint.source, revision, checkpoint.needed_files)
+                planned = make_plan(read_checkpoint(local), settings, strict)
+            work = Conversion(planned)
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
+    return _result(folder, outcome, started, summary.warnings(planned))
+
+
+def plan(
+    source: Location,
+    output: Location | None = None,
+    *,
+    to: str = defaults.TARGET,
+    bits: int = defaults.BITS,
+    group_size: int = defaults.GROUP_SIZE,
+    method: str = defaults.METHOD,
+    shard_size: int | str = defaults.SHARD_SIZE,
+    revision: str | None = None,
+    strict: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+) -> PlanSummary:
+    """What `quantize` would do, from headers alone. No output or cluster is touched."""
+    settings = Settings(to, bits, group_size, method, parse_size(shard_size, "--shard-size"))
+    resources = Resources(memory, workers, scheduler, scheduler_file, client)
+    folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
+    with explained_os_errors(os.fspath(source)):
+        planned = _plan(source, revision, settings, strict)
+        work, origin = Conversion(planned), planned.model.checkpoint.source
+        disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
+    remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
+    budget = resources.budget(planned.memory_needs(remote))
+    return summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers)
+
+
+def verify(
+    output: Location,
+    *,
+    source: Location | None = None,
+    revision: str | None = None,
+    repair: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """Rehash an output. With `source`, also decode and compare, and if asked, repair."""
+    if source is None and (repair or revision):
+        raise InputError("--repair and --revision need --source, the model that was quantized.")
+
+    def plan_source(settings: Settings, made_from: str | None) -> Plan:
+        assert source is not None
+        return _plan(source, revision, settings, strict=False, default_revision=made_from)
+
+    folder = folder_at(output)
+    resources = Resources(memory, workers, progress=progress)
+    verifier = Verifier(folder, None if source is None else plan_source, resources)
+    with explained_os_errors(folder.locate()):
+        return verifier.verify_and_repair() if repair else verifier.verify()
+
+
+def export(
+    store: Location,
+    output: Location,
+    *,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Write the runtime's own files from a zarr store, with no requantizing."""
+    started = time.monotonic()
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
+    origin, folder = folder_at(store), writable_folder(output)
+    with explained_os_errors(folder.locate()):
+        finished = open_finished(origin)
+        work = Export(finished)
+        needs = finished.memory_needs(_is_remote(origin) or _is_remote(folder))
+        with resources.runner(needs) as runner:
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
+    return _result(folder, outcome, started, [])
+
+
+def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"]:
+    """Any source or output as lazy, decoded dask arrays, by tensor name."""
+    with explained_os_errors(os.fspath(path)):
+        found = _output_or_source(path, revision)
+    if isinstance(found, Finished):
+        return output_arrays(found)
+    found.refuse_quantized()
+    return source_arrays(found)
+
+
+def inspect(path: Location, *, revision: str | None = None) -> Inspection:
+    with explained_os_errors(os.fspath(path)):
+        found = _output_or_source(path, revision)
+    return inspect_output(found) if isinstance(found, Finished) else inspect_source(found)
+
+
+def status(output: Location) -> Status:
+    folder = folder_at(output)
+    with explained_os_errors(folder.locate()):
+        return job_status(folder)
+
+
+def _plan(
+    source: Location,
+    revision: str | None,
+    settings: Settings,
+    strict: bool,
+    default_revision: str | None = None,
+) -> Plan:
+    settings.check()
+    checkpoint = read_checkpoint(find_source(source, revision, default_revision))
+    return make_plan(checkpoint, settings, strict)
+
+
+def _output_or_source(path: Location, revision: str | None) -> Finished | Checkpoint:
+    source = find_source(path, revision)
+    if not source.only_file and is_output(source.folder):
+        return open_finished(source.folder)
+    return read_checkpoint(source)
+
+
+def _is_remote(folder: Folder) -> bool:
+    return not isinstance(folder, LocalFolder)
+
+
+def _result(folder: Folder, outcome: Outcome, started: float, warnings: list[str]) -> JobResult:
+    manifest = outcome.manifest
+    layout = Layout(manifest.outputs)
+    totals = summary.totals(layout)
+    return JobResult(
+        output=folder.locate(),
+        fingerprint=manifest.fingerprint,
+        already_finished=outcome.already_finished,
+        pieces=layout.piece_count,
+        pieces_resumed=outcome.pieces_resumed,
+        output_bytes=manifest.output_bytes,
+        bits_per_weight=totals.bits_per_weight,
+        quantized_share=totals.quantized_share,
+        relative_error=manifest.error.relative,
+        seconds=time.monotonic() - started,
+        warnings=warnings,
+    )

@@ -1,0 +1,109 @@
+"""The `streamq` command. The API is imported inside each command, so that --help stays quick."""
+
+import sys
+from typing import Any
+
+import click
+
+from streamq.cli import options
+from streamq.cli.reporting import reporting
+from streamq.version import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="streamq")
+def main() -> None:
+    """Quantize language models larger than RAM.
+
+    Exit codes: 0 done, 1 failed, 2 bad input or usage, 130 interrupted.
+    """
+
+
+@main.command()
+@click.argument("source", metavar="SRC")
+@click.argument("output", metavar="OUT")
+@options.settings
+@options.restart
+@options.machine
+@options.cluster
+@options.as_json
+def quantize(as_json: bool, **arguments: Any) -> None:
+    """Quantize a model, or continue an interrupted job.
+
+    SRC is a folder, a .safetensors file, a Hub id or a URL. OUT is a folder, or a zarr store if
+    its name ends in .zarr.
+    """
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.quantize(**arguments, progress=report.progress))
+
+
+@main.command()
+@click.argument("source", metavar="SRC")
+@click.argument("output", metavar="[OUT]", required=False)
+@options.settings
+@options.machine
+@options.cluster
+@options.as_json
+def plan(as_json: bool, **arguments: Any) -> None:
+    """Show what quantize would do, from headers alone."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.plan(**arguments))
+
+
+@main.command()
+@click.argument("path")
+@options.revision
+@options.as_json
+def inspect(as_json: bool, **arguments: Any) -> None:
+    """List the tensors of a source or an output."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.inspect(**arguments))
+
+
+@main.command()
+@click.argument("output", metavar="OUT")
+@options.as_json
+def status(as_json: bool, output: str) -> None:
+    """Show how far a job has come, also while it runs."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.status(output))
+
+
+@main.command()
+@click.argument("output", metavar="OUT")
+@click.option("--source", metavar="SRC", help="Also decode, and compare with this source.")
+@click.option("--repair", is_flag=True, help="Make what is damaged again. Needs --source.")
+@options.revision
+@options.machine
+@options.as_json
+def verify(as_json: bool, **arguments: Any) -> None:
+    """Rehash an output, and name what is damaged."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        verification = api.verify(**arguments, progress=report.progress)
+        report.show(verification)
+    sys.exit(0 if verification.ok else 1)
+
+
+@main.command()
+@click.argument("store")
+@click.argument("output", metavar="OUT")
+@options.restart
+@options.machine
+@options.cluster
+@options.as_json
+def export(as_json: bool, **arguments: Any) -> None:
+    """Write the runtime's own files from a zarr store."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.export(**arguments, progress=report.progress))

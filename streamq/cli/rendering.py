@@ -1,0 +1,124 @@
+"""Each result as lines of text."""
+
+from collections.abc import Iterator
+from functools import singledispatch
+
+from streamq.cli.text import duration, table
+from streamq.results import (
+    Damage,
+    Inspection,
+    JobResult,
+    PlanSummary,
+    Status,
+    TensorGroup,
+    Verification,
+)
+from streamq.sizes import format_size
+
+_MOST_ROWS = 40
+
+
+@singledispatch
+def render(result: object) -> Iterator[str]:
+    raise TypeError(f"cannot render {type(result)}")
+
+
+def _capped(lines: list[str]) -> Iterator[str]:
+    yield from lines[:_MOST_ROWS]
+    if len(lines) > _MOST_ROWS:
+        yield f"... and {len(lines) - _MOST_ROWS:,} more; --json lists them all"
+
+
+def _groups(groups: list[TensorGroup]) -> Iterator[str]:
+    rows = [
+        (g.name, f"{g.count:,}", str(g.shape), g.dtype, g.codec or "", format_size(g.bytes))
+        for g in groups
+    ]
+    codec = "codec" if any(group.codec for group in groups) else ""
+    heading = ("tensor", "count", "shape", "dtype", codec, "size")
+    return _capped(list(table([heading, *rows], right_aligned=(1, 5))))
+
+
+def _warnings(warnings: list[str]) -> Iterator[str]:
+    return (f"warning: {warning}" for warning in warnings)
+
+
+@render.register
+def _plan(plan: PlanSummary) -> Iterator[str]:
+    yield from _groups(plan.groups)
+    yield ""
+    workers = f"{plan.workers} worker{'s' * (plan.workers > 1)}"
+    facts = {
+        "model": f"{plan.family or 'any tensors'}, {plan.weights:,} weights",
+        "target": f"{plan.target}, by {plan.method}; {plan.quantized_share:.2%} quantized",
+        "size": f"{format_size(plan.source_bytes)} to {format_size(plan.output_bytes)}, "
+        f"{plan.bits_per_weight:.3f} bits per weight",
+        "memory": f"at most {format_size(plan.memory_bytes)} with {workers} "
+        f"(cap {format_size(plan.memory_cap_bytes)})",
+        "disk": format_size(plan.disk_bytes),
+        "fallbacks": str(sum(group.count for group in plan.fallbacks) or "none"),
+        "left out": ", ".join(_capped(plan.ignored_files)) or "no files",
+    }
+    yield from table(list(facts.items()))
+    yield from _warnings(plan.warnings)
+
+
+@render.register
+def _job(result: JobResult) -> Iterator[str]:
+    yield from _warnings(result.warnings)
+    if result.already_finished:
+        yield f"{result.output} is finished already; nothing to do."
+    else:
+        kept = f", keeping {result.pieces_resumed:,} of {result.pieces:,} pieces from before"
+        ending = kept if result.pieces_resumed else ""
+        yield f"Wrote {result.output} in {duration(result.seconds)}{ending}."
+    yield (
+        f"{format_size(result.output_bytes)}, {result.bits_per_weight:.3f} bits per weight, "
+        f"{result.quantized_share:.2%} quantized, relative error {result.relative_error:.4f}"
+    )
+
+
+def _damage(label: str, items: list[Damage]) -> Iterator[str]:
+    return _capped(
+        [f"{label}: {f'{d.tensor} in ' if d.tensor else ''}{d.file}: {d.problem}" for d in items]
+    )
+
+
+@render.register
+def _verification(result: Verification) -> Iterator[str]:
+    yield from _damage("repaired", result.repaired)
+    yield from _damage("damaged", result.damaged)
+    yield from _capped(result.source_differences)
+    if result.source_differences:
+        yield "FAILED: the output was made from another source. Nothing was repaired."
+    elif not result.ok:
+        yield "FAILED: `streamq verify OUT --source SRC --repair` makes damaged parts again."
+    elif result.relative_error is None:
+        yield f"OK: {result.tensors:,} tensors and every file match the manifest."
+    else:
+        yield (
+            f"OK: {result.tensors:,} tensors match the manifest, and decode to the source with a "
+            f"relative error of {result.relative_error:.4f}."
+        )
+
+
+@render.register
+def _status(status: Status) -> Iterator[str]:
+    yield (
+        f"{status.state}: {status.pieces_done:,} of {status.pieces:,} pieces, "
+        f"{format_size(status.source_bytes_done)} of {format_size(status.source_bytes)} read"
+    )
+    if status.state == "interrupted":
+        yield "Run the same command again to continue."
+
+
+@render.register
+def _inspection(found: Inspection) -> Iterator[str]:
+    yield from _groups(found.groups)
+    yield ""
+    kind = " ".join(word for word in (found.family, found.target, found.kind) if word)
+    error = "" if found.relative_error is None else f", relative error {found.relative_error:.4f}"
+    yield (
+        f"{kind}: {found.tensors:,} tensors, {found.weights:,} weights, "
+        f"{format_size(found.bytes)}, {found.bits_per_weight:.3f} bits per weight{error}"
+    )

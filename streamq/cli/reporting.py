@@ -1,0 +1,65 @@
+"""How every command ends: its result on stdout, or its error on stderr, and its exit code."""
+
+import dataclasses
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import click
+
+from streamq.cli.progress import ProgressDisplay, progress_display
+from streamq.cli.rendering import render
+from streamq.cli.text import printable
+from streamq.errors import StreamqError
+
+INTERRUPTED = 130
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    as_json: bool
+    progress: ProgressDisplay
+
+    def show(self, result: Any) -> None:
+        self.progress.close()
+        if self.as_json:
+            click.echo(json.dumps(dataclasses.asdict(result), indent=2))
+        else:
+            click.echo("\n".join(map(printable, render(result))))
+
+    def fail(self, message: str, exit_code: int) -> NoReturn:
+        self.progress.close()
+        click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
+        if self.as_json:
+            click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
+        sys.exit(exit_code)
+
+
+def _stop_gently(_signal: int, _frame: object) -> NoReturn:
+    """Tasks in flight finish and are journaled. A second signal does not wait for them."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(INTERRUPTED))
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[Report]:
+    report = Report(as_json, progress_display())
+    before = {number: signal.signal(number, _stop_gently) for number in _STOP_SIGNALS}
+    try:
+        yield report
+    except StreamqError as error:
+        report.fail(str(error), error.exit_code)
+    except MemoryError:
+        report.fail("Out of memory. Run the same command with a lower --memory.", 1)
+    except KeyboardInterrupt:
+        report.fail("Interrupted. Run the same command again to continue.", INTERRUPTED)
+    finally:
+        report.progress.close()
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Runs plans on Dask, and keeps the journal and the manifest."""

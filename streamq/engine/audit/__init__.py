@@ -1,0 +1,1 @@
+"""Looks at sources and outputs: status, inspection, verification and repair."""

@@ -1,0 +1,116 @@
+"""Decodes an output and compares it with its source."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from streamq.codecs import CODECS
+from streamq.codecs.codec import ErrorSums, measure_error
+from streamq.codecs.copy import COPY
+from streamq.containers.checksums import checksum
+from streamq.containers.folder import Folder
+from streamq.engine.conversion import Conversion, changed_tensor
+from streamq.engine.makers import Encode, Piece
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.manifest import Manifest, MeasuredError
+from streamq.engine.stores.finished import Finished
+from streamq.engine.tasks import batches, read_pieces
+from streamq.errors import InputError
+from streamq.planning.layout import Layout
+from streamq.planning.plan import Plan
+
+
+class Comparison(NamedTuple):
+    source_differences: list[str]
+    wrong_tensors: list[str]  # Intact, and of this source, yet not what the manifest says.
+    relative_error: float | None
+
+
+def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
+    """The plan's sources in the manifest's layout, which a later release may not choose again."""
+    decisions = {decision.tensor.name: decision for decision in plan.decisions}
+    wanted = [(output.name, output.dtype, output.shape) for output in manifest.outputs]
+    if {(name, d.tensor.dtype, d.tensor.shape) for name, d in decisions.items()} != set(wanted):
+        raise InputError(
+            f"{plan.model.checkpoint.source.locate()} is not this output's source: its tensors "
+            "have other names, dtypes or shapes. Give the model that was quantized."
+        )
+    ordered = [decisions[name] for name, _, _ in wanted]
+    return Conversion(replace(plan, decisions=ordered, layout=Layout(manifest.outputs)))
+
+
+class _Compared(NamedTuple):
+    piece: Piece
+    read: tuple[str, ...]
+    sums: ErrorSums
+
+
+@dataclass(frozen=True)
+class _ComparePieces:
+    source: Folder
+    output: Folder
+    pieces: list[Piece]
+
+    def __call__(self) -> list[_Compared]:
+        results = []
+        inputs = read_pieces(self.source, [piece.reads for piece in self.pieces])
+        for piece, data in zip(self.pieces, inputs, strict=True):
+            assert isinstance(piece.maker, Encode)
+            codec, dtype = CODECS[piece.maker.codec], piece.maker.stored.dtype
+            read = tuple(map(checksum, data))
+            parts = [self.output.read(slot) for slot in piece.writes]
+            if not parts:
+                sums = ErrorSums()
+            elif codec == COPY:
+                sums = ErrorSums(0.0 if checksum(parts[0]) == read[0] else math.inf)
+            else:
+                sums = measure_error(data[0], dtype, codec.decode(parts, dtype))
+            results.append(_Compared(piece, read, sums))
+        return results
+
+
+def compare(
+    finished: Finished, conversion: Conversion, damaged: Container[int], runner: Runner
+) -> Comparison:
+    """The source of `damaged` pieces is still checked, since a repair relies on it."""
+    manifest, store = finished.manifest, finished.store
+    read: dict[int, Sequence[str | None]] = {}
+    sums: dict[int, ErrorSums] = {}
+    stage = runner.stage("comparing", conversion.source_bytes)
+
+    def collect(results: list[_Compared]) -> None:
+        for piece, checksums, error in results:
+            read[piece.number], sums[piece.number] = checksums, error
+        stage.advance(sum(result.piece.size for result in results))
+
+    pieces = (
+        Piece(
+            number, *conversion.recipe_for(number), () if number in damaged else store.slots(number)
+        )
+        for number in conversion.reading_order()
+    )
+    groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
+    runner.run((_ComparePieces(conversion.source, store.folder, g) for g in groups), collect)
+
+    if unlike := conversion.tensors_unlike(manifest, read):
+        return Comparison(list(map(changed_tensor, unlike)), [], None)
+    wrong = [
+        output.name
+        for index, output in enumerate(manifest.outputs)
+        if not any(number in damaged for number in store.layout.numbers(index))
+        and not _agrees(output.error, [sums[n] for n in store.layout.numbers(index)], output.shape)
+    ]
+    total = MeasuredError.of(*_total(list(sums.values())), 1).relative
+    return Comparison([], wrong, total if math.isfinite(total) else None)
+
+
+def _total(sums: list[ErrorSums]) -> ErrorSums:
+    return ErrorSums(sum(s.squared_error for s in sums), sum(s.squared_values for s in sums))
+
+
+def _agrees(recorded: MeasuredError, sums: list[ErrorSums], shape: Sequence[int]) -> bool:
+    count = max(1, math.prod(shape))
+    rmse, size = (math.sqrt(total / count) for total in _total(sums))
+    # Kernels sum in float32, where the squares of values under 1e-19 vanish.
+    return math.isclose(rmse, recorded.rmse, rel_tol=1e-3, abs_tol=1e-6 * size + 1e-18)

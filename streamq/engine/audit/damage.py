@@ -1,0 +1,61 @@
+"""Rehashes every byte of an output against its manifest."""
+
+from dataclasses import dataclass, field
+
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.runners.runner import Runner
+from streamq.engine.stores.finished import Finished
+from streamq.results import Damage
+
+
+@dataclass
+class Findings:
+    files: dict[str, str] = field(default_factory=dict)  # From a stored name to its problem.
+    pieces: dict[int, list[int]] = field(default_factory=dict)  # With the parts that differ.
+    strays: list[str] = field(default_factory=list)
+
+    def as_damage(self, finished: Finished) -> list[Damage]:
+        store = finished.store
+        in_tensors: dict[str, Damage] = {}
+        for number, bad_parts in sorted(self.pieces.items()):
+            parts = store.layout.tensors[store.layout.find(number)[0]].parts
+            for part in bad_parts:
+                name, file = parts[part].name, store.slots(number)[part].file
+                in_tensors.setdefault(name, Damage(file, name, "its bytes are changed or missing"))
+        stray = "streamq did not write it, and a loader may read it; remove it"
+        return [
+            *(Damage(name, None, problem) for name, problem in self.files.items()),
+            *in_tensors.values(),
+            *(Damage(name, None, stray) for name in self.strays),
+        ]
+
+
+def find_damage(finished: Finished, runner: Runner) -> Findings:
+    store, folder = finished.store, finished.store.folder
+    findings = Findings(files=finished.size_problems())
+    for file in finished.manifest.files:
+        if finished.intact_bytes(file) is None:
+            what = "header does" if file.header_size else "bytes do"
+            findings.files.setdefault(
+                store.place_of(file.name), f"its {what} not match the manifest"
+            )
+    for name, expected in store.own_metadata():
+        if folder.read_whole(name) != expected:
+            findings.files[name] = "it is missing, or does not match the manifest"
+    if isinstance(folder, LocalFolder):
+        findings.strays = [
+            name
+            for name, entry in folder.list().items()
+            if name.startswith("model") and name.endswith(".safetensors") and not entry.is_folder
+            if name not in store.weight_files
+        ]
+
+    def compare(number: int, found: tuple[str | None, ...]) -> None:
+        expected = finished.checksums(number)
+        if found != expected:
+            findings.pieces[number] = [i for i, own in enumerate(found) if own != expected[i]]
+
+    stage = runner.stage("verifying", sum(tensor.size for tensor in store.layout.tensors))
+    pieces = ((number, store.slots(number)) for number in range(store.layout.piece_count))
+    runner.hash_pieces(stage, folder, pieces, compare, store.has_file_per_part)
+    return findings

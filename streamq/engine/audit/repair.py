@@ -1,0 +1,156 @@
+"""Makes damaged pieces and files again. Only bytes that match the manifest are ever written."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes
+from streamq.containers.folder import Folder
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.safetensors_file import read_header
+from streamq.containers.zarr_store import METADATA
+from streamq.engine.audit.damage import Findings
+from streamq.engine.conversion import Conversion
+from streamq.engine.job import recorded_files, weight_file_records
+from streamq.engine.makers import Piece, Slot
+from streamq.engine.runners.runner import Runner
+from streamq.engine.sinks import Chunks, Discard, InPlace, Sink
+from streamq.engine.state.job_record import WORK
+from streamq.engine.state.lock import Fence
+from streamq.engine.state.manifest import FileRecord, Manifest
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.stores.finished import Finished
+from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.errors import InputError, StreamqError
+from streamq.planning.settings import Settings
+
+
+def _cannot(what: str) -> StreamqError:
+    return StreamqError(
+        f"{what} cannot be made again as the manifest has it: the source's copy has changed, or "
+        "this streamq writes it differently. Run `streamq quantize` with --restart."
+    )
+
+
+@dataclass
+class _OnlyExpected(Sink):
+    sink: Sink
+    expected: dict[Sequence[Slot], tuple[str, ...]]
+    folder: Folder
+
+    def write(self, slots: Sequence[Slot], parts: Sequence[Bytes]) -> None:
+        if tuple(map(checksum, parts)) != self.expected[slots]:
+            raise _cannot(self.folder.locate(slots[0].file))
+        self.sink.write(slots, parts)
+
+
+def repair(
+    finished: Finished, findings: Findings, work: Conversion, fence: Fence, runner: Runner
+) -> None:
+    store, folder = finished.store, finished.store.folder
+    pieces = [Piece(n, *work.recipe_for(n), store.slots(n)) for n in sorted(findings.pieces)]
+    touched = {*findings.files, *(slot.file for piece in pieces for slot in piece.writes)}
+    files = {
+        file: _good_bytes(finished, file, work)
+        for file in finished.manifest.files
+        if store.place_of(file.name) in touched
+    }
+    in_place = [file for file in files if file.header_size and not store.has_file_per_part]
+    sink: Sink = Chunks(fence)
+    if not store.has_file_per_part:
+        assert isinstance(folder, LocalFolder)
+        sink = InPlace(folder)
+        for file in in_place:
+            _open_for_patching(folder, file)
+
+    checked = _OnlyExpected(sink, {p.writes: finished.checksums(p.number) for p in pieces}, folder)
+    _make(work, pieces, checked, fence, runner, "repairing")
+    for file, data in files.items():
+        if file in in_place and isinstance(folder, LocalFolder):
+            folder.write_at(file.name, 0, data)
+        else:
+            folder.replace(store.place_of(file.name), data, WORK)
+    for name, data in store.own_metadata():
+        if name in findings.files:
+            folder.replace(name, data, WORK)
+    folder.sync(touched)
+
+
+def _open_for_patching(folder: LocalFolder, file: FileRecord) -> None:
+    if (folder.root / file.name).is_symlink():
+        raise InputError(
+            f"{folder.locate(file.name)} is a link, and streamq does not write through one. "
+            "Replace it with a copy of the file, and repair again."
+        )
+    # The header comes back last, so a repair that is killed leaves no loadable file with holes.
+    if folder.stat(file.name):
+        folder.write_at(file.name, 0, bytes(8))
+        folder.sync([file.name])
+    folder.resize(file.name, file.size)
+
+
+def _good_bytes(finished: Finished, file: FileRecord, work: Conversion) -> bytes:
+    if (data := finished.intact_bytes(file)) is None:
+        headers = {own.name: own.header for own in work.weight_files}
+        data = work.read_file(file.name) if file.name in work.file_names else headers.get(file.name)
+    if data is None or checksum(data) != file.checksum:
+        raise _cannot(finished.store.folder.locate(finished.store.place_of(file.name)))
+    return data
+
+
+def _make(
+    work: Conversion,
+    pieces: list[Piece],
+    sink: Sink,
+    fence: Fence | None,
+    runner: Runner,
+    name: str,
+) -> Receipts:
+    receipts: Receipts = {}
+    stage = runner.stage(name, sum(piece.size for piece in pieces))
+
+    def collect(made: Made) -> None:
+        receipts.update((receipt.piece, receipt) for receipt in made.receipts)
+        stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
+
+    groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
+    runner.run((MakePieces(work.source, g, sink, fence, sync=True) for g in groups), collect)
+    return receipts
+
+
+def remake_manifest(work: Conversion, runner: Runner) -> tuple[Manifest, bytes]:
+    """Encode everything again, only for the receipts."""
+
+    def piece(number: int) -> Piece:
+        tensor, own = work.layout.find(number)
+        spans = work.layout.tensors[tensor].spans(own)
+        slots = tuple(Slot(span.file, span.offset, span.size) for span in spans)
+        return Piece(number, *work.recipe_for(number), slots)
+
+    pieces = list(map(piece, work.reading_order()))
+    receipts = _make(work, pieces, Discard(), None, runner, "remaking the manifest")
+    files = weight_file_records(work)
+    for _ in recorded_files(work, files):
+        pass
+    return work.manifest(receipts, files)
+
+
+class _Attributes(msgspec.Struct):
+    attributes: dict[str, object]
+
+
+def stored_settings(folder: Folder) -> Settings | None:
+    """From the note in a store's root or in a weight file, for when the manifest is lost."""
+    with suppress(InputError, msgspec.MsgspecError, UnicodeDecodeError, KeyError):
+        if root := folder.read_whole(METADATA):
+            note = msgspec.json.decode(root, type=_Attributes).attributes["streamq"]
+            return msgspec.json.decode(str(note), type=Settings)
+    for name, entry in folder.list().items():
+        with suppress(InputError, msgspec.MsgspecError, KeyError):
+            if name.endswith(".safetensors") and not entry.is_folder:
+                note = read_header(folder, name, entry.size).metadata["streamq"]
+                return msgspec.json.decode(note, type=Settings)
+    return None

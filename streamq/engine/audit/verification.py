@@ -1,0 +1,131 @@
+"""`verify`: rehash, compare with the source, and repair."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from streamq.containers.folder import Folder
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.audit.comparison import Comparison, compare, conversion_behind
+from streamq.engine.audit.damage import find_damage
+from streamq.engine.audit.repair import remake_manifest, repair, stored_settings
+from streamq.engine.conversion import Conversion
+from streamq.engine.ownership import refuse_overlap
+from streamq.engine.runners.resources import Resources
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.job_record import WORK
+from streamq.engine.state.lock import Fence, locked
+from streamq.engine.state.manifest import MANIFEST, DamagedManifestError
+from streamq.engine.stores.finished import (
+    Finished,
+    is_output,
+    not_an_output,
+    open_finished,
+    store_kind,
+    with_manifest,
+)
+from streamq.errors import InputError, StreamqError
+from streamq.planning.plan import Plan
+from streamq.planning.settings import Settings
+from streamq.results import Damage, Verification
+
+
+@dataclass(frozen=True)
+class Verifier:
+    output: Folder
+    plan_source: Callable[[Settings, str | None], Plan] | None  # Also takes the Hub commit.
+    resources: Resources
+
+    def verify(self) -> Verification:
+        found = self._open()
+        if isinstance(found, Damage):
+            return Verification(False, 0, [found], [], False, [], None)
+        with ExitStack() as stack:
+            return self._check(found, stack, fence=None, repaired=[])
+
+    def verify_and_repair(self) -> Verification:
+        if (
+            not isinstance(self.output, LocalFolder)
+            and not store_kind(self.output).has_file_per_part
+        ):
+            raise InputError(f"{self.output.locate()} cannot be repaired in place. Download it.")
+        self._open()  # Lock no folder that is not ours.
+        with ExitStack() as stack:
+            fence = stack.enter_context(locked(self.output))
+            found = self._open()
+            if isinstance(found, Damage):
+                return self._check(self._restore_manifest(stack), stack, fence, [found])
+            return self._check(found, stack, fence, [])
+
+    def _open(self) -> Finished | Damage:
+        if not is_output(self.output):
+            if stored_settings(self.output) is None:
+                raise not_an_output(self.output)
+            return Damage(MANIFEST, None, "it is missing")
+        try:
+            return open_finished(self.output)
+        except DamagedManifestError as error:
+            return Damage(MANIFEST, None, error.problem)
+
+    def _runner(self, found: Finished | None, work: Conversion | None, stack: ExitStack) -> Runner:
+        folders = [self.output, *([work.source] if work else [])]
+        remote = not all(isinstance(folder, LocalFolder) for folder in folders)
+        if found:
+            needs = found.memory_needs(remote)
+        else:
+            assert work
+            needs = work.plan.memory_needs(remote)
+        return stack.enter_context(self.resources.runner(needs))
+
+    def _check(
+        self, found: Finished, stack: ExitStack, fence: Fence | None, repaired: list[Damage]
+    ) -> Verification:
+        manifest = found.manifest
+        work = None
+        if self.plan_source:
+            commit = manifest.hub.commit if manifest.hub else None
+            work = conversion_behind(manifest, self.plan_source(manifest.settings, commit))
+        runner = self._runner(found, work, stack)
+        findings = find_damage(found, runner)
+        comparison = Comparison([], [], None)
+        if work:
+            comparison = compare(found, work, findings.pieces, runner)
+        damaged = findings.as_damage(found)
+        if fence and work and (findings.files or findings.pieces):
+            refuse_overlap(self.output, work.source, work.source_files, work.source_is_whole_folder)
+            if not comparison.source_differences:
+                repair(found, findings, work, fence, runner)
+                remaining = find_damage(found, runner).as_damage(found)
+                repaired = repaired + [damage for damage in damaged if damage not in remaining]
+                damaged = remaining
+        files = {output.name: output.parts[0].file for output in manifest.outputs}
+        damaged += [
+            Damage(files[name], name, "it does not decode to the error that the manifest records")
+            for name in comparison.wrong_tensors
+        ]
+        return Verification(
+            ok=not damaged and not comparison.source_differences,
+            tensors=len(manifest.outputs),
+            damaged=damaged,
+            repaired=repaired,
+            compared_with_source=work is not None,
+            source_differences=comparison.source_differences,
+            relative_error=None if findings.pieces else comparison.relative_error,
+        )
+
+    def _restore_manifest(self, stack: ExitStack) -> Finished:
+        assert self.plan_source
+        if settings := stored_settings(self.output):
+            work = Conversion(self.plan_source(settings, None))
+            runner = self._runner(None, work, stack)
+            manifest, data = remake_manifest(work, runner)
+            found = with_manifest(self.output, manifest)
+            # With no manifest, only the weights can show that this is the right source.
+            if not find_damage(found, runner).pieces:
+                self.output.replace(MANIFEST, data, WORK)
+                self.output.sync([MANIFEST])
+                return found
+        raise StreamqError(
+            f"{self.output.locate(MANIFEST)} cannot be made again: the weights are damaged too, "
+            "or come from another source. Delete the output, and quantize again."
+        )

@@ -1,0 +1,108 @@
+"""The work of `quantize`: a plan's pieces, each tied to its bytes in the source."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import DTYPES
+from streamq.containers.folder import Span
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.engine import known_sources
+from streamq.engine.makers import Encode
+from streamq.engine.manifest_records import build_manifest, source_checksums
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.manifest import FileRecord, Manifest, encode_manifest, seal_of
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.work import Work, identity_changes
+from streamq.planning.plan import Plan
+
+
+class Conversion(Work):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        checkpoint = plan.model.checkpoint
+        self.layout, self.settings = plan.layout, plan.settings
+        self.fingerprint, self.identity = plan.fingerprint, plan.identity
+        self.source = checkpoint.source.folder
+        self.source_is_whole_folder = checkpoint.source.only_file is None
+        copied = {name: checkpoint.side_files[name] for name in plan.side_files}
+        self.source_files = checkpoint.weight_files | copied
+        self.source_bytes = sum(
+            math.prod(weight.shape) * DTYPES[stored.dtype].itemsize
+            for weight in plan.model.weights
+            for stored in (weight.stored, weight.twin)
+            if stored
+        )
+        self.weight_files, self.file_names = plan.files.weights, plan.file_names
+        self.output_bytes = plan.output_bytes
+
+    def reading_order(self) -> Iterator[int]:
+        runs = sorted(
+            (weight.stored.file, weight.stored.offset, weight.start, numbers.start, numbers.stop)
+            for _, weight, numbers in self.plan.pieces_by_weight()
+        )
+        return (number for *_, start, stop in runs for number in range(start, stop))
+
+    def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode]:
+        index, piece = self.layout.find(number)
+        tensor, weights = self.layout.tensors[index], self.plan.decisions[index].tensor.weights
+        elements = tensor.grid.elements(piece)
+        which, within = divmod(elements.start, math.prod(weights[0].shape))
+        weight = weights[which]
+        start = weight.start + within
+        reads = tuple(_span(t, start, len(elements)) for t in (weight.stored, weight.twin) if t)
+        return reads, Encode(tensor.codec, weight.stored, start, weight.twin)
+
+    def read_file(self, name: str) -> bytes:
+        if name in self.plan.files.generated:
+            return self.plan.files.generated[name]
+        return self.source.read(Span(name, 0, self.plan.side_files[name])).tobytes()
+
+    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> tuple[Manifest, bytes]:
+        manifest = build_manifest(self.plan, receipts, files)
+        data = bytes(encode_manifest(manifest))
+        manifest.checksum = seal_of(data)
+        return manifest, data
+
+    def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
+        if changes := identity_changes(manifest.identity, self.identity):
+            return changes
+        if known_sources.is_known(manifest, self.source_files):
+            return []
+        # Two fine-tunes of one model have the same headers, so only the bytes can tell.
+        changes = [
+            f"the source's {file.name} changed"
+            for file in manifest.files
+            if file.name in self.plan.side_files
+            and checksum(self.read_file(file.name)) != file.checksum
+        ]
+        read: dict[int, Sequence[str | None]] = {}
+        runner.admit(self.source, self.source_files, None)
+        runner.hash_pieces(
+            runner.stage("checking the source", self.source_bytes),
+            self.source,
+            ((number, self.recipe_for(number)[0]) for number in self.reading_order()),
+            read.__setitem__,
+        )
+        changes += map(changed_tensor, self.tensors_unlike(manifest, read))
+        if not changes:
+            self.remember(manifest)
+        return changes
+
+    def tensors_unlike(
+        self, manifest: Manifest, read: dict[int, Sequence[str | None]]
+    ) -> list[str]:
+        found = source_checksums(self.plan, read.__getitem__)
+        return [t.name for t in manifest.tensors if t.checksum and found.get(t.name) != t.checksum]
+
+    def remember(self, manifest: Manifest) -> None:
+        known_sources.remember(manifest, self.source_files)
+
+
+def changed_tensor(name: str) -> str:
+    return f"the source's {name} holds other values"
+
+
+def _span(stored: StoredTensor, start: int, count: int) -> Span:
+    width = DTYPES[stored.dtype].itemsize
+    return Span(stored.file, stored.offset + start * width, count * width)

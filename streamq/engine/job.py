@@ -1,0 +1,230 @@
+"""A job from start to end: check, lock, resume or begin, make the pieces, publish.
+
+It may be killed between any two lines. The record is written before anything that it owns, and
+removing it is the one step that finishes the job.
+"""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from streamq.containers.checksums import checksum
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.makers import Piece
+from streamq.engine.ownership import refuse_foreign_files, refuse_overlap, remove_owned
+from streamq.engine.resume import intact_receipts, source_changes
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state import job_record
+from streamq.engine.state.job_record import RECORD, WORK, JobRecord, Owned, write_record
+from streamq.engine.state.journal import Journal, read_journal
+from streamq.engine.state.lock import Fence, locked, remove_job_folders
+from streamq.engine.state.manifest import FileRecord, Manifest, read_manifest
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.stores.finished import Finished, with_manifest
+from streamq.engine.stores.store import Draft, Store
+from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.engine.work import Work, identity_changes
+from streamq.errors import InputError, StreamqError, bulleted
+from streamq.sizes import format_size
+
+_BOOKKEEPING_PER_PIECE = 700  # Bytes of journal and manifest, generously.
+_BOOKKEEPING_PER_TENSOR = 1500
+
+
+@dataclass(frozen=True)
+class Outcome:
+    manifest: Manifest
+    pieces_resumed: int
+    already_finished: bool = False
+
+
+def disk_needed(work: Work, store: Store, on_cluster: bool) -> int:
+    layout = work.layout
+    return (
+        store.disk_bytes(work.output_bytes, on_cluster)
+        + layout.piece_count * _BOOKKEEPING_PER_PIECE
+        + len(layout.tensors) * _BOOKKEEPING_PER_TENSOR
+    )
+
+
+class Job:
+    def __init__(self, work: Work, store: Store, runner: Runner, restart: bool) -> None:
+        self.work, self.store, self.runner, self.restart = work, store, runner, restart
+        self.output = store.folder
+        self.identity = {**work.identity, "the kind of output": store.kind}
+        self.stamps = {name: entry.stamp for name, entry in work.source_files.items()}
+
+    def run(self) -> Outcome:
+        work = self.work
+        refuse_overlap(self.output, work.source, work.source_files, work.source_is_whole_folder)
+        # A refusal, or a job with nothing to do, leaves the output as it is: look before locking.
+        earlier = self.survey()
+        if isinstance(earlier, Finished) and not self.restart and not self.output.list(WORK):
+            self.output.remove_if_empty(WORK)
+            return self._confirm(earlier)
+        del earlier
+        with locked(self.output) as fence:
+            earlier = self.survey()
+            if isinstance(earlier, Finished) and not self.restart:
+                return self._confirm(earlier)
+            self.runner.admit(work.source, work.source_files, fence)
+            if isinstance(earlier, JobRecord) and not self.restart:
+                record, receipts = self._resume(earlier)
+            else:
+                record, receipts = self._begin(earlier), {}
+            del earlier
+            return self._complete(self._clear(record), receipts, fence)
+
+    def survey(self) -> JobRecord | Finished | None:
+        """What the output holds now. Refuses if the job could not go on from there."""
+        earlier: JobRecord | Finished | None = job_record.read_record(self.output)
+        if earlier is None and (manifest := read_manifest(self.output)):
+            earlier = with_manifest(self.output, manifest)
+            if not self.restart:
+                return earlier
+        refuse_foreign_files(self.output, _owned_by(earlier))
+        if isinstance(earlier, JobRecord) and not self.restart:
+            self._refuse_changes(identity_changes(earlier.identity, self.identity), "unfinished")
+        self._refuse_small_disk()
+        return earlier
+
+    def _refuse_changes(self, changes: list[str], state: str) -> None:
+        if changes:
+            raise InputError(
+                f"{self.output.locate()} holds another job, {state}:{bulleted(changes, 5)}"
+                "Undo the change, choose another output, or add --restart to replace that job."
+            )
+
+    def _refuse_small_disk(self) -> None:
+        if not isinstance(self.output, LocalFolder):
+            return
+        needed = disk_needed(self.work, self.store, self.runner.is_cluster)
+        free = self.output.free_bytes()
+        # All that the folder holds is ours, and is either kept or removed.
+        if needed > free and (needed := needed - self.output.used_bytes()) > free:
+            raise StreamqError(
+                f"{self.output.locate()} needs {needed:,} bytes of disk ({format_size(needed)}), "
+                f"and {free:,} are free ({format_size(free)}). Free some, or choose another disk."
+            )
+
+    def _confirm(self, finished: Finished) -> Outcome:
+        self._refuse_changes(self.work.changes_since(finished.manifest, self.runner), "finished")
+        if problems := [f"{name}: {why}" for name, why in finished.size_problems().items()]:
+            raise StreamqError(
+                f"{self.output.locate()} was finished, but has changed since:{bulleted(problems)}"
+                "Mend it with `streamq verify OUT --source SRC --repair`, or add --restart."
+            )
+        return Outcome(finished.manifest, self.work.layout.piece_count, already_finished=True)
+
+    def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
+        journaled = read_journal(self.output, record.folder)
+        receipts = {n: receipt for n, receipt in journaled.items() if 0 <= n < record.pieces}
+        self._refuse_changes(source_changes(self.work, record, receipts, self.runner), "unfinished")
+        if record.stamps != self.stamps:
+            record = write_record(self.output, replace(record, stamps=self.stamps))
+        return record, receipts
+
+    def _begin(self, earlier: JobRecord | Finished | None) -> JobRecord:
+        record = JobRecord(
+            version=job_record.VERSION,
+            id=uuid.uuid4().hex,
+            fingerprint=self.work.fingerprint,
+            identity=self.identity,
+            pieces=self.work.layout.piece_count,
+            source_bytes=self.work.source_bytes,
+            stamps=self.stamps,
+            owned=self.store.owned(),
+            inherited=_owned_by(earlier),
+            cleared=earlier is None,
+        )
+        return write_record(self.output, record)
+
+    def _clear(self, record: JobRecord) -> JobRecord:
+        """Remove what earlier jobs wrote."""
+        remove_job_folders(self.output, keep=record.folder)
+        if record.cleared:
+            return record
+        remove_owned(self.output, record.inherited)
+        inherited = record.inherited - record.owned
+        return write_record(self.output, replace(record, inherited=inherited, cleared=True))
+
+    def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
+        draft = self.store.draft(record, fence, self.work.weight_files)
+        draft.prepare()
+        receipts = intact_receipts(self.output, draft, receipts, self.runner)
+        resumed = len(receipts)
+        self._make_pieces(record, draft, receipts, fence)
+        draft.finish_weights(receipts, self.runner)
+
+        files = weight_file_records(self.work)
+        draft.add_files(recorded_files(self.work, files))
+        self._refuse_changed_source()
+        manifest, manifest_bytes = self.work.manifest(receipts, files)
+
+        fence.check()
+        remove_owned(self.output, record.inherited)  # Again, after the old job's late tasks.
+        write_record(self.output, replace(record, publishing=True))
+        draft.publish(manifest_bytes)
+        self.output.remove([RECORD])
+        self.output.sync([RECORD])
+        self.work.remember(manifest)
+        return Outcome(manifest, resumed)
+
+    def _make_pieces(
+        self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence
+    ) -> None:
+        work, runner = self.work, self.runner
+        done = sum(receipt.source_bytes for receipt in receipts.values())
+        stage = runner.stage("writing", work.source_bytes, done)
+        pieces = (
+            Piece(number, *work.recipe_for(number), draft.slots(number))
+            for number in work.reading_order()
+            if number not in receipts
+        )
+        sink = draft.sink(runner.is_cluster)
+        tasks = (
+            MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
+            for batch in batches(pieces, lambda piece: piece.size, runner.task_bytes)
+        )
+        with Journal(self.output, record.folder) as journal:
+
+            def collect(made: Made) -> None:
+                receipts.update((receipt.piece, receipt) for receipt in made.receipts)
+                journal.add(made.receipts, made.unsynced)
+                stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
+
+            runner.run(tasks, collect)
+
+    def _refuse_changed_source(self) -> None:
+        source = self.work.source
+        for name, stamp in self.stamps.items():
+            if getattr(source.stat(name), "stamp", None) != stamp:
+                raise StreamqError(
+                    f"{source.locate(name)} changed while it was being read. Run the same command "
+                    "again: it checks the work so far against the file as it is now."
+                )
+
+
+def weight_file_records(work: Work) -> list[FileRecord]:
+    return [
+        FileRecord(f.name, f.size, checksum(f.header), len(f.header)) for f in work.weight_files
+    ]
+
+
+def recorded_files(work: Work, records: list[FileRecord]) -> Iterator[tuple[str, bytes]]:
+    """The other files, one in memory at a time. Each adds its record."""
+    for name in work.file_names:
+        data = work.read_file(name)
+        records.append(FileRecord(name, len(data), checksum(data)))
+        yield name, data
+
+
+def _owned_by(earlier: JobRecord | Finished | None) -> Owned:
+    if isinstance(earlier, JobRecord):
+        # What may still be loadable goes last, and so is removed first.
+        if earlier.cleared:
+            return earlier.inherited + earlier.owned
+        return earlier.owned + earlier.inherited
+    return earlier.store.owned() if earlier else Owned()

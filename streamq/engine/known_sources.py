@@ -1,0 +1,31 @@
+"""Remembers which source files made which output, so that a rerun need not read them all.
+
+A manifest cannot hold this: times and inodes differ between equal jobs. Losing it costs only time.
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from streamq.containers.checksums import combined_checksum
+from streamq.containers.folder import Entry
+from streamq.engine.state.manifest import Manifest
+
+
+def _marker(manifest: Manifest, files: Mapping[str, Entry]) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    stamps = (f"{files[name].stamp};" for name in sorted(files))
+    return Path(cache, "streamq", "sources", combined_checksum([manifest.checksum, *stamps]))
+
+
+def is_known(manifest: Manifest, files: Mapping[str, Entry]) -> bool:
+    stamped = all(entry.stamp for entry in files.values())
+    return stamped and os.access(_marker(manifest, files), os.F_OK)
+
+
+def remember(manifest: Manifest, files: Mapping[str, Entry]) -> None:
+    marker = _marker(manifest, files)
+    with suppress(OSError):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()

@@ -1,0 +1,56 @@
+"""Decides which of an interrupted job's receipts can be trusted."""
+
+from streamq.containers.folder import Folder
+from streamq.engine.conversion import changed_tensor
+from streamq.engine.makers import Encode, Slot
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.job_record import JobRecord
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.stores.store import Draft
+from streamq.engine.tasks import consecutive
+from streamq.engine.work import Work
+
+
+def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Runner) -> list[str]:
+    """A file that was moved, copied or touched is held against the checksums of what was read."""
+    suspects = {
+        name
+        for name, entry in work.source_files.items()
+        if not entry.stamp or entry.stamp != record.stamps.get(name)
+    }
+    if not suspects:
+        return []
+    numbers = [
+        number
+        for number in work.reading_order()
+        if number in receipts and any(span.file in suspects for span in work.recipe_for(number)[0])
+    ]
+    changed: set[str] = set()
+
+    def compare(number: int, found: tuple[str | None, ...]) -> None:
+        if found != receipts[number].read:
+            maker = work.recipe_for(number)[1]
+            changed.add(maker.stored.name if isinstance(maker, Encode) else maker.name)
+
+    stage = runner.stage("checking the source", sum(receipts[n].source_bytes for n in numbers))
+    runner.hash_pieces(stage, work.source, ((n, work.recipe_for(n)[0]) for n in numbers), compare)
+    return [changed_tensor(name) for name in sorted(changed)]
+
+
+def intact_receipts(output: Folder, draft: Draft, receipts: Receipts, runner: Runner) -> Receipts:
+    """Those whose bytes are really there: a disk may lose what it claimed to have synced."""
+
+    def places(number: int) -> tuple[Slot, ...]:
+        staged, slots = receipts[number].staged, draft.slots(number)
+        return consecutive(staged, slots) if staged else slots
+
+    intact: Receipts = {}
+
+    def compare(number: int, found: tuple[str | None, ...]) -> None:
+        if found == receipts[number].wrote:
+            intact[number] = receipts[number]
+
+    total = sum(slot.size for number in receipts for slot in draft.slots(number))
+    stage = runner.stage("checking earlier work", total)
+    runner.hash_pieces(stage, output, ((n, places(n)) for n in sorted(receipts)), compare)
+    return intact

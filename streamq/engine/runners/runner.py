@@ -1,0 +1,61 @@
+"""What the engine asks of a scheduler."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from streamq.containers.folder import Entry, Folder, Span
+from streamq.engine.state.lock import Fence
+from streamq.engine.tasks import Hashed, HashPieces, batches
+from streamq.results import Progress
+
+Result = TypeVar("Result")
+
+
+class Stage:
+    """Counts the bytes of one stage for the progress callback."""
+
+    def __init__(self, progress: Progress | None, name: str, total: int, done: int = 0) -> None:
+        self._progress, self._name, self._total, self._done = progress, name, total, done
+        self._lock = threading.Lock()
+        self.advance(0)
+
+    def advance(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+            if self._progress and self._total:
+                self._progress(self._name, self._done, self._total)
+
+
+class Runner(ABC):
+    is_cluster: bool
+    task_bytes: int
+    progress: Progress | None
+
+    @abstractmethod
+    def admit(self, source: Folder, files: Mapping[str, Entry], fence: Fence | None) -> None:
+        """Make sure that whoever runs tasks sees this source, and the fence's output."""
+
+    @abstractmethod
+    def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
+        """Tasks are drawn lazily. `collect` may be called from several threads."""
+
+    def stage(self, name: str, total: int, done: int = 0) -> Stage:
+        return Stage(self.progress, name, total, done)
+
+    def hash_pieces(
+        self,
+        stage: Stage,
+        folder: Folder,
+        pieces: Iterator[tuple[int, Sequence[Span]]],
+        collect: Callable[[int, tuple[str | None, ...]], None],
+        whole_files: bool = False,
+    ) -> None:
+        def take(results: list[Hashed]) -> None:
+            for result in results:
+                collect(result.number, result.checksums)
+            stage.advance(sum(result.size for result in results))
+
+        groups = batches(pieces, lambda piece: sum(s.size for s in piece[1]), self.task_bytes)
+        self.run((HashPieces(folder, group, whole_files) for group in groups), take)

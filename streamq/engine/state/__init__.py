@@ -1,0 +1,1 @@
+"""What a job stores about itself: its record, lock, journal and manifest."""

@@ -1,0 +1,82 @@
+"""The record of an unfinished job. An output is finished when it has a manifest and no record."""
+
+import msgspec
+
+from streamq.containers.folder import Folder, is_safe_name
+from streamq.errors import InputError
+
+WORK = ".streamq-work"
+RECORD = f"{WORK}/job.json"
+VERSION = 1  # Of the record, and of the journal beside it.
+
+
+class Owned(msgspec.Struct, frozen=True):
+    """What streamq writes in an output, and so all that it may delete there."""
+
+    files: tuple[str, ...] = ()  # In the order of publishing.
+    arrays: tuple[str, ...] = ()  # Folders of zarr chunks.
+
+    def __post_init__(self) -> None:
+        if not all(map(is_safe_name, self.files + self.arrays)):
+            raise ValueError("it names a file outside the output")
+
+    def __add__(self, other: "Owned") -> "Owned":
+        return Owned(self.files + other.files, self.arrays + other.arrays)
+
+    def __sub__(self, other: "Owned") -> "Owned":
+        files, arrays = set(other.files), set(other.arrays)
+        return Owned(
+            tuple(name for name in self.files if name not in files),
+            tuple(name for name in self.arrays if name not in arrays),
+        )
+
+
+class JobRecord(msgspec.Struct, frozen=True):
+    version: int
+    id: str  # Random, so that no two jobs share a work file, whatever tasks outlive them.
+    fingerprint: str
+    identity: dict[str, str]
+    pieces: int
+    source_bytes: int
+    stamps: dict[str, str]  # Of the source files that the journal's receipts are true of.
+    owned: Owned
+    inherited: Owned  # What an earlier job wrote here.
+    cleared: bool = False  # Whether that has been removed.
+    publishing: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.id.isalnum():
+            raise ValueError("its id is malformed")
+
+    @property
+    def folder(self) -> str:
+        return f"{WORK}/job-{self.id}"
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_record(folder: Folder) -> JobRecord | None:
+    data = folder.read_whole(RECORD)
+    if data is None:
+        return None
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version > VERSION:
+            raise InputError(
+                f"{folder.locate(RECORD)} has format version {version}, from a newer streamq. "
+                "Upgrade streamq to continue this job."
+            )
+        return msgspec.json.decode(data, type=JobRecord)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{folder.locate(RECORD)} is damaged ({error}), so this job cannot continue. "
+            f"Delete {folder.locate()} and run the command again."
+        ) from None
+
+
+def write_record(folder: Folder, record: JobRecord) -> JobRecord:
+    folder.replace(RECORD, msgspec.json.encode(record), WORK)
+    folder.sync([RECORD])
+    return record

@@ -1,0 +1,135 @@
+"""The journal: one checksummed line for each receipt, written once the piece's bytes are durable.
+
+Each run writes segments of its own, so nothing is ever appended to a torn line.
+"""
+
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+import msgspec
+
+from streamq.containers.checksums import checksum
+from streamq.containers.folder import Folder, MissingBytesError
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.state.receipt import Receipt, Receipts
+
+_PREFIX = "journal-"
+# Workers wait while a receipt is older than this, so a slow disk cannot build up work to lose.
+LONGEST_BACKLOG = 1.0
+_PAUSE_ON_DISK = 0.05
+_PAUSE_ON_OBJECTS = 0.5
+
+_decode = msgspec.json.Decoder(Receipt).decode
+
+
+def _segments(folder: Folder, job_folder: str) -> list[str]:
+    names = (name for name in folder.list(job_folder) if name.startswith(_PREFIX))
+    return sorted(name for name in names if name.removeprefix(_PREFIX).isdecimal())
+
+
+def read_journal(folder: Folder, job_folder: str) -> Receipts:
+    """Every whole line. A torn or garbled one only means that its piece is made again."""
+
+    def read(name: str) -> bytes:
+        with suppress(MissingBytesError):  # The job has just finished.
+            return folder.read_whole(f"{job_folder}/{name}") or b""
+        return b""
+
+    receipts: Receipts = {}
+    with ThreadPoolExecutor(1 if isinstance(folder, LocalFolder) else 16) as pool:
+        for segment in pool.map(read, _segments(folder, job_folder)):
+            for line in segment.split(b"\n"):
+                expected, _, text = line.partition(b" ")
+                if expected == checksum(text).encode():
+                    with suppress(msgspec.MsgspecError):
+                        receipt = _decode(text)
+                        receipts[receipt.piece] = receipt
+    return receipts
+
+
+class Journal:
+    """Syncs data and appends receipts in the background. On exit it commits all that it holds."""
+
+    def __init__(self, folder: Folder, job_folder: str) -> None:
+        self._folder, self._job_folder = folder, job_folder
+        existing = _segments(folder, job_folder)
+        self._segment = int(existing[-1].removeprefix(_PREFIX)) + 1 if existing else 1
+        self._length = 0
+        self._changed = threading.Condition()
+        self._receipts: list[Receipt] = []
+        self._unsynced: set[str] = set()
+        self._waiting_since: list[float] = []  # For the batch in commit, and for the next.
+        self._closing = False
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._commit_forever, name="journal", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._thread.join()
+        if self._failure and kind is None:
+            raise self._failure
+
+    def add(self, receipts: list[Receipt], unsynced: Iterable[str]) -> None:
+        with self._changed:
+            if not self._receipts:
+                self._waiting_since.append(time.monotonic())
+                self._changed.notify_all()
+            self._receipts += receipts
+            self._unsynced.update(unsynced)
+            self._changed.wait_for(lambda: self._failure or not self._is_behind())
+            if self._failure:
+                raise self._failure
+
+    def _is_behind(self) -> bool:
+        return any(time.monotonic() - since > LONGEST_BACKLOG for since in self._waiting_since)
+
+    def _commit_forever(self) -> None:
+        pause = _PAUSE_ON_DISK if isinstance(self._folder, LocalFolder) else _PAUSE_ON_OBJECTS
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._receipts or self._closing)
+                    receipts, self._receipts = self._receipts, []
+                    unsynced, self._unsynced = self._unsynced, set()
+                if not receipts:
+                    return
+                self._folder.sync(unsynced)
+                self._append(b"".join(map(_line, receipts)))
+                with self._changed:
+                    del self._waiting_since[0]
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._closing or self._is_behind(), pause)
+        except BaseException as failure:
+            with self._changed:
+                self._failure = failure
+                self._changed.notify_all()
+
+    def _append(self, lines: bytes) -> None:
+        name = f"{self._job_folder}/{_PREFIX}{self._segment:08}"
+        if not isinstance(self._folder, LocalFolder):  # Objects cannot be appended to.
+            self._folder.replace(name, lines, self._job_folder)
+            self._segment += 1
+            return
+        if not self._length:
+            self._folder.create(name, b"")
+        self._folder.write_at(name, self._length, lines)
+        self._length += len(lines)
+        self._folder.sync([name])
+
+
+def _line(receipt: Receipt) -> bytes:
+    text = msgspec.json.encode(receipt)
+    return b"%b %b\n" % (checksum(text).encode(), text)

@@ -1,0 +1,161 @@
+"""streamq-manifest.json. It holds no path, time or host, so equal jobs give equal bytes."""
+
+import math
+from typing import Literal, Self
+
+import msgspec
+
+from streamq.codecs import CODECS
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import DTYPES, Shape
+from streamq.containers.folder import Folder, is_safe_name
+from streamq.errors import InputError
+from streamq.models.hub import Commit
+from streamq.planning.layout import OutputTensor
+from streamq.planning.settings import Settings
+
+MANIFEST = "streamq-manifest.json"
+VERSION = 1
+
+_SEAL = b'"checksum":"%b"\n}\n'
+_SEAL_LENGTH = len(_SEAL % (b"0" * 16))
+
+
+class MeasuredError(msgspec.Struct, frozen=True, gc=False):
+    rmse: float
+    relative: float  # The error's norm over the weights' norm.
+
+    @classmethod
+    def of(cls, squared_error: float, squared_values: float, count: int) -> Self:
+        rmse = math.sqrt(squared_error / count) if count else 0.0
+        relative = math.sqrt(squared_error / squared_values) if squared_values else 0.0
+        return cls(float(f"{rmse:.6g}"), float(f"{relative:.6g}"))
+
+
+class CodecRecord(msgspec.Struct, frozen=True):
+    version: int
+    description: str
+
+
+class FileRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    size: int
+    checksum: str  # For a weight file, of its header: the rest is covered piece by piece.
+    header_size: int | None = None
+
+
+class SourceRecord(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    dtype: str
+    shape: Shape
+    status: Literal["quantized", "copied", "dropped"]
+    codec: str | None
+    reason: str
+    outputs: tuple[str, ...]
+    checksum: str | None
+    error: MeasuredError | None
+
+
+class OutputRecord(OutputTensor, frozen=True, gc=False):
+    checksums: list[tuple[str, ...]]  # For each piece, one for each part.
+    error: MeasuredError
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: str = "streamq-manifest"
+    version: int = VERSION
+    streamq: str
+    fingerprint: str
+    identity: dict[str, str]
+    settings: Settings
+    family: str | None
+    hub: Commit | None
+    codecs: dict[str, CodecRecord]
+    error: MeasuredError  # Over the quantized tensors.
+    files: list[FileRecord]  # In the order of publishing.
+    tensors: list[SourceRecord]
+    outputs: list[OutputRecord]
+    checksum: str = ""  # Of every byte before this key.
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class DamagedManifestError(InputError):
+    def __init__(self, folder: Folder, problem: str) -> None:
+        super().__init__(
+            f"{folder.locate(MANIFEST)}: {problem}. "
+            "`streamq verify OUT --source SRC --repair` makes it again."
+        )
+        self.problem = problem
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def encode_manifest(manifest: Manifest) -> bytearray:
+    """One record on each line, so that grep and diff work."""
+    text = bytearray(b"{\n")
+    for key, value in msgspec.structs.asdict(manifest).items():
+        if isinstance(value, list):
+            text += b'"%b":[' % key.encode()
+            for number, record in enumerate(value):
+                text += (b",\n" if number else b"\n") + msgspec.json.encode(record)
+            text += b"\n],\n"
+        elif key != "checksum":
+            text += b'"%b":%b,\n' % (key.encode(), msgspec.json.encode(value))
+    text += _SEAL % checksum(text).encode()
+    return text
+
+
+def seal_of(data: bytes | bytearray) -> str:
+    return checksum(memoryview(data)[:-_SEAL_LENGTH])
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    data = folder.read_whole(MANIFEST)
+    return None if data is None else decode_manifest(data, folder)
+
+
+def decode_manifest(data: bytes | bytearray, folder: Folder) -> Manifest:
+    if not data.endswith(_SEAL % seal_of(data).encode()):
+        raise DamagedManifestError(folder, "its contents do not match its checksum")
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version > VERSION:
+            raise _too_new(folder, f"format version {version}")
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise DamagedManifestError(folder, f"it is malformed ({error})") from None
+    if unknown := sorted({output.codec for output in manifest.outputs} - CODECS.keys()):
+        raise _too_new(folder, f"the codec {unknown[0]}")
+    files = {file.name for file in manifest.files}
+    if not all(map(is_safe_name, files)) or not all(_is_sound(o, files) for o in manifest.outputs):
+        raise DamagedManifestError(folder, "its records contradict each other")
+    return manifest
+
+
+def _is_sound(output: OutputRecord, files: set[str]) -> bool:
+    """A manifest may come from a stranger, and its names and shapes steer reads and writes."""
+    codec = CODECS[output.codec]
+    if output.dtype not in DTYPES or len(output.shape) != len(output.piece_shape):
+        return False
+    if min(output.piece_shape, default=1) < 1 or min(output.shape, default=0) < 0:
+        return False
+    if codec.block > 1 and not output.shape:
+        return False
+    expected = [(part.dtype, part.shape) for part in codec.parts(output.dtype, output.shape)]
+    return (
+        expected == [(part.dtype, part.shape) for part in output.parts]
+        and all(part.file in files and part.offset >= 0 for part in output.parts)
+        and len(output.checksums) == output.grid.count
+        and all(len(sums) == len(output.parts) for sums in output.checksums)
+    )
+
+
+def _too_new(folder: Folder, feature: str) -> InputError:
+    return InputError(
+        f"{folder.locate(MANIFEST)} has {feature}, from a newer streamq. Upgrade streamq."
+    )

@@ -1,0 +1,93 @@
+"""Opens a finished output, of either kind, from its manifest."""
+
+from dataclasses import dataclass
+
+from streamq.containers.checksums import checksum
+from streamq.containers.folder import Folder, MissingBytesError, Span
+from streamq.containers.zarr_store import METADATA
+from streamq.engine.makers import damaged
+from streamq.engine.state.job_record import RECORD
+from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, read_manifest
+from streamq.engine.stores.runtime_files import RuntimeFiles
+from streamq.engine.stores.store import Store
+from streamq.engine.stores.zarr_arrays import ZarrArrays
+from streamq.errors import InputError, StreamqError
+from streamq.planning.layout import Layout
+from streamq.planning.memory import MemoryNeeds, memory_needs
+
+
+@dataclass(frozen=True)
+class Finished:
+    manifest: Manifest
+    store: Store
+
+    def checksums(self, number: int) -> tuple[str, ...]:
+        tensor, piece = self.store.layout.find(number)
+        return self.manifest.outputs[tensor].checksums[piece]
+
+    def memory_needs(self, remote: bool) -> MemoryNeeds:
+        largest = max((file.header_size or file.size for file in self.manifest.files), default=0)
+        return memory_needs(self.store.layout, len(self.manifest.tensors), largest, remote)
+
+    def stored_size(self, file: FileRecord) -> int:
+        only_header = self.store.has_file_per_part and file.header_size
+        return only_header or file.size
+
+    def intact_bytes(self, file: FileRecord) -> bytes | None:
+        """All of a file, or a weight file's header."""
+        span = Span(self.store.place_of(file.name), 0, file.header_size or file.size)
+        try:
+            data = self.store.folder.read(span).tobytes()
+        except MissingBytesError:
+            return None
+        return data if checksum(data) == file.checksum else None
+
+    def read_file(self, file: FileRecord) -> bytes:
+        if (data := self.intact_bytes(file)) is None:
+            raise damaged(self.store.folder, self.store.place_of(file.name))
+        return data
+
+    def size_problems(self) -> dict[str, str]:
+        problems = {}
+        for file in self.manifest.files:
+            place, size = self.store.place_of(file.name), self.stored_size(file)
+            if (entry := self.store.folder.stat(place)) is None:
+                problems[place] = "it is missing"
+            elif entry.size != size:
+                problems[place] = f"expected {size:,} bytes, found {entry.size:,}"
+        return problems
+
+
+def store_kind(folder: Folder) -> type[Store]:
+    """By name, or by content for a store that has been renamed."""
+    is_zarr = folder.locate().lower().endswith(".zarr") or folder.stat(METADATA)
+    return ZarrArrays if is_zarr else RuntimeFiles
+
+
+def with_manifest(folder: Folder, manifest: Manifest) -> Finished:
+    weight_files = [file.name for file in manifest.files if file.header_size]
+    files = [file.name for file in manifest.files if not file.header_size]
+    layout = Layout(manifest.outputs)
+    store = store_kind(folder)(folder, layout, manifest.settings, weight_files, files)
+    return Finished(manifest, store)
+
+
+def is_output(folder: Folder) -> bool:
+    return bool(folder.stat(MANIFEST) or folder.stat(RECORD))
+
+
+def not_an_output(folder: Folder) -> InputError:
+    return InputError(
+        f"{folder.locate()} is not an output of streamq: it has no {MANIFEST}. Check the path."
+    )
+
+
+def open_finished(folder: Folder) -> Finished:
+    if folder.stat(RECORD):
+        raise StreamqError(
+            f"{folder.locate()} is unfinished. Wait for its job, or run that command again; "
+            "`streamq status` shows where it stands."
+        )
+    if (manifest := read_manifest(folder)) is None:
+        raise not_an_output(folder)
+    return with_manifest(folder, manifest)

@@ -1,0 +1,111 @@
+"""The runtime's own files. They grow in the work folder, and are published by renaming."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.makers import Slot
+from streamq.engine.runners.runner import Runner
+from streamq.engine.sinks import InPlace, Sink, Staged
+from streamq.engine.state.job_record import JobRecord, Owned
+from streamq.engine.state.lock import Fence
+from streamq.engine.state.manifest import MANIFEST
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.stores.store import Draft, Store
+from streamq.engine.tasks import FinishFile, StagedPart, consecutive
+from streamq.targets.target import WeightFile
+
+
+class RuntimeFiles(Store):
+    kind = "the runtime's files"
+    has_file_per_part = False
+
+    def slots(self, number: int) -> tuple[Slot, ...]:
+        tensor, piece = self.layout.find(number)
+        return tuple(
+            Slot(s.file, s.offset, s.size) for s in self.layout.tensors[tensor].spans(piece)
+        )
+
+    def place_of(self, file: str) -> str:
+        return file
+
+    def own_metadata(self) -> Iterator[tuple[str, bytes]]:
+        return iter(())
+
+    def owned(self) -> Owned:
+        return Owned((*self.weight_files, *self.files[:-1], MANIFEST, *self.files[-1:]))
+
+    def disk_bytes(self, output_bytes: int, on_cluster: bool) -> int:
+        return output_bytes + on_cluster * sum(tensor.size for tensor in self.layout.tensors)
+
+    def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> Draft:
+        assert isinstance(self.folder, LocalFolder)
+        return _Draft(self, self.folder, record, fence, weights)
+
+
+class _Draft(Draft):
+    def __init__(
+        self,
+        store: RuntimeFiles,
+        folder: LocalFolder,
+        record: JobRecord,
+        fence: Fence,
+        weights: Sequence[WeightFile],
+    ) -> None:
+        self.store, self.folder, self.record = store, folder, record
+        self.fence, self.weights = fence, weights
+        self.work_names = {
+            name: f"{record.folder}/{number:05}.part"
+            for number, name in enumerate(store.owned().files)
+        }
+
+    def prepare(self) -> None:
+        self.folder.make_folder(self.record.folder)
+        if self.record.publishing:
+            for name in reversed(self.work_names):
+                if self.folder.stat(name):
+                    self.folder.move(name, self.work_names[name])
+                    self.folder.sync([self.work_names[name]])
+        for file in self.weights:
+            self.folder.resize(self.work_names[file.name], file.size)
+
+    def slots(self, number: int) -> tuple[Slot, ...]:
+        slots = self.store.slots(number)
+        return tuple(Slot(self.work_names[slot.file], slot.offset, slot.size) for slot in slots)
+
+    def sink(self, on_cluster: bool) -> Sink:
+        return Staged(self.folder, self.record.folder) if on_cluster else InPlace(self.folder)
+
+    def finish_weights(self, receipts: Receipts, runner: Runner) -> None:
+        staged: dict[str, list[int]] = defaultdict(list)
+        for number in sorted(number for number, receipt in receipts.items() if receipt.staged):
+            for file in {slot.file for slot in self.store.slots(number)}:
+                staged[file].append(number)
+        total = sum(receipt.staged.size for receipt in receipts.values() if receipt.staged)
+        tasks = (self._finishing(file, staged[file.name], receipts) for file in self.weights)
+        runner.run(tasks, runner.stage("assembling", total).advance)
+
+    def _finishing(self, file: WeightFile, numbers: list[int], receipts: Receipts) -> FinishFile:
+        parts = []
+        for number in numbers:
+            receipt, slots = receipts[number], self.store.slots(number)
+            assert receipt.staged
+            places = zip(consecutive(receipt.staged, slots), slots, receipt.wrote, strict=True)
+            parts += [
+                StagedPart(place, slot.offset, wrote)
+                for place, slot, wrote in places
+                if slot.file == file.name
+            ]
+        return FinishFile(self.folder, self.fence, self.work_names[file.name], file.header, parts)
+
+    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None:
+        for name, data in files:
+            self.folder.replace(self.work_names[name], data, self.record.folder)
+
+    def publish(self, manifest: bytes) -> None:
+        self.add_files([(MANIFEST, manifest)])
+        *earlier, last = self.work_names
+        for names in (earlier, [last]):  # The config may appear only once the rest is durable.
+            for name in names:
+                self.folder.move(self.work_names[name], name)
+            self.folder.sync(names)

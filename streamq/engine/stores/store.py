@@ -1,0 +1,78 @@
+"""How an output is held, while it is written and once it is finished."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+from streamq.containers.folder import Folder
+from streamq.engine.makers import Slot
+from streamq.engine.runners.runner import Runner
+from streamq.engine.sinks import Sink
+from streamq.engine.state.job_record import JobRecord, Owned
+from streamq.engine.state.lock import Fence
+from streamq.engine.state.receipt import Receipts
+from streamq.planning.layout import Layout
+from streamq.planning.settings import Settings
+from streamq.targets.target import WeightFile
+
+
+class Store(ABC):
+    """A finished output. `files` are the runtime's files that hold no weights."""
+
+    kind: str
+    has_file_per_part: bool
+
+    def __init__(
+        self,
+        folder: Folder,
+        layout: Layout,
+        settings: Settings,
+        weight_files: Sequence[str],
+        files: Sequence[str],
+    ) -> None:
+        self.folder, self.layout, self.settings = folder, layout, settings
+        self.weight_files, self.files = weight_files, files
+
+    @abstractmethod
+    def slots(self, number: int) -> tuple[Slot, ...]:
+        """Where the parts of a piece are."""
+
+    @abstractmethod
+    def place_of(self, file: str) -> str:
+        """The file that starts with the bytes of a runtime's file, or of its header."""
+
+    @abstractmethod
+    def own_metadata(self) -> Iterator[tuple[str, bytes]]:
+        """Files that the container itself needs."""
+
+    @abstractmethod
+    def owned(self) -> Owned: ...
+
+    @abstractmethod
+    def disk_bytes(self, output_bytes: int, on_cluster: bool) -> int:
+        """The most that a job holds on disk at one time, bar its manifest and journal."""
+
+    @abstractmethod
+    def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> "Draft": ...
+
+
+class Draft(ABC):
+    """An output in progress. No loader takes it for a model until `publish` ends."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Get ready for pieces, taking back whatever an interrupted `publish` did."""
+
+    @abstractmethod
+    def slots(self, number: int) -> tuple[Slot, ...]: ...
+
+    @abstractmethod
+    def sink(self, on_cluster: bool) -> Sink: ...
+
+    @abstractmethod
+    def finish_weights(self, receipts: Receipts, runner: Runner) -> None: ...
+
+    @abstractmethod
+    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None: ...
+
+    @abstractmethod
+    def publish(self, manifest: bytes) -> None: ...

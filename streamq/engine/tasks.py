@@ -1,0 +1,150 @@
+"""The tasks. Each is a batch of pieces, is the same on a thread and on a worker, and can repeat."""
+
+import fcntl
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes
+from streamq.containers.folder import Folder, MissingBytesError, Span
+from streamq.containers.local_folder import LocalFolder, write_fully
+from streamq.engine.makers import Piece, Slot
+from streamq.engine.sinks import Sink
+from streamq.engine.state.lock import Fence
+from streamq.engine.state.receipt import Receipt
+from streamq.errors import StreamqError
+
+Item = TypeVar("Item")
+
+MOST_PIECES_IN_TASK = 64
+
+
+def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    filled = 0
+    for item in items:
+        batch.append(item)
+        filled += size(item)
+        if filled >= limit or len(batch) == MOST_PIECES_IN_TASK:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch
+
+
+def read_pieces(source: Folder, reads: Sequence[Sequence[Span]]) -> Iterator[list[Bytes]]:
+    buffers = source.read_each([span for spans in reads for span in spans])
+    return (list(itertools.islice(buffers, len(spans))) for spans in reads)
+
+
+def consecutive(staged: Span, slots: Sequence[Slot]) -> tuple[Slot, ...]:
+    """Where each part of a staged piece lies."""
+    starts = itertools.accumulate((slot.size for slot in slots), initial=staged.offset)
+    return tuple(Slot(staged.file, at, slot.size) for slot, at in zip(slots, starts, strict=False))
+
+
+class Made(NamedTuple):
+    receipts: list[Receipt]
+    unsynced: set[str]
+
+
+@dataclass(frozen=True)
+class MakePieces:
+    source: Folder
+    pieces: list[Piece]
+    sink: Sink
+    fence: Fence | None = None
+    sync: bool = False  # A worker must: the driver cannot sync another host's cache.
+
+    def __call__(self) -> Made:
+        if self.fence:
+            self.fence.check()
+        sink = self.sink.for_one_attempt()
+        largest = max(sum(slot.size for slot in piece.writes) for piece in self.pieces)
+        buffer = np.empty(largest, np.uint8)
+        receipts, written = [], set()
+        inputs = read_pieces(self.source, [piece.reads for piece in self.pieces])
+        for piece, data in zip(self.pieces, inputs, strict=True):
+            ends = itertools.accumulate(slot.size for slot in piece.writes)
+            parts = [buffer[end - s.size : end] for s, end in zip(piece.writes, ends, strict=True)]
+            read = tuple(map(checksum, data))
+            sums = piece.maker.make(self.source, data, parts)
+            data.clear()  # Unmap this window before the next is mapped.
+            staged = sink.write(piece.writes, parts)
+            written |= {staged.file} if staged else {slot.file for slot in piece.writes}
+            wrote = tuple(map(checksum, parts))
+            receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged))
+        if self.sync and self.fence:
+            self.fence.folder.sync(written)
+            written = set()
+        return Made(receipts, written)
+
+
+class Hashed(NamedTuple):
+    number: int
+    size: int
+    checksums: tuple[str | None, ...]  # None for what is missing, cut short or wrongly padded.
+
+
+@dataclass(frozen=True)
+class HashPieces:
+    folder: Folder
+    pieces: list[tuple[int, Sequence[Span]]]
+    whole_files: bool = False  # Whether each span, with its padding, must be all of its file.
+
+    def __call__(self) -> list[Hashed]:
+        return [
+            Hashed(number, sum(span.size for span in spans), tuple(map(self._hash, spans)))
+            for number, spans in self.pieces
+        ]
+
+    def _hash(self, span: Span) -> str | None:
+        size = span.size + (span.padding if isinstance(span, Slot) else 0)
+        try:
+            data = self.folder.read(Span(span.file, span.offset, size))
+        except MissingBytesError:
+            return None
+        if self.whole_files and getattr(self.folder.stat(span.file), "size", None) != size:
+            return None
+        return None if data[span.size :].any() else checksum(data[: span.size])
+
+
+class StagedPart(NamedTuple):
+    staged: Span
+    offset: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class FinishFile:
+    """Copies staged parts into a weight file, skipping those in place, and writes its header."""
+
+    folder: LocalFolder
+    fence: Fence
+    file: str
+    header: bytes
+    parts: list[StagedPart]
+
+    def __call__(self) -> int:
+        with self.folder.opened(self.file, os.O_RDWR) as descriptor:
+            if self.parts:  # Keeps out an earlier attempt, which may still run on another host.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self.fence.check()
+            for staged, offset, expected in self.parts:
+                if checksum(os.pread(descriptor, staged.size, offset)) == expected:
+                    continue
+                data = self.folder.read(staged)
+                if checksum(data) != expected:
+                    raise StreamqError(
+                        f"{self.folder.locate(staged.file)} changed after it was written. Check "
+                        "the filesystem, then run the same command again."
+                    )
+                write_fully(descriptor, offset, data)
+            write_fully(descriptor, 0, self.header)
+            os.fsync(descriptor)
+        return sum(part.staged.size for part in self.parts)

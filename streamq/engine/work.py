@@ -1,0 +1,62 @@
+"""What a job makes. Quantizing and exporting differ only in this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from streamq.containers.folder import Entry, Folder, Span
+from streamq.engine.makers import Encode, Transfer
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.manifest import FileRecord, Manifest
+from streamq.engine.state.receipt import Receipts
+from streamq.planning.layout import Layout
+from streamq.planning.settings import Settings
+from streamq.targets.target import WeightFile
+
+
+class Work(ABC):
+    layout: Layout
+    settings: Settings
+    fingerprint: str
+    identity: dict[str, str]
+    source: Folder
+    source_is_whole_folder: bool
+    source_files: dict[str, Entry]  # As they were when the work was planned.
+    source_bytes: int  # The sum of all pieces' reads.
+    weight_files: list[WeightFile]
+    file_names: list[str]
+    output_bytes: int
+
+    @abstractmethod
+    def reading_order(self) -> Iterator[int]:
+        """Every piece's number, in an order that reads the source from start to end."""
+
+    @abstractmethod
+    def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode | Transfer]:
+        """What a piece reads, and how it is made from that."""
+
+    @abstractmethod
+    def read_file(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> tuple[Manifest, bytes]: ...
+
+    @abstractmethod
+    def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
+        """How this work differs from that which made a finished output."""
+
+    def remember(self, manifest: Manifest) -> None:  # noqa: B027
+        """Note that this work made the manifest, if that spares `changes_since` some reading."""
+
+
+def identity_changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    if before == now:
+        return []
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    # The layout follows from the rest, so it is only worth naming alone.
+    causes = [key for key in changed if not key.startswith("the output's")] or changed
+    return [
+        f"{key} was {before[key]}, and is now {now[key]}"
+        if key.startswith(("--", "the version"))
+        else f"{key} changed"
+        for key in causes
+    ] or ["the kind of job changed"]
