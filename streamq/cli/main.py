@@ -1,5 +1,7 @@
 """The `streamq` command. The API is imported inside each command, so that --help stays quick."""
 
+import atexit
+import gc
 import sys
 from typing import Any
 
@@ -17,6 +19,7 @@ def main() -> None:
 
     Exit codes: 0 done, 1 failed, 2 bad input or usage, 130 interrupted.
     """
+    atexit.register(gc.freeze)  # Spares a last collection of numba's objects: 0.2 s.
 
 
 @main.command()

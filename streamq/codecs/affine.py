@@ -13,7 +13,13 @@ from streamq.codecs.codec import (
     measure_error,
     refuse_non_finite,
 )
-from streamq.containers.dtypes import DTYPES, Bytes, Floats, Shape
+from streamq.containers.dtypes import (
+    ITEM_SIZES,
+    Bytes,
+    Floats,
+    Shape,
+    widen,
+)
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -47,7 +53,7 @@ class Affine(Codec):
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import affine, floats
 
-        self._check_sizes(data.size // DTYPES[dtype].itemsize, dtype, parts)
+        self._check_sizes(data.size // ITEM_SIZES[dtype], dtype, parts)
         kernel = affine.rtn_encoder(floats.KINDS[dtype], self.bits, self.block)
         sums = ErrorSums(*kernel(data, *parts))
         if math.isfinite(sum(sums)):
@@ -56,10 +62,10 @@ class Affine(Codec):
         refuse_non_finite(data, dtype)
         decoded = self.decode(parts, dtype)
         if not (finite := np.isfinite(decoded)).all():
-            start = int(np.argmin(finite)) // self.block * self.block
-            group = data.view(DTYPES[dtype])[start : start + self.block].astype(np.float32)
-            largest = int(np.argmax(np.abs(group)))
-            raise UnencodableError(start + largest, float(group[largest]))
+            group = int(np.argmin(finite)) // self.block
+            values = widen(data.reshape(decoded.size // self.block, -1)[group], dtype)
+            largest = int(np.argmax(np.abs(values)))
+            raise UnencodableError(group * self.block + largest, float(values[largest]))
         return measure_error(data, dtype, decoded)
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
@@ -72,7 +78,7 @@ class Affine(Codec):
 
     def _check_sizes(self, count: int, dtype: str, parts: Sequence[Bytes]) -> None:
         """Kernels trust their arguments."""
-        grid_bytes = count // self.block * DTYPES[dtype].itemsize
+        grid_bytes = count // self.block * ITEM_SIZES[dtype]
         expected = [count * self.bits // 8, grid_bytes, grid_bytes]
         if count % self.block or [part.size for part in parts] != expected:
             raise ValueError(f"{self.name} needs whole groups, and parts of {expected} bytes")

@@ -1,6 +1,5 @@
 """What every codec provides. A codec sees values and shapes, never a tensor's name."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamq.containers.dtypes import DTYPES, Bytes, Floats, Shape
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, numpy_dtype, widen
+
+_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}
+_RUN = 2**16  # Values that fit the L2 cache as float64.
 
 
 class Part(NamedTuple):
@@ -62,22 +64,23 @@ class Codec(ABC):
 
 
 def refuse_non_finite(data: Bytes, dtype: str) -> None:
+    if (infinity := _INFINITY_BITS.get(dtype)) is None:
+        return
     # On the integer bits this needs no temporary array, and bfloat16 needs no conversion.
-    width = DTYPES[dtype].itemsize
-    infinity = int(np.array(math.inf, DTYPES[dtype]).view(f"u{width}"))
+    width = ITEM_SIZES[dtype]
     sign = 1 << (8 * width - 1)
     signed, unsigned = data.view(f"i{width}"), data.view(f"u{width}")
     if signed.max(initial=0) >= infinity or unsigned.max(initial=0) >= sign + infinity:
         index = int(np.argmax((signed >= infinity) | (unsigned >= sign + infinity)))
-        raise UnencodableError(index, float(data.view(DTYPES[dtype])[index]))
+        raise UnencodableError(index, float(data.view(numpy_dtype(dtype))[index]))
 
 
 def measure_error(data: Bytes, dtype: str, decoded: Floats) -> ErrorSums:
     """Error sums in float64: slow beside a kernel's, but they cannot overflow."""
-    values = data.view(DTYPES[dtype])
+    width = ITEM_SIZES[dtype]
     error = energy = 0.0
-    for start in range(0, values.size, 2**15):
-        exact = values[start : start + 2**15].astype(np.float64)
-        error += float(np.square(decoded[start : start + 2**15] - exact).sum())
+    for start in range(0, decoded.size, _RUN):
+        exact = widen(data[start * width : (start + _RUN) * width], dtype).astype(np.float64)
+        error += float(np.square(decoded[start : start + _RUN] - exact).sum())
         energy += float(np.square(exact).sum())
     return ErrorSums(error, energy)

@@ -6,7 +6,13 @@ from typing import Any
 from numpy.typing import NDArray
 
 from streamq.codecs.codec import Codec, ErrorSums, Part, refuse_non_finite
-from streamq.containers.dtypes import DTYPES, QUANTIZABLE, Bytes, Shape, widen
+from streamq.containers.dtypes import (
+    QUANTIZABLE,
+    Bytes,
+    Shape,
+    numpy_dtype,
+    widen,
+)
 
 
 class Copy(Codec):
@@ -19,13 +25,12 @@ class Copy(Codec):
         return (Part("", dtype, shape),)
 
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        if dtype in (*QUANTIZABLE, "F64"):
-            refuse_non_finite(data, dtype)
+        refuse_non_finite(data, dtype)
         parts[0][:] = data
         return ErrorSums()
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> NDArray[Any]:
-        return widen(parts[0], dtype) if dtype in QUANTIZABLE else parts[0].view(DTYPES[dtype])
+        return widen(parts[0], dtype) if dtype in QUANTIZABLE else parts[0].view(numpy_dtype(dtype))
 
 
 COPY = Copy()

@@ -1,8 +1,9 @@
 """Element types, under their safetensors names."""
 
+import importlib
 import math
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,35 +11,42 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
 
-DTYPES: dict[str, np.dtype[np.generic]] = {
-    name: np.dtype(kind)
-    for name, kind in {
-        "BOOL": np.bool_,
-        "U8": np.uint8,
-        "I8": np.int8,
-        "U16": np.uint16,
-        "I16": np.int16,
-        "U32": np.uint32,
-        "I32": np.int32,
-        "U64": np.uint64,
-        "I64": np.int64,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-        "BF16": ml_dtypes.bfloat16,
-        "F16": np.float16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "C64": np.complex64,
-    }.items()
+_TYPES = {
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "U16": ("uint16", 2),
+    "I16": ("int16", 2),
+    "U32": ("uint32", 4),
+    "I32": ("int32", 4),
+    "U64": ("uint64", 8),
+    "I64": ("int64", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
+    "BF16": ("bfloat16", 2),
+    "F16": ("float16", 2),
+    "F32": ("float32", 4),
+    "F64": ("float64", 8),
+    "C64": ("complex64", 8),
 }
 
+NUMPY_NAMES = {dtype: name for dtype, (name, _) in _TYPES.items()}
+ITEM_SIZES = {dtype: size for dtype, (_, size) in _TYPES.items()}
 QUANTIZABLE = ("BF16", "F16", "F32")
 
 
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    if not hasattr(np, NUMPY_NAMES[dtype]):
+        importlib.import_module("ml_dtypes")  # Only on demand: it takes most of a second.
+    return np.dtype(NUMPY_NAMES[dtype])
+
+
 def byte_size(dtype: str, shape: Shape) -> int:
-    return DTYPES[dtype].itemsize * math.prod(shape)
+    return ITEM_SIZES[dtype] * math.prod(shape)
 
 
 def widen(data: Bytes, dtype: str) -> Floats:
-    return data.view(DTYPES[dtype]).astype(np.float32, copy=False)
+    if dtype == "BF16":
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return data.view(numpy_dtype(dtype)).astype(np.float32, copy=False)

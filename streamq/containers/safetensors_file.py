@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from streamq.containers.dtypes import DTYPES, Shape, byte_size
+from streamq.containers.dtypes import ITEM_SIZES, Shape, byte_size
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
 
@@ -93,7 +93,7 @@ def _tensor(name: str, raw: msgspec.Raw, file: str, data_start: int) -> StoredTe
         entry = _decode_entry(raw)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise BadFileError(f"its header entry for {name} is malformed ({error})") from None
-    if entry.dtype not in DTYPES:
+    if entry.dtype not in ITEM_SIZES:
         raise BadFileError(f"{name} has the dtype {entry.dtype}, which streamq cannot read")
     begin, end = entry.data_offsets
     expected = byte_size(entry.dtype, entry.shape)
@@ -113,7 +113,7 @@ def lay_out(
     starts = []
     end = 0
     # Widest elements first, so that every tensor is aligned with no padding.
-    for name, dtype, shape in sorted(tensors, key=lambda tensor: -DTYPES[tensor[1]].itemsize):
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -ITEM_SIZES[tensor[1]]):
         start, end = end, end + byte_size(dtype, shape)
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
         starts.append((name, dtype, shape, start))

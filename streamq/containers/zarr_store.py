@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import DTYPES, Shape
+from streamq.containers.dtypes import NUMPY_NAMES, Shape
 
 METADATA = "zarr.json"
 
@@ -46,7 +46,7 @@ def array_metadata(name: str, dtype: str, shape: Shape, chunk_shape: Shape) -> b
             "zarr_format": 3,
             "node_type": "array",
             "shape": shape,
-            "data_type": DTYPES[_STORED_AS.get(dtype, dtype)].name,
+            "data_type": NUMPY_NAMES[_STORED_AS.get(dtype, dtype)],
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": _ZEROS.get(dtype, 0),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import DTYPES
+from streamq.containers.dtypes import ITEM_SIZES
 from streamq.containers.folder import Span
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine import known_sources
@@ -28,7 +28,7 @@ class Conversion(Work):
         copied = {name: checkpoint.side_files[name] for name in plan.side_files}
         self.source_files = checkpoint.weight_files | copied
         self.source_bytes = sum(
-            math.prod(weight.shape) * DTYPES[stored.dtype].itemsize
+            math.prod(weight.shape) * ITEM_SIZES[stored.dtype]
             for weight in plan.model.weights
             for stored in (weight.stored, weight.twin)
             if stored
@@ -104,5 +104,5 @@ def changed_tensor(name: str) -> str:
 
 
 def _span(stored: StoredTensor, start: int, count: int) -> Span:
-    width = DTYPES[stored.dtype].itemsize
+    width = ITEM_SIZES[stored.dtype]
     return Span(stored.file, stored.offset + start * width, count * width)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import DTYPES, QUANTIZABLE
+from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
 from streamq.containers.folder import Folder, Span
 from streamq.engine.makers import damaged
 from streamq.engine.stores.finished import Finished
@@ -50,7 +50,7 @@ def _array(folder: Folder, tensor: OutputTensor, locate: _Locate) -> "Array":
     import dask.array
     from dask.array.core import normalize_chunks
 
-    dtype = np.dtype(np.float32) if tensor.dtype in QUANTIZABLE else DTYPES[tensor.dtype]
+    dtype = np.dtype(np.float32) if tensor.dtype in QUANTIZABLE else numpy_dtype(tensor.dtype)
     if not tensor.grid.count:
         empty: Array = dask.array.zeros(tensor.shape, dtype=dtype)
         return empty

@@ -1,6 +1,8 @@
 """config.json in one spelling, whichever version of transformers saved it."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +46,14 @@ class ModelConfig:
     @property
     def experts(self) -> int:
         return self.count(self.family.experts) if self.family.experts else 0
+
+    def expected_weights(self) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
+        """Each weight's spec, layer and expert, in the model's own order."""
+        for layer in itertools.chain([None], range(self.layers)):
+            for spec in self.family.weights.values():
+                if spec.per_layer == (layer is not None) and self.has_weight(spec, layer):
+                    experts = range(self.experts) if spec.per_expert else [None]
+                    yield from ((spec, layer, expert) for expert in experts)
 
     def has_weight(self, spec: WeightSpec, layer: int | None) -> bool:
         if spec.only_if and not self.values.get(spec.only_if):

@@ -126,15 +126,8 @@ class _Matcher:
         if earlier is not weight:
             self.problems.append(f"{weight.stored.name} repeats {earlier.stored.name}")
 
-    def _expected(self) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
-        for layer in itertools.chain([None], range(self.layers)):
-            for spec in self.specs:
-                if spec.per_layer == (layer is not None) and self.config.has_weight(spec, layer):
-                    experts = range(self.experts) if spec.per_expert else [None]
-                    yield from ((spec, layer, expert) for expert in experts)
-
     def absent(self) -> Iterator[str]:
-        for spec, layer, expert in self._expected():
+        for spec, layer, expert in self.config.expected_weights():
             if (id(spec), layer, expert) not in self.found and (spec.names or not expert):
                 name = (spec.names + spec.fused)[0].format(layer=layer, expert=expert)
                 yield f"{name} is missing" + (
@@ -143,7 +136,10 @@ class _Matcher:
 
     def weights(self) -> list[Weight]:
         """In the model's own order, so that the output does not depend on the source's shards."""
-        weights = [self.found[id(spec), layer, expert] for spec, layer, expert in self._expected()]
+        weights = [
+            self.found[id(spec), layer, expert]
+            for spec, layer, expert in self.config.expected_weights()
+        ]
         for weight in weights:
             if weight.spec.role is Role.EMBEDDING:
                 weight.twin = self.tied_head

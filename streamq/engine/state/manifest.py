@@ -7,7 +7,7 @@ import msgspec
 
 from streamq.codecs import CODECS
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import DTYPES, Shape
+from streamq.containers.dtypes import ITEM_SIZES, Shape
 from streamq.containers.folder import Folder, is_safe_name
 from streamq.errors import InputError
 from streamq.models.hub import Commit
@@ -140,7 +140,7 @@ def decode_manifest(data: bytes | bytearray, folder: Folder) -> Manifest:
 def _is_sound(output: OutputRecord, files: set[str]) -> bool:
     """A manifest may come from a stranger, and its names and shapes steer reads and writes."""
     codec = CODECS[output.codec]
-    if output.dtype not in DTYPES or len(output.shape) != len(output.piece_shape):
+    if output.dtype not in ITEM_SIZES or len(output.shape) != len(output.piece_shape):
         return False
     if min(output.piece_shape, default=1) < 1 or min(output.shape, default=0) < 0:
         return False

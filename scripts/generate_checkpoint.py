@@ -1,0 +1,183 @@
+"""Writes a checkpoint of random weights, of any size, in a few MiB of memory.
+
+python scripts/generate_checkpoint.py OUT --experts 256 --layers 2
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamq.containers.dtypes import (
+    NUMPY_NAMES,
+    QUANTIZABLE,
+    Shape,
+    byte_size,
+    numpy_dtype,
+)
+from streamq.containers.safetensors_file import lay_out
+from streamq.models.config import ModelConfig, read_config
+from streamq.models.family import family_names, load_family
+from streamq.models.roles import Role
+from streamq.models.side_files import CONFIG, INDEX
+from streamq.sizes import GiB, parse_size
+
+_RUN = 2**22  # Values written at once.
+_FRESH_UP_TO = 2**18  # Larger tensors are windows of one pool: drawing would be slower than disks.
+
+
+def model_config(
+    family: str, layers: int, experts: int, hidden: int, width: int, vocabulary: int
+) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "model_type": family,
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": max(2, hidden // 64),
+        "num_key_value_heads": max(1, hidden // 128),
+        "head_dim": min(64, hidden // 2),
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    if key := load_family(family).experts:
+        config |= {key: experts, "num_experts_per_tok": min(2, experts)}
+    if family == "qwen3_moe":
+        config["moe_intermediate_size"] = width
+    return config
+
+
+def _tensors(config: ModelConfig, fused: bool) -> dict[str, tuple[Role, Shape]]:
+    tensors = {}
+    for spec, layer, expert in config.expected_weights():
+        shape = config.shape_of(spec)
+        if spec.fused and (fused or not spec.names):
+            rows = shape[0] * (1 if spec.half is None else 2)
+            name, shape = spec.fused[0], (config.experts, rows, *shape[1:])
+        else:
+            name = spec.names[0]
+        tensors[name.format(layer=layer, expert=expert)] = spec.role, shape
+    return tensors
+
+
+class _Values:
+    def __init__(self, seed: int, dtype: str) -> None:
+        self.random = np.random.default_rng(seed)
+        self.dtype = numpy_dtype(dtype)
+        self.pool: np.ndarray | None = None
+
+    def runs(self, role: Role, shape: Shape) -> Iterator[np.ndarray]:
+        count = math.prod(shape)
+        if count <= _FRESH_UP_TO:
+            noise = self.random.standard_normal(count, np.float32)
+            values = 1 + 0.2 * noise if role is Role.NORM else noise / math.sqrt(shape[-1])
+            yield values.astype(self.dtype)
+            return
+        if self.pool is None:
+            self.pool = (0.02 * self.random.standard_normal(2 * _RUN, np.float32)).astype(
+                self.dtype
+            )
+        for start in range(0, count, _RUN):
+            offset = self.random.integers(_RUN)
+            yield self.pool[offset : offset + min(_RUN, count - start)]
+
+
+def _tokenizer(vocabulary: int) -> dict[str, Any]:
+    words = ["<unk>", *(f"w{number}" for number in range(1, min(vocabulary, 1024)))]
+    model = {
+        "type": "WordLevel",
+        "unk_token": "<unk>",
+        "vocab": {w: i for i, w in enumerate(words)},
+    }
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": model,
+    }
+
+
+def generate(
+    output: Path,
+    family: str = "qwen3_moe",
+    layers: int = 2,
+    experts: int = 256,
+    hidden: int = 128,
+    width: int = 64,
+    vocabulary: int = 256,
+    dtype: str = "BF16",
+    fused: bool = False,
+    shard_size: int = 4 * GiB,
+    seed: int = 0,
+    headers_only: bool = False,
+    **overrides: Any,
+) -> Path:
+    """With `headers_only` the weights are holes in the files, which read as zeros."""
+    config = model_config(family, layers, experts, hidden, width, vocabulary) | overrides
+    config["torch_dtype"] = NUMPY_NAMES[dtype]
+    tensors = _tensors(read_config(config, CONFIG), fused)
+    shards: list[list[tuple[str, str, Shape]]] = [[]]
+    filled = 0
+    for name, (_, shape) in tensors.items():
+        if filled and filled + byte_size(dtype, shape) > shard_size:
+            shards.append([])
+            filled = 0
+        shards[-1].append((name, dtype, shape))
+        filled += byte_size(dtype, shape)
+
+    output.mkdir(parents=True)
+    values = _Values(seed, dtype)
+    index = {}
+    for number, contents in enumerate(shards, 1):
+        numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"model{numbering}.safetensors"
+        header, placed = lay_out(file, contents, {"format": "pt"})
+        with (output / file).open("wb") as stream:
+            stream.write(header)
+            for tensor in [] if headers_only else placed:
+                stream.writelines(run.view(np.uint8) for run in values.runs(*tensors[tensor.name]))
+            stream.truncate(placed[-1].offset + placed[-1].size)
+        index |= {tensor.name: file for tensor in placed}
+
+    files = {
+        CONFIG: config,
+        "tokenizer.json": _tokenizer(vocabulary),
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": "<unk>",
+        },
+    }
+    if len(shards) > 1:
+        files[INDEX] = {"metadata": {}, "weight_map": index}
+    for name, value in files.items():
+        (output / name).write_text(json.dumps(value, indent=2))
+    return output
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("--family", choices=family_names())
+    for name in ("layers", "experts", "hidden", "width", "vocabulary", "seed"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.add_argument("--dtype", choices=QUANTIZABLE)
+    parser.add_argument("--shard-size", type=lambda size: parse_size(size, "--shard-size"))
+    parser.add_argument("--fused", action="store_true", help="store experts in 3-D tensors")
+    parser.add_argument("--headers-only", action="store_true", help="leave the weights as holes")
+    arguments = parser.parse_args()
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} exists already")
+    print(f"Generated {generate(**vars(arguments))}")
+
+
+if __name__ == "__main__":
+    main()
