@@ -1,0 +1,67 @@
+import os
+import shutil
+
+import pytest
+from generate_checkpoint import generate
+from hypothesis import settings
+
+import streamq
+from streamq.planning import pieces
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps streamq's cache out of the user's home, and the Hub's where it is."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared_model(tmp_path_factory):
+    """A small sharded MoE that no test may change."""
+    return generate(tmp_path_factory.mktemp("shared") / "model", experts=12, shard_size=500_000)
+
+
+@pytest.fixture
+def model(shared_model, tmp_path):
+    return shutil.copytree(shared_model, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def reference(shared_model, tmp_path_factory):
+    """The unbroken output of `shared_model`, with the default options."""
+    output = tmp_path_factory.mktemp("reference") / "out"
+    streamq.quantize(shared_model, output)
+    return output
+
+
+@pytest.fixture(params=["out", "out.zarr"])
+def any_output(request, tmp_path):
+    return tmp_path / request.param
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 3000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skips((yield))
+
+
+def _forbid_skips(report):
+    """In CI, a check against a real runtime that did not run is a failure."""
+    if report.skipped and os.environ.get("STREAMQ_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which STREAMQ_TEST_NO_SKIPS forbids: {report.longrepr}"
+    return report
