@@ -1,0 +1,110 @@
+"""The contract that every codec keeps."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.numbers import awkward_rows, encode
+
+from streamq.codecs import CODECS
+from streamq.codecs.affine import WIDTHS, Affine
+from streamq.codecs.codec import UnencodableError, measure_error
+from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
+
+SOME = [CODECS["copy"], *(Affine(bits, 64) for bits in WIDTHS), Affine(3, 32), Affine(5, 128)]
+every_codec = pytest.mark.parametrize("codec", SOME, ids=lambda codec: codec.name)
+every_dtype = pytest.mark.parametrize("dtype", QUANTIZABLE)
+
+
+@every_codec
+@every_dtype
+def test_awkward_rows_stay_finite_and_zeros_stay_zero(codec, dtype):
+    values = awkward_rows(dtype)
+    decoded = codec.decode(encode(codec, values, dtype)[0], dtype).reshape(values.shape)
+    assert np.isfinite(decoded).all()
+    assert not decoded[:2].any()
+    np.testing.assert_array_equal(decoded[2:4], values[2:4].astype(np.float32))
+
+
+@given(st.sampled_from(SOME), st.sampled_from(QUANTIZABLE), st.integers(1, 150), st.randoms())
+def test_any_cut_gives_the_same_bytes_and_the_true_error(codec, dtype, rows, random):
+    noise = np.random.default_rng(random.getrandbits(32)).standard_normal((rows, 128))
+    values = noise.astype(numpy_dtype(dtype))
+    parts, sums = encode(codec, values, dtype)
+    cut = random.randint(0, rows)
+    halves = [encode(codec, half, dtype)[0] for half in (values[:cut], values[cut:])]
+    for whole, first, second in zip(parts, *halves, strict=True):
+        np.testing.assert_array_equal(whole, np.concatenate([first, second]))
+    if isinstance(codec, Affine):
+        exact = measure_error(values.ravel().view(np.uint8), dtype, codec.decode(parts, dtype))
+        assert sums == pytest.approx(exact, rel=1e-4)
+        assert (exact.squared_error / exact.squared_values) ** 0.5 < 2.8 / 2**codec.bits
+
+
+@given(
+    st.sampled_from(SOME),
+    st.sampled_from(QUANTIZABLE),
+    st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]),
+    st.integers(0, 41 * 384 - 1),
+)
+def test_a_non_finite_value_is_found_wherever_it_is(codec, dtype, bad, index):
+    values = awkward_rows(dtype)
+    values.flat[index] = bad
+    with pytest.raises(UnencodableError) as caught:
+        encode(codec, values, dtype)
+    assert caught.value.index == index
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F32"])
+def test_huge_values_are_encoded_until_the_scale_overflows(dtype):
+    values = (np.random.default_rng(0).standard_normal((2, 64)) * 1e30).astype(numpy_dtype(dtype))
+    sums = encode(Affine(4, 64), values, dtype)[1]
+    assert 0.05 < (sums.squared_error / sums.squared_values) ** 0.5 < 0.12
+    values[1, 5:7] = 3.3e38, -3e38
+    with pytest.raises(UnencodableError) as caught:
+        encode(Affine(4, 64), values, dtype)
+    assert caught.value.index == 69
+
+
+def test_parts_of_the_wrong_size_never_reach_a_kernel():
+    parts = [np.empty(size, np.uint8) for size in (31, 2, 2)]
+    with pytest.raises(ValueError, match="whole groups"):
+        Affine(4, 64).encode(np.zeros(128, np.uint8), "BF16", parts)
+
+
+def digest_of_everything():
+    digest = hashlib.sha256()
+    every_half = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    samples = [(awkward_rows(dtype), dtype) for dtype in QUANTIZABLE]
+    samples.append((np.repeat(every_half[np.isfinite(every_half)], 16).reshape(-1, 128), "F16"))
+    for codec in (Affine(3, 32), Affine(8, 64)):
+        for values, dtype in samples:
+            parts, sums = encode(codec, values, dtype)
+            digest.update(b"".join([*parts, codec.decode(parts, dtype), repr(sums).encode()]))
+    return digest.hexdigest()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"NUMBA_CPU_NAME": "generic"},
+        {"NUMBA_BOUNDSCHECK": "1"},
+        {
+            "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+            "NUMBA_CACHE_DIR": "/dev/null/x",
+        },
+    ],
+    ids=["another CPU", "bounds checks", "nowhere to cache"],
+)
+def test_other_builds_give_the_same_bytes_and_error_sums(env):
+    code = "import test_codecs; print(test_codecs.digest_of_everything())"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | env, text=True
+    )
+    assert printed.strip() == digest_of_everything()

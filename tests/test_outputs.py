@@ -1,0 +1,201 @@
+"""What an output holds, and where streamq refuses to write."""
+
+import json
+import os
+import shutil
+from collections import namedtuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+from generate_checkpoint import generate
+from safetensors.numpy import save_file
+from support.files import INDEX, contents, load_tensors, manifest_of, raw_tensors
+from support.interrupting import interrupt
+
+import streamq
+from streamq.containers.safetensors_file import lay_out
+
+
+def test_bytes_do_not_depend_on_resources_or_on_how_files_are_read(model, tmp_path, monkeypatch):
+    source = generate(tmp_path / "big", experts=8, hidden=1024, width=512, vocabulary=5000)
+    streamq.quantize(source, tmp_path / "a", workers=1, memory="400MiB")
+    monkeypatch.setenv("STREAMQ_PLAIN_READS", "1")
+    streamq.quantize(source, tmp_path / "b", workers=5, memory="2GiB")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_unquantized_tensors_keep_their_bytes_and_experts_their_order(shared_model, tmp_path):
+    streamq.quantize(shared_model, tmp_path / "out", bits=16)
+    before, after = load_tensors(shared_model), load_tensors(tmp_path / "out")
+    experts = [before[f"model.layers.1.mlp.experts.{e}.up_proj.weight"] for e in range(12)]
+    assert (
+        after["model.layers.1.mlp.switch_mlp.up_proj.weight"].tobytes()
+        == np.stack(experts).tobytes()
+    )
+    assert after["model.norm.weight"].dtype == ml_dtypes.bfloat16
+    assert "quantization" not in json.loads((tmp_path / "out/config.json").read_text())
+
+
+def test_the_manifest_accounts_for_every_tensor_and_names_no_path(shared_model, reference):
+    manifest, source = manifest_of(reference), load_tensors(shared_model)
+    records = {record["name"]: record for record in manifest["tensors"]}
+    assert records.keys() == source.keys()
+    assert all(record["checksum"] and record["reason"] for record in records.values())
+    copied = {name for name, record in records.items() if record["status"] == "copied"}
+    assert copied == {name for name in source if "norm" in name or name.endswith("mlp.gate.weight")}
+    stored = load_tensors(reference)
+    assert all(stored[name].tobytes() == source[name].tobytes() for name in copied)
+
+    expert = source["model.layers.0.mlp.experts.10.down_proj.weight"].astype(np.float64)
+    decoded = streamq.open(reference)["model.layers.0.mlp.switch_mlp.down_proj.weight"][
+        10
+    ].compute()
+    recorded = records["model.layers.0.mlp.experts.10.down_proj.weight"]["error"]["relative"]
+    assert recorded == pytest.approx(
+        np.linalg.norm(decoded - expert) / np.linalg.norm(expert), 1e-4
+    )
+    assert not any(
+        str(shared_model.parents[1]).encode() in data for data in contents(reference).values()
+    )
+
+
+def test_shards_keep_to_their_size_and_the_index_is_true(shared_model, reference, tmp_path):
+    streamq.quantize(shared_model, tmp_path / "out", shard_size="100KB")
+    shards = list(tmp_path.glob("out/model-*.safetensors"))
+    assert len(shards) > 3
+    assert raw_tensors(tmp_path / "out") == raw_tensors(reference)
+    index = json.loads((tmp_path / "out" / INDEX).read_text())["weight_map"]
+    for shard in shards:
+        length = int.from_bytes(shard.read_bytes()[:8], "little")
+        assert shard.stat().st_size - length - 8 <= 100_000
+        names = json.loads(shard.read_bytes()[8 : 8 + length]).keys() - {"__metadata__"}
+        assert names == {name for name, file in index.items() if file == shard.name}
+
+
+def test_side_files_are_copied_from_a_read_only_snapshot_of_links(model, tmp_path):
+    wanted = ["LICENSE", "chat_template.jinja", "code.py", "additional_chat_templates/tools.jinja"]
+    unwanted = ["README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", ".gitattributes"]
+    (model / "additional_chat_templates").mkdir()
+    for name in wanted + unwanted:
+        (model / name).write_text(f"raise SystemExit('{name}')\r\n")
+    snapshot = shutil.copytree(model, tmp_path / "snap shot [é]", copy_function=os.symlink)
+    snapshot.chmod(0o555)
+    before, output = contents(model), tmp_path / "öut [4 bit] *"
+    streamq.quantize(snapshot, output)
+    files = contents(output)
+    assert all(files[name] == before[name] for name in wanted)
+    assert not files.keys() & set(unwanted)
+    assert not any(path.is_symlink() for path in output.rglob("*"))
+    assert contents(model) == before
+    assert streamq.verify(output, source=snapshot).ok
+    streamq.quantize(snapshot, output, bits=3, restart=True)
+
+
+def decode_as_the_manifest_says(output, record):
+    raw = raw_tensors(output)
+    codes, scales, biases = (raw[part["name"]]["data"] for part in record["parts"])
+    bits, group = (int(word.lstrip("g")) for word in record["codec"].split("-")[1:])
+    stream = np.unpackbits(np.frombuffer(codes, np.uint8), bitorder="little").reshape(-1, bits)
+    grid = [np.frombuffer(part, np.float32)[:, None] for part in (scales, biases)]
+    values = (stream @ (1 << np.arange(bits))).reshape(-1, group) * grid[0] + grid[1]
+    return values.reshape(record["shape"])
+
+
+def test_any_tensor_file(any_output, small_pieces, tmp_path):
+    random = np.random.default_rng(0)
+    quantized = {"w": (70, 128), "experts/up": (3, 50, 64), "../x": (2, 3, 4, 64), "W": (1, 6400)}
+    tensors = {name: random.standard_normal(shape, np.float32) for name, shape in quantized.items()}
+    tensors |= {
+        "scalar": np.array(2.5, np.float32),
+        "empty": np.zeros((0, 64), np.float32),
+        "zarr.json": np.arange(7000),
+        "files": np.ones((4, 64), bool),
+        "conv": random.standard_normal((40, 40, 3, 3)).astype(np.float16),
+        "mlp.gate.weight": random.standard_normal((4, 64), np.float32),
+    }
+    save_file(tensors, tmp_path / "any.safetensors")
+    streamq.quantize(tmp_path / "any.safetensors", any_output, to="safetensors", bits=5)
+    assert streamq.verify(any_output, source=tmp_path / "any.safetensors").ok
+    streamq.export(any_output, tmp_path / "files")
+    arrays = streamq.open(any_output)
+    assert arrays.keys() == tensors.keys()
+    for record in manifest_of(any_output)["outputs"]:
+        name = record["name"]
+        if name in quantized:
+            decoded = decode_as_the_manifest_says(tmp_path / "files", record)
+            np.testing.assert_allclose(decoded, tensors[name], atol=0.2)
+            np.testing.assert_allclose(arrays[name].compute(), decoded, atol=1e-6)
+        else:
+            np.testing.assert_array_equal(arrays[name].compute(), tensors[name])
+
+
+def test_names_that_would_collide_are_refused(tmp_path):
+    ones = np.ones((2, 64), np.float32)
+    save_file({"a": ones, "a.scales": ones[0]}, tmp_path / "t.safetensors")
+    with pytest.raises(streamq.InputError, match=r"named a\.scales"):
+        streamq.plan(tmp_path / "t.safetensors", to="safetensors")
+
+
+def test_a_tensor_of_more_than_2_to_the_32_elements(tmp_path):
+    shape = (2**16 + 3, 2**16)
+    header, [stored] = lay_out("", [("w", "F16", shape)], {})
+    last_row = np.linspace(-1, 1, 2**16).astype(np.float16)
+    with (tmp_path / "t.safetensors").open("wb") as file:
+        file.write(header)
+        file.seek(stored.offset + stored.size - last_row.nbytes)
+        file.write(last_row.tobytes())
+    output = tmp_path / "out"
+    streamq.quantize(tmp_path / "t.safetensors", output, to="safetensors", bits=2, group_size=128)
+    ending = streamq.open(output)["w"][-2:].compute()
+    shutil.rmtree(output)
+    np.testing.assert_allclose(ending, [np.zeros(2**16), last_row], atol=2e-3)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("name", ["model", "link", "model/inside", "link/../model/", "."])
+def test_the_source_is_never_the_output(name, restart, model, tmp_path):
+    (tmp_path / "link").symlink_to(model)
+    before = contents(model)
+    with pytest.raises(streamq.InputError, match="overlaps the source"):
+        streamq.quantize(model, f"{tmp_path}/{name}", restart=restart)
+    assert contents(model) == before
+    assert not (model / "inside").exists()
+
+
+def test_an_output_that_the_source_links_into_is_refused(model, tmp_path):
+    streamq.quantize(model, tmp_path / "out", bits=16)
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/w.safetensors").symlink_to(tmp_path / "out/model.safetensors")
+    with pytest.raises(streamq.InputError, match="overlaps the source"):
+        streamq.quantize(tmp_path / "links", tmp_path / "out", to="safetensors", restart=True)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "restart"),
+    [(None, False), (None, True), (interrupt, False), (interrupt, True), (streamq.quantize, True)],
+)
+def test_someone_elses_files_are_never_touched(earlier, restart, shared_model, any_output):
+    any_output.mkdir()
+    if earlier:
+        earlier(shared_model, any_output)
+    name = "notes.txt" if earlier else "config.json"
+    (any_output / name).write_text("mine")
+    before = contents(any_output)
+    with pytest.raises(streamq.InputError, match=f"(?s)did not write.*{name}"):
+        streamq.quantize(shared_model, any_output, restart=restart)
+    assert contents(any_output) == before
+
+
+def test_an_output_that_is_a_file_is_refused(shared_model, tmp_path):
+    (tmp_path / "out").write_text("mine")
+    with pytest.raises(streamq.InputError, match="not a folder"):
+        streamq.quantize(shared_model, tmp_path / "out", restart=True)
+
+
+def test_too_little_disk_is_refused_with_both_numbers(shared_model, any_output, monkeypatch):
+    needed = streamq.plan(shared_model, any_output).disk_bytes
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1234))
+    with pytest.raises(streamq.StreamqError, match=f"needs {needed:,} bytes.*1,234 are free"):
+        streamq.quantize(shared_model, any_output)
+    assert not any_output.exists()

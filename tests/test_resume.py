@@ -1,0 +1,164 @@
+import errno
+import fcntl
+import os
+import shutil
+import threading
+
+import pytest
+from generate_checkpoint import generate
+from support.files import contents, edit_json, flip_bit
+from support.interrupting import interrupt
+
+import streamq
+from streamq.api import status
+from streamq.codecs.affine import Affine
+from streamq.containers.local_folder import LocalFolder
+from streamq.engine.state import lease
+from streamq.engine.state.lock import locked
+
+earlier_runs = pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+
+
+def test_a_finished_job_is_left_alone_and_its_source_is_not_read(model, any_output):
+    streamq.quantize(model, any_output)
+    before, stages = stamps(any_output), []
+    result = streamq.quantize(model, any_output, progress=lambda stage, *_: stages.append(stage))
+    assert result.already_finished
+    assert not stages
+    assert stamps(any_output) == before
+
+
+def test_a_finished_job_that_lost_a_file_is_not_called_finished(model, tmp_path):
+    streamq.quantize(model, tmp_path / "out")
+    (tmp_path / "out/model.safetensors").unlink()
+    with pytest.raises(streamq.StreamqError, match=r"model\.safetensors: it is missing"):
+        streamq.quantize(model, tmp_path / "out")
+
+
+@earlier_runs
+def test_a_copy_of_the_source_serves(earlier, shared_model, model, reference, tmp_path):
+    earlier(shared_model, tmp_path / "out")
+    (tmp_path / "out").rename(tmp_path / "moved")
+    assert streamq.quantize(model, tmp_path / "moved", workers=3, memory="1GB").pieces_resumed
+    assert contents(tmp_path / "moved") == contents(reference)
+
+
+@earlier_runs
+def test_another_fine_tune_is_refused_even_with_the_same_times(
+    earlier, model, any_output, tmp_path
+):
+    earlier(model, any_output)
+    tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)
+    for file in model.glob("*.safetensors"):
+        times = file.stat()
+        file.write_bytes((tuned / file.name).read_bytes())
+        os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    for _ in range(2):
+        with pytest.raises(streamq.InputError, match=r"(?s)holds other values.*--restart"):
+            streamq.quantize(model, any_output)
+    assert not streamq.quantize(model, any_output, restart=True).pieces_resumed
+    assert streamq.verify(any_output, source=tuned).ok
+
+
+@earlier_runs
+def test_each_change_is_named(earlier, model, any_output, monkeypatch):
+    def refused(cause, **options):
+        with pytest.raises(streamq.InputError, match=cause):
+            streamq.quantize(model, any_output, **options)
+
+    earlier(model, any_output)
+    before = contents(any_output)
+    refused("--bits was 4, and is now 3", bits=3)
+    refused("--to was mlx, and is now safetensors", to="safetensors")
+    with monkeypatch.context() as patch:
+        patch.setattr(Affine, "version", 2)
+        refused("version of codec affine-4-g64 was 1, and is now 2")
+    edit_json(model / "config.json", lambda config: config.update(rope_theta=5.0))
+    refused(r"config\.json changed")
+    assert contents(any_output) == before
+
+
+@earlier_runs
+def test_a_restart_leaves_nothing_of_the_old_job(earlier, shared_model, any_output, tmp_path):
+    earlier(shared_model, any_output, shard_size="100KB")
+    streamq.quantize(shared_model, any_output, bits=16, restart=True)
+    fresh = tmp_path / "fresh" / any_output.name
+    streamq.quantize(shared_model, fresh, bits=16)
+    assert contents(any_output) == contents(fresh)
+    assert len(list(any_output.iterdir())) == len(list(fresh.iterdir()))
+
+
+def test_journaled_bytes_that_the_disk_lost_are_made_again(shared_model, any_output):
+    done = interrupt(shared_model, any_output)
+    lost = [*any_output.glob(".streamq-work/*/*.part"), *any_output.glob("model.embed*/c*")]
+    for file in lost:
+        file.write_bytes(bytes(file.stat().st_size))
+    assert streamq.quantize(shared_model, any_output).pieces_resumed < done
+    assert streamq.verify(any_output, source=shared_model).ok
+
+
+def test_a_flipped_bit_in_the_journal_costs_one_piece(shared_model, reference, tmp_path):
+    done = interrupt(shared_model, tmp_path / "out")
+    flip_bit(next(tmp_path.glob("out/.streamq-work/*/journal-*")), 8 * 60)
+    assert streamq.quantize(shared_model, tmp_path / "out").pieces_resumed == done - 1
+    assert contents(tmp_path / "out") == contents(reference)
+
+
+@pytest.fixture(params=["flock", "lease"])
+def any_lock(request, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    if request.param == "lease":
+        monkeypatch.setattr(fcntl, "flock", unsupported)
+        monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+
+
+def test_a_second_run_is_refused_while_status_works(any_lock, shared_model, reference, tmp_path):
+    output, reached, release = tmp_path / "out", threading.Event(), threading.Event()
+
+    def hold(stage, done, total):
+        if done:
+            reached.set()
+            release.wait(60)
+
+    first = threading.Thread(target=lambda: streamq.quantize(shared_model, output, progress=hold))
+    first.start()
+    try:
+        assert reached.wait(60)
+        assert status(output).state == "running"
+        for restart in (False, True):
+            with pytest.raises(streamq.InputError, match="Another streamq run"):
+                streamq.quantize(shared_model, output, restart=restart)
+    finally:
+        release.set()
+        first.join()
+    assert status(output).state == "finished"
+    assert contents(output) == contents(reference)
+
+
+def test_a_lease_from_another_host_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0.3)
+    folder = LocalFolder(tmp_path)
+    folder.create(".streamq-work/lease-00000007", b'{"host":"elsewhere","pid":1,"token":"t"}')
+    with lease.leased(folder):
+        assert list(folder.list(".streamq-work")) == ["lease-00000008"]
+
+
+def test_a_run_whose_output_was_replaced_does_not_publish(shared_model, tmp_path):
+    output = tmp_path / "out.zarr"
+
+    def take_over(stage, done, total):
+        if done == total:
+            shutil.rmtree(output)
+            with locked(LocalFolder(output)):
+                pass
+
+    with pytest.raises(streamq.StreamqError):
+        streamq.quantize(shared_model, output, progress=take_over)
+    assert not (output / "zarr.json").exists()
