@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import signal
 import sys
@@ -50,6 +51,7 @@ def _stop_gently(_signal: int, _frame: object) -> NoReturn:
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Report]:
     report = Report(as_json, progress_display())
+    logging.disable(logging.ERROR)  # Libraries log tracebacks for faults that we explain ourselves.
     before = {number: signal.signal(number, _stop_gently) for number in _STOP_SIGNALS}
     try:
         yield report

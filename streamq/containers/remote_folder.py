@@ -60,8 +60,10 @@ class RemoteFolder(Folder):
             except Exception as error:  # Each backend has error classes of its own.
                 # The HTTP backend reports every failure as "not found", with the real one inside.
                 cause = (error.__cause__ or error) if self.is_http else error
-                status = getattr(cause, "status", None)
-                if isinstance(cause, FileNotFoundError) or status == 404:
+                status = _http_status(cause)
+                if status == 412:  # A create-only write found the name taken.
+                    raise FileExistsError(self.locate(name)) from None
+                if isinstance(cause, FileNotFoundError) or status in (404, 416):
                     raise FileNotFoundError(2, "No such file", self.locate(name)) from None
                 if _is_refusal(cause) or status in (401, 403):
                     raise InputError(
@@ -157,6 +159,14 @@ class RemoteFolder(Folder):
 
     def sync(self, names: Iterable[str]) -> None:
         """An object is durable once its upload returns."""
+
+
+def _http_status(error: BaseException) -> int | None:
+    """From aiohttp's error, or from botocore's inside that of s3fs."""
+    response = getattr(error.__cause__, "response", None)
+    metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    status: int | None = getattr(error, "status", metadata.get("HTTPStatusCode"))
+    return status
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -1,6 +1,5 @@
 """Headers of safetensors files. The library can neither write at offsets nor read by ranges."""
 
-import json
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -115,9 +114,9 @@ def lay_out(
     # Widest elements first, so that every tensor is aligned with no padding.
     for name, dtype, shape in sorted(tensors, key=lambda tensor: -ITEM_SIZES[tensor[1]]):
         start, end = end, end + byte_size(dtype, shape)
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+        entries[name] = _HeaderEntry(dtype, shape, (start, end))
         starts.append((name, dtype, shape, start))
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)
     if len(text) > LARGEST_HEADER:
         raise InputError(f"The header of {file} would be too large. Use a smaller --shard-size.")

@@ -54,7 +54,8 @@ class Plan:
                 yield decision, weight, numbers[place * each : (place + 1) * each]
 
     def memory_needs(self, remote: bool) -> MemoryNeeds:
-        largest = max(self.side_files.values(), default=0)
+        headers = (len(file.header) for file in self.files.weights)
+        largest = max(*headers, *self.side_files.values(), *map(len, self.files.generated.values()))
         return memory_needs(self.layout, len(self.model.checkpoint.tensors), largest, remote)
 
     @cached_property

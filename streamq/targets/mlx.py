@@ -1,5 +1,6 @@
 """A folder that `mlx_lm.load` takes as it is."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from streamq.models.config import ModelConfig
 from streamq.models.matching import match_family
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
-from streamq.targets.shards import json_file, shard
+from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Target, TargetTensor
 
 _RUNTIME = "mlx-lm 0.32"
@@ -56,8 +57,8 @@ class MlxTarget(Target):
             config["num_nextn_predict_layers"] = 0
         if block := _quantization_block(decisions):
             config["quantization"] = config["quantization_config"] = block
-        generated = {**files.generated, CONFIG: json_file(dict(sorted(config.items())))}
-        return replace(files, generated=generated)
+        text = json.dumps(dict(sorted(config.items())), indent=2) + "\n"
+        return replace(files, generated={**files.generated, CONFIG: text.encode()})
 
     def departures(self, model: Model) -> list[str]:
         config = _config_of(model)

@@ -1,7 +1,8 @@
 """Spreads tensors over safetensors shards, named and indexed as transformers does it."""
 
-import json
 from collections.abc import Callable, Sequence
+
+import msgspec
 
 from streamq.containers.dtypes import Shape, byte_size
 from streamq.containers.safetensors_file import StoredTensor, lay_out
@@ -53,8 +54,4 @@ def shard(
         "weight_map": {name: placed[name].file for name in sorted(placed)},
     }
     places = [tuple(placed[name] for name in group) for group in names]
-    return Files(files, places, {INDEX: json_file(index)})
-
-
-def json_file(value: object) -> bytes:
-    return json.dumps(value, indent=2).encode() + b"\n"
+    return Files(files, places, {INDEX: msgspec.json.format(msgspec.json.encode(index)) + b"\n"})

@@ -3,9 +3,9 @@
 import pytest
 
 import streamq
+from streamq.containers.locations import folder_at
 from streamq.engine import tasks
 from streamq.engine.audit.status import job_status
-from streamq.containers.locations import folder_at
 
 
 def interrupt(source, output, share=0.5, **options):

@@ -1,7 +1,6 @@
 """dask distributed. Only descriptions of pieces go out, and only receipts come back."""
 
 import itertools
-import logging
 import os
 import queue
 import time
@@ -44,8 +43,6 @@ def connect(address: str | None, scheduler_file: str | None) -> Iterator["Client
         raise InputError(
             f"{scheduler_file}: no such file. `dask scheduler --scheduler-file` writes it."
         )
-    # The client logs tracebacks for faults that we report ourselves.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         with dask.config.set({"distributed.client.direct-to-workers": False}):
             client = Client(address, scheduler_file=scheduler_file, set_as_default=False)

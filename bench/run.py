@@ -1,0 +1,41 @@
+"""Runs the benchmarks and prints Markdown tables. docs/performance.md gives their method."""
+
+import argparse
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import cluster_costs
+import jobs
+import kernels
+import psutil
+import scale
+
+BENCHMARKS = {
+    "kernels": kernels.run,
+    "jobs": jobs.run,
+    "scale": scale.run,
+    "cluster": cluster_costs.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "dask", "mlx", "mlx-lm"))
+    memory = psutil.virtual_memory().total / 2**30
+    print(f"{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB; {packages}")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names or BENCHMARKS:
+        print(f"\n## {name}\n", flush=True)
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            BENCHMARKS[name](Path(folder).absolute())
+
+
+if __name__ == "__main__":
+    main()
