@@ -72,7 +72,7 @@ def quantize(
                 planned = make_plan(read_checkpoint(local), settings, strict)
             work = Conversion(planned)
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _result(folder, outcome, started, summary.warnings(planned))
+    return _result(folder, work.layout, outcome, started, summary.warnings(planned))
 
 
 def plan(
@@ -152,7 +152,7 @@ def export(
         needs = finished.memory_needs(_is_remote(origin) or _is_remote(folder))
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _result(folder, outcome, started, [])
+    return _result(folder, work.layout, outcome, started, [])
 
 
 def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"]:
@@ -200,9 +200,10 @@ def _is_remote(folder: Folder) -> bool:
     return not isinstance(folder, LocalFolder)
 
 
-def _result(folder: Folder, outcome: Outcome, started: float, warnings: list[str]) -> JobResult:
+def _result(
+    folder: Folder, layout: Layout, outcome: Outcome, started: float, warnings: list[str]
+) -> JobResult:
     manifest = outcome.manifest
-    layout = Layout(manifest.outputs)
     totals = summary.totals(layout)
     return JobResult(
         output=folder.locate(),

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import Any
 
@@ -19,7 +20,10 @@ def main() -> None:
 
     Exit codes: 0 done, 1 failed, 2 bad input or usage, 130 interrupted.
     """
-    atexit.register(gc.freeze)  # Spares a last collection of numba's objects: 0.2 s.
+    # Imports and plans make many objects and few cycles; collecting them costs tenths of a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
 
 
 @main.command()

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import xxhash
 
-from streamq.containers.dtypes import Bytes
+from streamq.containers.dtypes import Buffer
 
 
-def checksum(data: bytes | bytearray | memoryview | Bytes) -> str:
+def checksum(data: Buffer | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)  # type: ignore[arg-type]
 
 

@@ -2,12 +2,13 @@
 
 import importlib
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+Buffer: TypeAlias = bytes | bytearray | Bytes
 Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from streamq.containers.dtypes import Bytes
+from streamq.containers.dtypes import Buffer, Bytes
 from streamq.errors import InputError
 from streamq.sizes import GiB, MiB, format_size
 
@@ -49,11 +49,11 @@ class Folder(ABC):
         """Exactly these bytes, or `MissingBytesError`. Keep the result only while it is needed."""
 
     @abstractmethod
-    def create(self, name: str, data: bytes | Bytes) -> bool:
+    def create(self, name: str, data: Buffer) -> bool:
         """Write a new file. If the name is taken, write nothing and return False."""
 
     @abstractmethod
-    def replace(self, name: str, data: bytes | Bytes, scratch: str) -> None:
+    def replace(self, name: str, data: Buffer, scratch: str) -> None:
         """Write a file all at once. Any temporary file goes in the subfolder `scratch`."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from streamq.containers.dtypes import Bytes
+from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import Entry, Folder, Span
 
 # A mapped read kills the process when one of these drops out; a plain read only fails.
@@ -88,7 +88,7 @@ class LocalFolder(Folder):
         finally:
             os.close(descriptor)
 
-    def write_at(self, name: str, offset: int, data: bytes | Bytes) -> None:
+    def write_at(self, name: str, offset: int, data: Buffer) -> None:
         """Write into a file that exists."""
         with self.opened(name, os.O_WRONLY) as descriptor:
             write_fully(descriptor, offset, data)
@@ -100,7 +100,7 @@ class LocalFolder(Folder):
     def make_folder(self, subfolder: str) -> None:
         (self.root / subfolder).mkdir(parents=True, exist_ok=True)
 
-    def create(self, name: str, data: bytes | Bytes) -> bool:
+    def create(self, name: str, data: Buffer) -> bool:
         self.make_folder(name.rpartition("/")[0])
         try:
             with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -109,7 +109,7 @@ class LocalFolder(Folder):
             return False
         return True
 
-    def replace(self, name: str, data: bytes | Bytes, scratch: str) -> None:
+    def replace(self, name: str, data: Buffer, scratch: str) -> None:
         temporary = f"{scratch}/{uuid.uuid4().hex}.tmp"
         try:
             with self.opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -168,7 +168,7 @@ class LocalFolder(Folder):
         return total
 
 
-def write_fully(descriptor: int, offset: int, data: bytes | Bytes) -> None:
+def write_fully(descriptor: int, offset: int, data: Buffer) -> None:
     view = memoryview(data)  # type: ignore[arg-type]
     while view.nbytes:
         count = os.pwrite(descriptor, view, offset)

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
-from streamq.containers.dtypes import Bytes
+from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.errors import InputError, StreamqError
 
@@ -132,14 +132,14 @@ class RemoteFolder(Folder):
                     "Download the model and give its folder instead."
                 ) from None
 
-    def create(self, name: str, data: bytes | Bytes) -> bool:
+    def create(self, name: str, data: Buffer) -> bool:
         try:
             self._attempt(name, lambda fs, path: fs.pipe_file(path, bytes(data), mode="create"))
         except FileExistsError:
             return False
         return True
 
-    def replace(self, name: str, data: bytes | Bytes, scratch: str) -> None:
+    def replace(self, name: str, data: Buffer, scratch: str) -> None:
         self._attempt(name, lambda fs, path: fs.pipe_file(path, bytes(data)))
 
     def remove(self, names: Iterable[str]) -> None:

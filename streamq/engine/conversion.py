@@ -11,7 +11,7 @@ from streamq.engine import known_sources
 from streamq.engine.makers import Encode
 from streamq.engine.manifest_records import build_manifest, source_checksums
 from streamq.engine.runners.runner import Runner
-from streamq.engine.state.manifest import FileRecord, Manifest, encode_manifest, seal_of
+from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
 from streamq.planning.plan import Plan
@@ -58,16 +58,13 @@ class Conversion(Work):
             return self.plan.files.generated[name]
         return self.source.read(Span(name, 0, self.plan.side_files[name])).tobytes()
 
-    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> tuple[Manifest, bytes]:
-        manifest = build_manifest(self.plan, receipts, files)
-        data = bytes(encode_manifest(manifest))
-        manifest.checksum = seal_of(data)
-        return manifest, data
+    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> bytes | bytearray:
+        return build_manifest(self.plan, receipts, files)
 
     def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
         if changes := identity_changes(manifest.identity, self.identity):
             return changes
-        if known_sources.is_known(manifest, self.source_files):
+        if known_sources.is_known(manifest.checksum, self.source_files):
             return []
         # Two fine-tunes of one model have the same headers, so only the bytes can tell.
         changes = [
@@ -86,7 +83,7 @@ class Conversion(Work):
         )
         changes += map(changed_tensor, self.tensors_unlike(manifest, read))
         if not changes:
-            self.remember(manifest)
+            self.remember(manifest.checksum)
         return changes
 
     def tensors_unlike(
@@ -95,8 +92,8 @@ class Conversion(Work):
         found = source_checksums(self.plan, read.__getitem__)
         return [t.name for t in manifest.tensors if t.checksum and found.get(t.name) != t.checksum]
 
-    def remember(self, manifest: Manifest) -> None:
-        known_sources.remember(manifest, self.source_files)
+    def remember(self, manifest_checksum: str) -> None:
+        known_sources.remember(manifest_checksum, self.source_files)
 
 
 def changed_tensor(name: str) -> str:

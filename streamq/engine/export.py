@@ -44,11 +44,11 @@ class Export(Work):
     def read_file(self, name: str) -> bytes:
         return self.finished.read_file(self._files[name])
 
-    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> tuple[Manifest, bytes]:
+    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> bytes | bytearray:
         data = self.source.read_whole(MANIFEST) or b""
         if decode_manifest(data, self.source).checksum != self.finished.manifest.checksum:
             raise StreamqError(f"{self.source.locate()} changed during the export. Add --restart.")
-        return self.finished.manifest, data
+        return data
 
     def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
         before = {**manifest.identity, "the store's contents": manifest.checksum}

@@ -14,13 +14,13 @@ from streamq.containers.checksums import checksum
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.makers import Piece
 from streamq.engine.ownership import refuse_foreign_files, refuse_overlap, remove_owned
-from streamq.engine.resume import intact_receipts, source_changes
+from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state import job_record
 from streamq.engine.state.job_record import RECORD, WORK, JobRecord, Owned, write_record
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence, locked, remove_job_folders
-from streamq.engine.state.manifest import FileRecord, Manifest, read_manifest
+from streamq.engine.state.manifest import FileRecord, Headline, decode_headline, read_manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.stores.finished import Finished, with_manifest
 from streamq.engine.stores.store import Draft, Store
@@ -35,7 +35,7 @@ _BOOKKEEPING_PER_TENSOR = 1500
 
 @dataclass(frozen=True)
 class Outcome:
-    manifest: Manifest
+    manifest: Headline
     pieces_resumed: int
     already_finished: bool = False
 
@@ -73,7 +73,7 @@ class Job:
             if isinstance(earlier, JobRecord) and not self.restart:
                 record, receipts = self._resume(earlier)
             else:
-                record, receipts = self._begin(earlier), {}
+                record, receipts = self._begin(earlier), Receipts()
             del earlier
             return self._complete(self._clear(record), receipts, fence)
 
@@ -119,8 +119,7 @@ class Job:
         return Outcome(finished.manifest, self.work.layout.piece_count, already_finished=True)
 
     def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
-        journaled = read_journal(self.output, record.folder)
-        receipts = {n: receipt for n, receipt in journaled.items() if 0 <= n < record.pieces}
+        receipts = read_journal(self.output, record.folder)
         self._refuse_changes(source_changes(self.work, record, receipts, self.runner), "unfinished")
         if record.stamps != self.stamps:
             record = write_record(self.output, replace(record, stamps=self.stamps))
@@ -153,7 +152,7 @@ class Job:
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
-        receipts = intact_receipts(self.output, draft, receipts, self.runner)
+        drop_lost_pieces(self.output, draft, receipts, self.runner)
         resumed = len(receipts)
         self._make_pieces(record, draft, receipts, fence)
         draft.finish_weights(receipts, self.runner)
@@ -161,16 +160,17 @@ class Job:
         files = weight_file_records(self.work)
         draft.add_files(recorded_files(self.work, files))
         self._refuse_changed_source()
-        manifest, manifest_bytes = self.work.manifest(receipts, files)
+        manifest = self.work.manifest(receipts, files)
 
         fence.check()
         remove_owned(self.output, record.inherited)  # Again, after the old job's late tasks.
         write_record(self.output, replace(record, publishing=True))
-        draft.publish(manifest_bytes)
+        draft.publish(manifest)
         self.output.remove([RECORD])
         self.output.sync([RECORD])
-        self.work.remember(manifest)
-        return Outcome(manifest, resumed)
+        headline = decode_headline(manifest)
+        self.work.remember(headline.checksum)
+        return Outcome(headline, resumed)
 
     def _make_pieces(
         self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence

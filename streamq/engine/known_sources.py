@@ -10,22 +10,21 @@ from pathlib import Path
 
 from streamq.containers.checksums import combined_checksum
 from streamq.containers.folder import Entry
-from streamq.engine.state.manifest import Manifest
 
 
-def _marker(manifest: Manifest, files: Mapping[str, Entry]) -> Path:
+def _marker(manifest_checksum: str, files: Mapping[str, Entry]) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     stamps = (f"{files[name].stamp};" for name in sorted(files))
-    return Path(cache, "streamq", "sources", combined_checksum([manifest.checksum, *stamps]))
+    return Path(cache, "streamq", "sources", combined_checksum([manifest_checksum, *stamps]))
 
 
-def is_known(manifest: Manifest, files: Mapping[str, Entry]) -> bool:
+def is_known(manifest_checksum: str, files: Mapping[str, Entry]) -> bool:
     stamped = all(entry.stamp for entry in files.values())
-    return stamped and os.access(_marker(manifest, files), os.F_OK)
+    return stamped and os.access(_marker(manifest_checksum, files), os.F_OK)
 
 
-def remember(manifest: Manifest, files: Mapping[str, Entry]) -> None:
-    marker = _marker(manifest, files)
+def remember(manifest_checksum: str, files: Mapping[str, Entry]) -> None:
+    marker = _marker(manifest_checksum, files)
     with suppress(OSError):
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()

@@ -1,8 +1,9 @@
 """Turns a plan and its receipts into a manifest. Sums run in piece order, so they never vary."""
 
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -12,10 +13,11 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.state.manifest import (
     CodecRecord,
     FileRecord,
-    Manifest,
+    Headline,
     MeasuredError,
     OutputRecord,
     SourceRecord,
+    encode_manifest,
 )
 from streamq.engine.state.receipt import Receipts
 from streamq.planning.plan import Plan
@@ -25,11 +27,17 @@ from streamq.version import __version__
 _Uses = list[tuple[Decision, range]]  # The decisions that a source tensor feeds, with its pieces.
 
 
-def _uses(plan: Plan) -> dict[str, _Uses]:
-    uses: dict[str, _Uses] = defaultdict(list)
+def _uses(plan: Plan) -> Iterator[tuple[StoredTensor, _Uses]]:
+    """Each source tensor as soon as all of it has been seen, so that few are held at once."""
+    uses: dict[StoredTensor, _Uses] = defaultdict(list)
+    seen: Counter[StoredTensor] = Counter()
     for decision, weight, numbers in plan.pieces_by_weight():
-        uses[weight.stored.name].append((decision, numbers))
-    return uses
+        uses[weight.stored].append((decision, numbers))
+        seen[weight.stored] += math.prod(weight.shape)
+        if seen[weight.stored] == math.prod(weight.stored.shape):
+            del seen[weight.stored]
+            yield weight.stored, uses.pop(weight.stored)
+    assert not uses, "part of a source tensor is unaccounted for"
 
 
 def _checksum(uses: _Uses, read: Callable[[int], Sequence[str | None]]) -> str:
@@ -37,13 +45,14 @@ def _checksum(uses: _Uses, read: Callable[[int], Sequence[str | None]]) -> str:
 
 
 def source_checksums(plan: Plan, read: Callable[[int], Sequence[str | None]]) -> dict[str, str]:
-    return {name: _checksum(uses, read) for name, uses in _uses(plan).items()}
+    return {stored.name: _checksum(uses, read) for stored, uses in _uses(plan)}
 
 
 def _error(receipts: Receipts, numbers: Iterable[int], count: int) -> MeasuredError:
-    chosen = [receipts[number] for number in numbers]
-    squared_error = math.fsum(receipt.squared_error for receipt in chosen)
-    return MeasuredError.of(squared_error, math.fsum(r.squared_values for r in chosen), count)
+    error = values = 0.0
+    for receipt in map(receipts.__getitem__, numbers):
+        error, values = error + receipt.squared_error, values + receipt.squared_values
+    return MeasuredError.of(error, values, count)
 
 
 def _source_record(stored: StoredTensor, uses: _Uses, receipts: Receipts) -> SourceRecord:
@@ -68,23 +77,24 @@ def _dropped_record(stored: StoredTensor, reason: str) -> SourceRecord:
     )
 
 
-def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> Manifest:
+def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> bytearray:
     model, layout = plan.model, plan.layout
     stored = model.checkpoint.tensors
-    tensors = [_source_record(stored[name], uses, receipts) for name, uses in _uses(plan).items()]
-    tensors += [_dropped_record(stored[name], why) for name, why in sorted(model.dropped.items())]
-    assert len(tensors) == len(stored), "a source tensor is unaccounted for"
-    outputs = [
+    tensors = itertools.chain(
+        (_source_record(tensor, uses, receipts) for tensor, uses in _uses(plan)),
+        (_dropped_record(stored[name], why) for name, why in sorted(model.dropped.items())),
+    )
+    outputs = (
         OutputRecord(
             **msgspec.structs.asdict(tensor),
             checksums=[receipts[number].wrote for number in layout.numbers(index)],
             error=_error(receipts, layout.numbers(index), math.prod(tensor.shape)),
         )
         for index, tensor in enumerate(layout.tensors)
-    ]
+    )
     quantized = sum(math.prod(t.shape) for t in layout.tensors if t.codec != COPY.name)
     codecs = sorted({decision.codec for decision in plan.decisions}, key=lambda codec: codec.name)
-    return Manifest(
+    headline = Headline(
         streamq=__version__,
         fingerprint=plan.fingerprint,
         identity=plan.identity,
@@ -94,6 +104,5 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> M
         codecs={codec.name: CodecRecord(codec.version, codec.description) for codec in codecs},
         error=_error(receipts, range(layout.piece_count), quantized),
         files=files,
-        tensors=tensors,
-        outputs=outputs,
     )
+    return encode_manifest(headline, tensors, outputs)

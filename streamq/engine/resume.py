@@ -37,20 +37,17 @@ def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Ru
     return [changed_tensor(name) for name in sorted(changed)]
 
 
-def intact_receipts(output: Folder, draft: Draft, receipts: Receipts, runner: Runner) -> Receipts:
-    """Those whose bytes are really there: a disk may lose what it claimed to have synced."""
+def drop_lost_pieces(output: Folder, draft: Draft, receipts: Receipts, runner: Runner) -> None:
+    """Keep only receipts whose bytes are there: a disk may lose what it claimed to have synced."""
 
     def places(number: int) -> tuple[Slot, ...]:
         staged, slots = receipts[number].staged, draft.slots(number)
         return consecutive(staged, slots) if staged else slots
 
-    intact: Receipts = {}
-
     def compare(number: int, found: tuple[str | None, ...]) -> None:
-        if found == receipts[number].wrote:
-            intact[number] = receipts[number]
+        if found != receipts[number].wrote:
+            del receipts[number]
 
     total = sum(slot.size for number in receipts for slot in draft.slots(number))
     stage = runner.stage("checking earlier work", total)
     runner.hash_pieces(stage, output, ((n, places(n)) for n in sorted(receipts)), compare)
-    return intact

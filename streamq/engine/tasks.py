@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from streamq.containers.checksums import checksum
@@ -114,10 +115,10 @@ class HashPieces:
         return None if data[span.size :].any() else checksum(data[: span.size])
 
 
-class StagedPart(NamedTuple):
-    staged: Span
-    offset: int
-    checksum: str
+class StagedFile(msgspec.Struct, array_like=True):
+    name: str
+    # Each part's offset here, its size, its offset in the weight file, and its checksum.
+    parts: list[tuple[int, int, int, str]]
 
 
 @dataclass(frozen=True)
@@ -128,23 +129,28 @@ class FinishFile:
     fence: Fence
     file: str
     header: bytes
-    parts: list[StagedPart]
+    staged: list[bytes]  # Each an encoded StagedFile: as objects they could fill the driver.
 
     def __call__(self) -> int:
         with self.folder.opened(self.file, os.O_RDWR) as descriptor:
-            if self.parts:  # Keeps out an earlier attempt, which may still run on another host.
+            if self.staged:  # Keeps out an earlier attempt, which may still run on another host.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             self.fence.check()
-            for staged, offset, expected in self.parts:
-                if checksum(os.pread(descriptor, staged.size, offset)) == expected:
-                    continue
-                data = self.folder.read(staged)
-                if checksum(data) != expected:
-                    raise StreamqError(
-                        f"{self.folder.locate(staged.file)} changed after it was written. Check "
-                        "the filesystem, then run the same command again."
-                    )
-                write_fully(descriptor, offset, data)
+            decode = msgspec.msgpack.Decoder(StagedFile).decode
+            total = sum(self._copy(decode(encoded), descriptor) for encoded in self.staged)
             write_fully(descriptor, 0, self.header)
             os.fsync(descriptor)
-        return sum(part.staged.size for part in self.parts)
+        return total
+
+    def _copy(self, staged: StagedFile, descriptor: int) -> int:
+        for start, size, offset, expected in staged.parts:
+            if checksum(os.pread(descriptor, size, offset)) == expected:
+                continue
+            data = self.folder.read(Span(staged.name, start, size))
+            if checksum(data) != expected:
+                raise StreamqError(
+                    f"{self.folder.locate(staged.name)} changed after it was written. Check the "
+                    "filesystem, then run the same command again."
+                )
+            write_fully(descriptor, offset, data)
+        return sum(size for _, size, _, _ in staged.parts)

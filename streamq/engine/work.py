@@ -38,13 +38,13 @@ class Work(ABC):
     def read_file(self, name: str) -> bytes: ...
 
     @abstractmethod
-    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> tuple[Manifest, bytes]: ...
+    def manifest(self, receipts: Receipts, files: list[FileRecord]) -> bytes | bytearray: ...
 
     @abstractmethod
     def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
         """How this work differs from that which made a finished output."""
 
-    def remember(self, manifest: Manifest) -> None:  # noqa: B027
+    def remember(self, manifest_checksum: str) -> None:  # noqa: B027
         """Note that this work made the manifest, if that spares `changes_since` some reading."""
 
 

@@ -18,6 +18,7 @@ from streamq.codecs.kernels.floats import (
     load_pairs,
     load_sort_keys,
     narrow,
+    prefetch_step,
     store_one,
 )
 from streamq.codecs.kernels.simd import (
@@ -148,6 +149,8 @@ def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
                 for offset in range(0, group_size, STEP):
                     index = group * group_size + offset
                     even, odd = load_pairs(source, start + index, kind)
+                    # This loop is long enough to hide the wait for the next tile.
+                    prefetch_step(source, start + index + TILE * group_size, kind)
                     # No quotient rounds below zero: the bias is an end of the range, or is 0
                     # with every value within half a step of it.
                     shifted = minimum((even - edge) / step, top_code) + _ROUNDER

@@ -11,6 +11,7 @@ from streamq.codecs.kernels.simd import (
     convert,
     lane,
     load,
+    prefetch,
     select,
     splat,
     store,
@@ -72,6 +73,15 @@ def load_pairs(data: Any, index: int, kind: int) -> Any:
     if kind == F16:
         return unzip(_widen_half(load(data, 2 * index, uint16, STEP)))
     return unzip(load(data, 4 * index, float32, STEP))
+
+
+@inlined
+def prefetch_step(data: Any, index: int, kind: int) -> None:
+    if kind == F32:
+        prefetch(data, 4 * index)
+        prefetch(data, 4 * (index + _HALF_STEP))
+    else:
+        prefetch(data, 2 * index)
 
 
 @inlined

@@ -70,6 +70,21 @@ def store(_typing: Any, data: Any, offset: Any, vector: Any) -> Any:
     return types.none(data, offset, vector), emit
 
 
+@intrinsic
+def prefetch(_typing: Any, data: Any, offset: Any) -> Any:
+    """Start loading a cache line. An offset past the end is harmless."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        array = context.make_array(data)(context, builder, args[0])
+        address, word = builder.gep(array.data, [args[1]]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(3), word(1)])  # Read, keep close, data.
+        return context.get_dummy_value()
+
+    return types.none(data, offset), emit
+
+
 @intrinsic(prefer_literal=True)
 def splat(_typing: Any, value: Any, element: Any, lanes: Any) -> Any:
     vector = Vector(element.instance_type, lanes.literal_value)

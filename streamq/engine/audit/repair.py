@@ -20,7 +20,7 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.sinks import Chunks, Discard, InPlace, Sink
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence
-from streamq.engine.state.manifest import FileRecord, Manifest
+from streamq.engine.state.manifest import FileRecord
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.stores.finished import Finished
 from streamq.engine.tasks import Made, MakePieces, batches
@@ -109,7 +109,7 @@ def _make(
     runner: Runner,
     name: str,
 ) -> Receipts:
-    receipts: Receipts = {}
+    receipts = Receipts()
     stage = runner.stage(name, sum(piece.size for piece in pieces))
 
     def collect(made: Made) -> None:
@@ -121,7 +121,7 @@ def _make(
     return receipts
 
 
-def remake_manifest(work: Conversion, runner: Runner) -> tuple[Manifest, bytes]:
+def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
 
     def piece(number: int) -> Piece:

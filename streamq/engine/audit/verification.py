@@ -15,7 +15,7 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence, locked
-from streamq.engine.state.manifest import MANIFEST, DamagedManifestError
+from streamq.engine.state.manifest import MANIFEST, DamagedManifestError, decode_manifest
 from streamq.engine.stores.finished import (
     Finished,
     is_output,
@@ -118,8 +118,8 @@ class Verifier:
         if settings := stored_settings(self.output):
             work = Conversion(self.plan_source(settings, None))
             runner = self._runner(None, work, stack)
-            manifest, data = remake_manifest(work, runner)
-            found = with_manifest(self.output, manifest)
+            data = remake_manifest(work, runner)
+            found = with_manifest(self.output, decode_manifest(data, self.output))
             # With no manifest, only the weights can show that this is the right source.
             if not find_damage(found, runner).pieces:
                 self.output.replace(MANIFEST, data, WORK)

@@ -40,7 +40,7 @@ def read_journal(folder: Folder, job_folder: str) -> Receipts:
             return folder.read_whole(f"{job_folder}/{name}") or b""
         return b""
 
-    receipts: Receipts = {}
+    receipts = Receipts()
     with ThreadPoolExecutor(1 if isinstance(folder, LocalFolder) else 16) as pool:
         for segment in pool.map(read, _segments(folder, job_folder)):
             for line in segment.split(b"\n"):
@@ -106,12 +106,13 @@ class Journal:
                     unsynced, self._unsynced = self._unsynced, set()
                 if not receipts:
                     return
+                due = time.monotonic() + pause
                 self._folder.sync(unsynced)
                 self._append(b"".join(map(_line, receipts)))
                 with self._changed:
                     del self._waiting_since[0]
                     self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._closing or self._is_behind(), pause)
+                    self._changed.wait_for(lambda: self._closing, due - time.monotonic())
         except BaseException as failure:
             with self._changed:
                 self._failure = failure

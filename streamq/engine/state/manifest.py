@@ -1,6 +1,7 @@
 """streamq-manifest.json. It holds no path, time or host, so equal jobs give equal bytes."""
 
 import math
+from collections.abc import Iterator
 from typing import Literal, Self
 
 import msgspec
@@ -61,7 +62,9 @@ class OutputRecord(OutputTensor, frozen=True, gc=False):
     error: MeasuredError
 
 
-class Manifest(msgspec.Struct, kw_only=True):
+class Headline(msgspec.Struct, kw_only=True):
+    """A manifest without its long lists."""
+
     format: str = "streamq-manifest"
     version: int = VERSION
     streamq: str
@@ -73,13 +76,16 @@ class Manifest(msgspec.Struct, kw_only=True):
     codecs: dict[str, CodecRecord]
     error: MeasuredError  # Over the quantized tensors.
     files: list[FileRecord]  # In the order of publishing.
-    tensors: list[SourceRecord]
-    outputs: list[OutputRecord]
-    checksum: str = ""  # Of every byte before this key.
+    checksum: str = ""  # Of every byte before this key, which is written last.
 
     @property
     def output_bytes(self) -> int:
         return sum(file.size for file in self.files)
+
+
+class Manifest(Headline, kw_only=True):
+    tensors: list[SourceRecord]
+    outputs: list[OutputRecord]
 
 
 class DamagedManifestError(InputError):
@@ -95,11 +101,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def encode_manifest(manifest: Manifest) -> bytearray:
+def encode_manifest(
+    headline: Headline, tensors: Iterator[SourceRecord], outputs: Iterator[OutputRecord]
+) -> bytearray:
     """One record on each line, so that grep and diff work."""
     text = bytearray(b"{\n")
-    for key, value in msgspec.structs.asdict(manifest).items():
-        if isinstance(value, list):
+    fields = {**msgspec.structs.asdict(headline), "tensors": tensors, "outputs": outputs}
+    for key, value in fields.items():
+        if isinstance(value, list | Iterator):
             text += b'"%b":[' % key.encode()
             for number, record in enumerate(value):
                 text += (b",\n" if number else b"\n") + msgspec.json.encode(record)
@@ -110,8 +119,8 @@ def encode_manifest(manifest: Manifest) -> bytearray:
     return text
 
 
-def seal_of(data: bytes | bytearray) -> str:
-    return checksum(memoryview(data)[:-_SEAL_LENGTH])
+def decode_headline(data: bytes | bytearray) -> Headline:
+    return msgspec.json.decode(data, type=Headline)
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
@@ -120,7 +129,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def decode_manifest(data: bytes | bytearray, folder: Folder) -> Manifest:
-    if not data.endswith(_SEAL % seal_of(data).encode()):
+    if not data.endswith(_SEAL % checksum(memoryview(data)[:-_SEAL_LENGTH]).encode()):
         raise DamagedManifestError(folder, "its contents do not match its checksum")
     try:
         version = msgspec.json.decode(data, type=_Versioned).version

@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+
+from streamq.containers.dtypes import Buffer
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
@@ -10,9 +13,9 @@ from streamq.engine.sinks import InPlace, Sink, Staged
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import MANIFEST
-from streamq.engine.state.receipt import Receipts
+from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.store import Draft, Store
-from streamq.engine.tasks import FinishFile, StagedPart, consecutive
+from streamq.engine.tasks import FinishFile, StagedFile, consecutive
 from streamq.targets.target import WeightFile
 
 
@@ -77,32 +80,37 @@ class _Draft(Draft):
         return Staged(self.folder, self.record.folder) if on_cluster else InPlace(self.folder)
 
     def finish_weights(self, receipts: Receipts, runner: Runner) -> None:
-        staged: dict[str, list[int]] = defaultdict(list)
-        for number in sorted(number for number, receipt in receipts.items() if receipt.staged):
-            for file in {slot.file for slot in self.store.slots(number)}:
-                staged[file].append(number)
-        total = sum(receipt.staged.size for receipt in receipts.values() if receipt.staged)
-        tasks = (self._finishing(file, staged[file.name], receipts) for file in self.weights)
+        pieces_in: dict[str, list[int]] = defaultdict(list)
+        total = 0
+        for number in sorted(receipts):
+            if span := receipts[number].staged:
+                pieces_in[span.file].append(number)
+                total += span.size
+        staged: dict[str, list[bytes]] = defaultdict(list)
+        for name, numbers in pieces_in.items():
+            for file, parts in self._by_weight_file(name, (receipts[n] for n in numbers)).items():
+                staged[file].append(msgspec.msgpack.encode(parts))
+        tasks = (
+            FinishFile(self.folder, self.fence, self.work_names[f.name], f.header, staged[f.name])
+            for f in self.weights
+        )
         runner.run(tasks, runner.stage("assembling", total).advance)
 
-    def _finishing(self, file: WeightFile, numbers: list[int], receipts: Receipts) -> FinishFile:
-        parts = []
-        for number in numbers:
-            receipt, slots = receipts[number], self.store.slots(number)
+    def _by_weight_file(self, name: str, receipts: Iterable[Receipt]) -> dict[str, StagedFile]:
+        found: dict[str, StagedFile] = defaultdict(lambda: StagedFile(name, []))
+        for receipt in receipts:
             assert receipt.staged
-            places = zip(consecutive(receipt.staged, slots), slots, receipt.wrote, strict=True)
-            parts += [
-                StagedPart(place, slot.offset, wrote)
-                for place, slot, wrote in places
-                if slot.file == file.name
-            ]
-        return FinishFile(self.folder, self.fence, self.work_names[file.name], file.header, parts)
+            slots = self.store.slots(receipt.piece)
+            places = consecutive(receipt.staged, slots)
+            for place, slot, wrote in zip(places, slots, receipt.wrote, strict=True):
+                found[slot.file].parts.append((place.offset, slot.size, slot.offset, wrote))
+        return found
 
-    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None:
+    def add_files(self, files: Iterable[tuple[str, Buffer]]) -> None:
         for name, data in files:
             self.folder.replace(self.work_names[name], data, self.record.folder)
 
-    def publish(self, manifest: bytes) -> None:
+    def publish(self, manifest: Buffer) -> None:
         self.add_files([(MANIFEST, manifest)])
         *earlier, last = self.work_names
         for names in (earlier, [last]):  # The config may appear only once the rest is durable.

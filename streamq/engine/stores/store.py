@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
+from streamq.containers.dtypes import Buffer
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
@@ -72,7 +73,7 @@ class Draft(ABC):
     def finish_weights(self, receipts: Receipts, runner: Runner) -> None: ...
 
     @abstractmethod
-    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None: ...
+    def add_files(self, files: Iterable[tuple[str, Buffer]]) -> None: ...
 
     @abstractmethod
-    def publish(self, manifest: bytes) -> None: ...
+    def publish(self, manifest: Buffer) -> None: ...

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from streamq.codecs import CODECS
 from streamq.containers import zarr_store
-from streamq.containers.dtypes import byte_size
+from streamq.containers.dtypes import Buffer, byte_size
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
@@ -101,15 +101,15 @@ class _Draft(Draft):
     def finish_weights(self, receipts: Receipts, runner: Runner) -> None:
         self.add_files((file.name, file.header) for file in self.weights)
 
-    def add_files(self, files: Iterable[tuple[str, bytes]]) -> None:
+    def add_files(self, files: Iterable[tuple[str, Buffer]]) -> None:
         for name, data in files:
             self._put((self.store.place_of(name), data))
 
-    def _put(self, file: tuple[str, bytes]) -> None:
+    def _put(self, file: tuple[str, Buffer]) -> None:
         self.folder.replace(*file, WORK)
         self.folder.sync([file[0]])
 
-    def publish(self, manifest: bytes) -> None:
+    def publish(self, manifest: Buffer) -> None:
         *arrays, root = self.store.own_metadata()
         with ThreadPoolExecutor(8) as pool:
             for start in range(0, len(arrays), 64):
