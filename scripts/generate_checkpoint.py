@@ -59,7 +59,7 @@ def model_config(
 def _tensors(config: ModelConfig, fused: bool) -> dict[str, tuple[Role, Shape]]:
     tensors = {}
     for spec, layer, expert in config.expected_weights():
-        shape = config.shape_of(spec)
+        shape = config.shape_of(spec, layer)
         if spec.fused and (fused or not spec.names):
             rows = shape[0] * (1 if spec.half is None else 2)
             name, shape = spec.fused[0], (config.experts, rows, *shape[1:])

@@ -25,6 +25,7 @@ class Checkpoint:
     side_files: dict[str, Entry]
     ignored_files: list[str]
     config: dict[str, Any] | None
+    is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
 
     @property
     def needed_files(self) -> list[str]:

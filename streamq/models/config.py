@@ -3,11 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from streamq.errors import InputError
-from streamq.models.family import Family, WeightSpec, family_names, load_family
+from streamq.models.family import Family, WeightSpec, family_names, family_of
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -29,15 +29,27 @@ class ModelConfig:
     values: dict[str, Any]
     family: Family
     path: str
+    _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
+
+    def at(self, layer: int | None) -> "ModelConfig":
+        """With the values that the family derives for a layer, or for the model outside them."""
+        if layer not in self._layers:
+            derived = {
+                "sparse": bool(self.family.experts),
+                **self.family.logic.derived(self, layer),
+            }
+            self._layers[layer] = ModelConfig(self.values | derived, self.family, self.path)
+        return self._layers[layer]
 
     def count(self, key: str) -> int:
-        value = self.values.get(key)
+        value = int(key) if key.isdecimal() else self.values.get(key)
         if type(value) is not int or not 0 < value < _LARGEST_COUNT:
             raise _bad_key(self.path, key, value, "a positive whole number")
         return value
 
-    def shape_of(self, spec: WeightSpec) -> tuple[int, ...]:
-        return tuple(math.prod(map(self.count, size.split("*"))) for size in spec.shape)
+    def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
+        count = self.at(layer).count
+        return tuple(math.prod(map(count, size.split("*"))) for size in spec.shape)
 
     @property
     def layers(self) -> int:
@@ -47,36 +59,40 @@ class ModelConfig:
     def experts(self) -> int:
         return self.count(self.family.experts) if self.family.experts else 0
 
-    def expected_weights(self) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
+    def expected_weights(
+        self, prediction_layers: int = 0
+    ) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
         """Each weight's spec, layer and expert, in the model's own order."""
-        for layer in itertools.chain([None], range(self.layers)):
+        for layer in itertools.chain([None], range(self.layers + prediction_layers)):
             for spec in self.family.weights.values():
                 if spec.per_layer == (layer is not None) and self.has_weight(spec, layer):
                     experts = range(self.experts) if spec.per_expert else [None]
                     yield from ((spec, layer, expert) for expert in experts)
 
     def has_weight(self, spec: WeightSpec, layer: int | None) -> bool:
-        if spec.only_if and not self.values.get(spec.only_if):
+        values = self.at(layer).values
+        if spec.only_if and not values.get(spec.only_if):
             return False
-        if spec.unless and self.values.get(spec.unless):
+        if spec.unless and values.get(spec.unless):
             return False
-        return layer is None or spec.layers in ("all", self._layer_kind(layer))
+        return spec.layers in ("all", "sparse" if values["sparse"] else "dense")
 
-    def _layer_kind(self, layer: int) -> str:
-        if "decoder_sparse_step" not in self.family.defaults:
-            return "sparse" if self.family.experts else "dense"
-        skipped = (layer + 1) % self.count("decoder_sparse_step")
-        return "dense" if skipped or layer in self.values["mlp_only_layers"] else "sparse"
+    def name_of(self, template: str, layer: int | None, expert: int | None = None) -> str:
+        family = self.family
+        if family.prediction_prefix and layer is not None and layer >= self.layers:
+            template = template.replace(family.layer_prefix, family.prediction_prefix, 1)
+            layer -= self.layers
+        return template.format(layer=layer, expert=expert)
 
 
 def read_config(raw: dict[str, Any], path: str) -> ModelConfig:
     values = _text_model(raw)
-    if values.get("model_type") not in family_names():
+    if (family := family_of(values.get("model_type"))) is None:
         raise InputError(
             f"{path}: model_type {values.get('model_type')!r} is not a family that streamq knows "
             f"({', '.join(family_names())}). `--to safetensors` quantizes any tensor file."
         )
-    family = load_family(values["model_type"])
+    family.logic.respell(values, path)
     for other, ours in {"dtype": "torch_dtype", **family.aliases}.items():
         if values.get(ours) is None and other in values:
             values[ours] = values[other]
@@ -114,6 +130,9 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
         if not isinstance(values.get(key) or {}, dict):
             raise _bad_key(path, key, values[key], "an object")
     folded = values.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in folded.values()):
+        values.setdefault("rope_scaling", None)  # One set for each kind of layer: the family's job.
+        return
     # As in transformers, a rope_scaling that someone added wins over rope_parameters.
     scaling = dict(values.get("rope_scaling") or folded)
     theta = scaling.pop("rope_theta", None) or values.get("rope_theta") or folded.get("rope_theta")
@@ -125,7 +144,7 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
 
 def _complete_yarn(values: dict[str, Any]) -> None:
     """Readers disagree on this default, so write the one that transformers uses."""
-    scaling = values["rope_scaling"] or {}
+    scaling = values.get("rope_scaling") or {}
     if scaling.get("rope_type", scaling.get("type")) == "yarn":
         scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
 

@@ -1,12 +1,14 @@
 """A model family as data: the files in families/. docs/architecture.md describes their keys."""
 
 import functools
+import importlib
 import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from streamq.models.family_logic import FamilyLogic
 from streamq.models.roles import Role
 
 _FOLDER = Path(__file__).parent / "families"
@@ -17,13 +19,19 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     role: Role
     names: tuple[str, ...] = ()
-    shape: tuple[str, ...] = ()  # Each dimension is a product of config keys.
+    shape: tuple[str, ...] = ()  # Each dimension is a product of numbers and config keys.
     fused: tuple[str, ...] = ()  # Tensors that hold this weight for all experts.
-    half: Literal[0, 1] | None = None  # Its half of each expert's rows in a fused tensor.
+    half: Literal[0, 1] | None = None  # Its half of each expert's rows in a fused tensor,
+    interleaved: bool = False  # or its even or odd rows.
+    transposed: tuple[str, ...] = ()  # Those of `fused` that store each expert as [in, out].
+    view: str | None = None  # Or the family's logic says where it lies in its tensor.
+    add: float = 0.0  # What mlx-lm's model needs added to it.
     layers: Literal["all", "dense", "sparse"] = "all"
     only_if: str | None = None  # The weight exists only if this config key is true,
-    unless: str | None = None  # or only if this one is false.
+    unless: str | None = None  # or only if this one is false,
+    optional: bool = False  # or a checkpoint may just lack it.
     mlx: str | None = None  # Its name in mlx-lm, where that is not the first of `names`.
+    raw: bool = False  # Whether mlx-lm has no quantized form of it.
 
     @property
     def per_layer(self) -> bool:
@@ -33,6 +41,10 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def per_expert(self) -> bool:
         return bool(self.fused) or "{expert}" in self.names[0]
 
+    @property
+    def mlx_name(self) -> str:
+        return self.mlx or self.names[0]
+
 
 class MlxLimits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Config values that mlx-lm's model of the family takes for granted."""
@@ -40,20 +52,48 @@ class MlxLimits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     assumes: dict[str, Any] = {}  # With any other value it loads, and computes something else.
     requires: dict[str, Any] = {}  # With any other value it does not load.
     derives_head_dim: bool = False
+    prefix: str = ""  # Before every name.
+    runtime: str = "mlx-lm 0.32"
 
 
 class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     weights: dict[str, WeightSpec]
+    model_types: tuple[str, ...] = ()  # Others that mean this family.
     defaults: dict[str, Any] = {}  # transformers' values for keys that a config may omit.
     aliases: dict[str, str] = {}  # From another spelling of a config key to the one we use.
     experts: str | None = None  # The config key that counts the experts.
+    layer_prefix: str = "model.layers."
+    # Multi-token prediction layers that are stored apart, and that a target may keep. The specs
+    # see them as layers from num_hidden_layers up.
+    prediction_prefix: str | None = None
+    renames: dict[str, str] = {}  # From another prefix of tensor names to the one in `weights`.
     drop: dict[str, str] = {}  # From a regex over tensor names to the reason.
     mlx: MlxLimits = MlxLimits()
+    module: str | None = None  # The file in families/ whose class Logic the family needs.
+
+    @property
+    def logic(self) -> FamilyLogic:
+        return _logic(self.module)
+
+
+@functools.cache
+def _logic(module: str | None) -> FamilyLogic:
+    if module is None:
+        return FamilyLogic()
+    logic: FamilyLogic = importlib.import_module(f"streamq.models.families.{module}").Logic()
+    return logic
 
 
 def family_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+
+
+def family_of(model_type: object) -> Family | None:
+    if model_type in family_names():
+        return load_family(model_type)
+    families = map(load_family, family_names())
+    return next((family for family in families if model_type in family.model_types), None)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Matches a checkpoint's tensors to its family, and holds them against its config."""
 
 import itertools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,33 +11,28 @@ from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config
 from streamq.models.family import WeightSpec
+from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,8})(?=\.)")
 _PLACEHOLDER = re.compile(r"\{\w+\}")
-# Multimodal wrappers and bare base models put the same tensors under other prefixes.
-_PREFIXES = (
-    ("model.language_model.", "model."),
-    ("language_model.", ""),
-    ("layers.", "model.layers."),
-    ("embed_tokens.", "model.embed_tokens."),
-    ("norm.", "model.norm."),
-)
 _MOST_PROBLEMS = 20
+_NOT_IN_CONFIG = "is present, but the config has no such weight"
 
 _Place = tuple[int, int | None, int | None]  # The spec's identity, the layer and the expert.
 
 
-def match_family(checkpoint: Checkpoint) -> Model:
+def match_family(checkpoint: Checkpoint, keep_prediction_layers: bool = False) -> Model:
     source = checkpoint.source
     if checkpoint.config is None:
         raise InputError(
             f"{source.locate()} has no {CONFIG} beside its weights, and this target needs one. "
             "Put the model's config and tokenizer files there, or use `--to safetensors`."
         )
-    matcher = _Matcher(read_config(checkpoint.config, source.folder.locate(CONFIG)))
+    config = read_config(checkpoint.config, source.folder.locate(CONFIG))
+    matcher = _Matcher(config, checkpoint, keep_prediction_layers)
     for stored in checkpoint.tensors.values():
         matcher.take(stored)
     problems = matcher.problems or list(itertools.islice(matcher.absent(), _MOST_PROBLEMS))
@@ -52,32 +46,52 @@ def match_family(checkpoint: Checkpoint) -> Model:
 
 
 class _Matcher:
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, keep_prediction: bool) -> None:
+        self.config, self.family = config, config.family
         self.layers, self.experts = config.layers, config.experts
-        self.specs = list(config.family.weights.values())
-        self.shapes = {id(spec): config.shape_of(spec) for spec in self.specs}
-        self.by_name: dict[str, list[tuple[WeightSpec, bool]]] = defaultdict(list)
-        for spec in self.specs:
-            for name in spec.names + spec.fused:
-                self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, name in spec.fused))
+        prefix = self.family.prediction_prefix
+        kept = keep_prediction and prefix and any(n.startswith(prefix) for n in checkpoint.tensors)
+        self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
+        self.by_name: dict[str, list[tuple[WeightSpec, Spelling]]] = defaultdict(list)
+        for spec in self.family.weights.values():
+            for name, spelling in _spellings(spec, checkpoint.is_mlx).items():
+                self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, spelling))
+        self.placements: dict[tuple[int, Spelling, int | None], Placement] = {}
         self.found: dict[_Place, Weight] = {}
         self.dropped: dict[str, str] = {}
         self.problems: list[str] = []
         self.tied_head: StoredTensor | None = None
 
     def take(self, stored: StoredTensor) -> None:
-        name = _usual_name(stored.name)
+        name = self._usual_name(stored.name)
         numbers = [int(number) for number in _NUMBER.findall(name)]
         layer, expert = [*numbers, None, None][:2]
         candidates = [] if "#" in name else self.by_name.get(_NUMBER.sub("#", name), [])
-        if name.startswith("model.layers.") and layer is not None and layer >= self.layers:
+        wanted = self.layers + self.prediction_layers
+        if name.startswith(self.family.layer_prefix) and layer is not None and layer >= wanted:
             self._take_extra_layer(stored, layer)
         elif not candidates:
-            self._take_unknown(stored, name)
+            self._take_unknown(stored, name, "is not a tensor of this family")
+        elif present := [each for each in candidates if self.config.has_weight(each[0], layer)]:
+            for spec, spelling in present:
+                self._take_known(stored, spec, spelling, layer, expert)
+        elif candidates[0][0].role is Role.HEAD:
+            self.tied_head = stored
+            self.dropped[stored.name] = "tied to the embedding, which it equals"
         else:
-            for spec, fused in candidates:
-                self._take_known(stored, spec, fused, layer, expert)
+            self._take_unknown(stored, name, _NOT_IN_CONFIG)
+
+    def _usual_name(self, name: str) -> str:
+        for prefix, usual in self.family.renames.items():
+            if name.startswith(prefix):
+                name = usual + name.removeprefix(prefix)
+                break
+        prefix = self.family.prediction_prefix
+        if self.prediction_layers and prefix and name.startswith(prefix):
+            number, _, rest = name.removeprefix(prefix).partition(".")
+            if number.isdecimal() and len(number) < 9:
+                return f"{self.family.layer_prefix}{self.layers + int(number)}.{rest}"
+        return name
 
     def _take_extra_layer(self, stored: StoredTensor, layer: int) -> None:
         predictors = self.config.values.get("num_nextn_predict_layers")
@@ -86,40 +100,38 @@ class _Matcher:
         else:
             self.problems.append(f"{stored.name} is beyond num_hidden_layers ({self.layers})")
 
-    def _take_unknown(self, stored: StoredTensor, name: str) -> None:
-        for pattern, reason in self.config.family.drop.items():
+    def _take_unknown(self, stored: StoredTensor, name: str, problem: str) -> None:
+        for pattern, reason in self.family.drop.items():
             if re.search(pattern, name):
                 self.dropped[stored.name] = reason
                 return
-        self.problems.append(f"{stored.name} is not a tensor of this family")
+        self.problems.append(f"{stored.name} {problem}")
 
     def _take_known(
         self,
         stored: StoredTensor,
         spec: WeightSpec,
-        fused: bool,
+        spelling: Spelling,
         layer: int | None,
         expert: int | None,
     ) -> None:
-        shape = self.shapes[id(spec)]
-        halves = 1 if spec.half is None else 2
-        expected = (self.experts, halves * shape[0], *shape[1:]) if fused else shape
+        key = id(spec), spelling, layer
+        if key not in self.placements:
+            self.placements[key] = place(self.config, spec, spelling, layer)
+        shape, expected, start, strides, expert_stride = self.placements[key]
+        add = 0.0 if spelling is Spelling.MLX else spec.add
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
-        elif stored.dtype not in QUANTIZABLE:
+        elif stored.dtype not in QUANTIZABLE and spec.role is not Role.PARAMETER:
             self.problems.append(f"{stored.name} is {stored.dtype}, not BF16, F16 or F32")
-        elif not self.config.has_weight(spec, layer) or (expert or 0) >= max(self.experts, 1):
-            if spec.role is Role.HEAD:
-                self.tied_head = stored
-                self.dropped[stored.name] = "tied to the embedding, which it equals"
-            else:
-                self.problems.append(f"{stored.name} is present, but the config has no such weight")
-        elif fused:
-            for number in range(self.experts):
-                start = (number * halves + (spec.half or 0)) * math.prod(shape)
-                self._add(Weight(spec, stored, shape, start, layer, number))
+        elif expert is not None and expert >= self.experts:
+            self.problems.append(f"{stored.name} {_NOT_IN_CONFIG}")
+        elif expert_stride is None:
+            self._add(Weight(spec, stored, shape, start, layer, expert, None, strides, add))
         else:
-            self._add(Weight(spec, stored, shape, 0, layer, expert))
+            for number in range(self.experts):
+                own_start = start + number * expert_stride
+                self._add(Weight(spec, stored, shape, own_start, layer, number, None, strides, add))
 
     def _add(self, weight: Weight) -> None:
         earlier = self.found.setdefault((id(weight.spec), weight.layer, weight.expert), weight)
@@ -127,27 +139,30 @@ class _Matcher:
             self.problems.append(f"{weight.stored.name} repeats {earlier.stored.name}")
 
     def absent(self) -> Iterator[str]:
-        for spec, layer, expert in self.config.expected_weights():
-            if (id(spec), layer, expert) not in self.found and (spec.names or not expert):
-                name = (spec.names + spec.fused)[0].format(layer=layer, expert=expert)
-                yield f"{name} is missing" + (
-                    f", and {spec.unless} is false" if spec.unless else ""
-                )
+        for spec, layer, expert in self.config.expected_weights(self.prediction_layers):
+            if (id(spec), layer, expert) in self.found or spec.optional:
+                continue
+            if spec.names or not expert:
+                name = self.config.name_of((spec.names + spec.fused)[0], layer, expert)
+                cause = f", and {spec.unless} is false" if spec.unless else ""
+                yield f"{name} is missing{cause}"
 
     def weights(self) -> list[Weight]:
         """In the model's own order, so that the output does not depend on the source's shards."""
-        weights = [
-            self.found[id(spec), layer, expert]
-            for spec, layer, expert in self.config.expected_weights()
-        ]
-        for weight in weights:
-            if weight.spec.role is Role.EMBEDDING:
-                weight.twin = self.tied_head
+        expected = self.config.expected_weights(self.prediction_layers)
+        found = (self.found.get((id(spec), layer, expert)) for spec, layer, expert in expected)
+        weights = [weight for weight in found if weight]
+        embeddings = (weight for weight in weights if weight.spec.role is Role.EMBEDDING)
+        if embedding := next(embeddings, None):
+            embedding.twin = self.tied_head
         return weights
 
 
-def _usual_name(name: str) -> str:
-    for prefix, usual in _PREFIXES:
-        if name.startswith(prefix):
-            return usual + name.removeprefix(prefix)
-    return name
+def _spellings(spec: WeightSpec, is_mlx: bool) -> dict[str, Spelling]:
+    if is_mlx:
+        return {spec.mlx_name: Spelling.MLX}
+    return (
+        dict.fromkeys(spec.names, Spelling.OWN)
+        | dict.fromkeys(spec.fused, Spelling.FUSED)
+        | dict.fromkeys(spec.transposed, Spelling.FUSED_TRANSPOSED)
+    )

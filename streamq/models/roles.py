@@ -17,10 +17,17 @@ class Role(StrEnum):
     EXPERT_GATE = "expert_gate"
     EXPERT_UP = "expert_up"
     EXPERT_DOWN = "expert_down"
+    ATTENTION_OTHER = "attention_other"  # Low-rank factors, output gates, indexers, compressors.
+    SHARED_GATE = "shared_gate"  # The three matrices of a shared expert.
+    SHARED_UP = "shared_up"
+    SHARED_DOWN = "shared_down"
+    MIXER_IN = "mixer_in"  # Projections of a state-space or linear-attention layer.
+    MIXER_OUT = "mixer_out"
     LINEAR = "linear"
     ROUTER = "router"
     NORM = "norm"
     BIAS = "bias"
+    PARAMETER = "parameter"  # Whatever no runtime multiplies by as a matrix: convolutions, tables.
 
 
 _CONVENTIONS = (

@@ -1,9 +1,11 @@
 """A model as logical weights: one matrix for each expert, however the source stores them."""
 
+import math
 from dataclasses import dataclass
 
 import msgspec
 
+from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import Checkpoint
@@ -20,6 +22,25 @@ class Weight(msgspec.Struct, gc=False):
     layer: int | None = None
     expert: int | None = None
     twin: StoredTensor | None = None  # A tensor that is dropped because it should equal this one.
+    strides: Shape | None = None  # In elements of `stored`, where the weight is not contiguous.
+    add: float = 0.0  # Added to each value, for runtimes that store norms shifted.
+
+    @property
+    def source_bits(self) -> float:
+        """What each value takes in the source, scales included."""
+        return 8 * self.stored.size / max(1, math.prod(self.stored.shape))
+
+    @property
+    def is_quantized(self) -> bool:
+        return False
+
+    @property
+    def lossless_codec(self) -> Codec | None:
+        return None
+
+    @property
+    def repacked_dtype(self) -> str:
+        return self.stored.dtype
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> Outpu
     tensor, codec = decision.tensor, decision.codec
     # A piece never spans two experts: they may lie anywhere in the source.
     piece_shape = (1,) * tensor.stacked + choose_piece_shape(tensor.weights[0].shape, codec.block)
-    return OutputTensor(tensor.name, codec.name, tensor.dtype, tensor.shape, piece_shape, parts)
+    return OutputTensor(tensor.name, codec.name, decision.dtype, tensor.shape, piece_shape, parts)
 
 
 def _digest(value: object) -> str:

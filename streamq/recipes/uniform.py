@@ -20,6 +20,7 @@ def uniform_recipe(bits: int, group_size: int) -> Recipe:
         (
             Rule(COPY, "routers stay unquantized", frozenset({Role.ROUTER})),
             Rule(COPY, "norms and biases stay unquantized", frozenset({Role.NORM, Role.BIAS})),
+            Rule(COPY, "not a linear layer", frozenset({Role.PARAMETER})),
             Rule(Affine(bits, group_size), f"--bits {bits} --group-size {group_size}"),
         )
     )

@@ -8,32 +8,35 @@ from typing import Any
 
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
+from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.matching import match_family
+from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Target, TargetTensor
 
-_RUNTIME = "mlx-lm 0.32"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
 
 class MlxTarget(Target):
     name = "mlx"
     copies_side_files = True
+    keeps_prediction_layers = False
 
     def read_model(self, checkpoint: Checkpoint) -> Model:
-        return match_family(checkpoint)
+        return match_family(checkpoint, self.keeps_prediction_layers)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
-        _refuse_unloadable(_config_of(model))
+        config = _config_of(model)
+        _refuse_unloadable(config)
         groups: dict[str, list[Weight]] = {}
         for weight in model.weights:
-            name = (weight.spec.mlx or weight.spec.names[0]).format(layer=weight.layer)
+            name = config.family.mlx.prefix + config.name_of(weight.spec.mlx_name, weight.layer)
             groups.setdefault(name, []).append(weight)
         for name, weights in groups.items():
             if odd := [w.stored for w in weights if w.stored.dtype != weights[0].stored.dtype]:
@@ -43,7 +46,7 @@ class MlxTarget(Target):
                     f"{weights[0].stored.dtype}. Save the model in one dtype."
                 )
         return [
-            TargetTensor(name, weights, stacked=weights[0].expert is not None)
+            TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
             for name, weights in groups.items()
         ]
 
@@ -53,8 +56,12 @@ class MlxTarget(Target):
         files = shard(decisions, _part_name, shard_size, {"format": "mlx", "streamq": note})
         config = dict(_config_of(model).values)
         config.pop("_name_or_path", None)  # Often a private path, and never this model's.
-        if "num_nextn_predict_layers" in config:
+        layers = _config_of(model).layers
+        if "num_nextn_predict_layers" in config and all(
+            (w.layer or 0) < layers for w in model.weights
+        ):
             config["num_nextn_predict_layers"] = 0
+        config = _config_of(model).family.logic.mlx_config(config)
         if block := _quantization_block(decisions):
             config["quantization"] = config["quantization_config"] = block
         text = json.dumps(dict(sorted(config.items())), indent=2) + "\n"
@@ -67,7 +74,7 @@ class MlxTarget(Target):
         if scaling.get("attention_factor") is not None or scaling.get("truncate") is False:
             ignored.append("attention_factor and truncate in rope_scaling")
         found = [
-            f"{_RUNTIME} ignores {setting} for {config.family.name}, so its results can differ "
+            f"{config.family.mlx.runtime} ignores {setting} for {config.family.name}, so its results can differ "
             "from the source's."
             for setting in ignored
         ]
@@ -79,6 +86,12 @@ class MlxTarget(Target):
 def _config_of(model: Model) -> ModelConfig:
     assert model.config
     return model.config
+
+
+def _refusal(config: ModelConfig, weight: Weight) -> str | None:
+    if weight.spec.raw or weight.spec.role in (Role.NORM, Role.BIAS, Role.PARAMETER):
+        return f"{config.family.mlx.runtime} has no quantized form of it"
+    return None
 
 
 def _module(name: str) -> str:
@@ -105,7 +118,7 @@ def _refuse_unloadable(config: ModelConfig) -> None:
         settings += _other_than(config, {"head_dim": derived})
     if settings:
         raise InputError(
-            f"{config.path}: {_RUNTIME} cannot load {config.family.name} with "
+            f"{config.path}: {config.family.mlx.runtime} cannot load {config.family.name} with "
             f"{' and '.join(settings)}. Choose another target with --to."
         )
 
@@ -113,6 +126,8 @@ def _refuse_unloadable(config: ModelConfig) -> None:
 def _parameters(codec: Codec) -> dict[str, object] | None:
     if isinstance(codec, Affine):
         return {"group_size": codec.block, "bits": codec.bits, "mode": "affine"}
+    if isinstance(codec, Microscaled):
+        return {"group_size": codec.block, "bits": codec.bits, "mode": codec.name}
     return None
 
 
@@ -125,6 +140,8 @@ def _quantization_block(decisions: Sequence[Decision]) -> dict[str, object] | No
     deviations = {
         _module(decision.tensor.name): _parameters(decision.codec) or False
         for decision in decisions
-        if decision.codec != usual and len(decision.tensor.shape) > 1
+        if decision.codec != usual
+        and len(decision.tensor.shape) > 1
+        and not decision.tensor.refusal
     }
     return {**(_parameters(usual) or {}), **deviations}

@@ -25,7 +25,7 @@ def shard(
         tensor = decision.tensor
         parts = [
             (part_name(tensor.name, suffix) if suffix else tensor.name, dtype, shape)
-            for suffix, dtype, shape in decision.codec.parts(tensor.dtype, tensor.shape)
+            for suffix, dtype, shape in decision.codec.parts(decision.dtype, tensor.shape)
         ]
         size = sum(byte_size(dtype, shape) for _, dtype, shape in parts)
         if filled and size and filled + size > shard_size:

@@ -20,6 +20,13 @@ class TargetTensor(msgspec.Struct, frozen=True, gc=False):
     name: str
     weights: list[Weight]
     stacked: bool = False
+    refusal: str | None = None  # Why the runtime can take it only unquantized.
+
+    @property
+    def source_codec(self) -> Codec | None:
+        """The codec that holds a quantized source's codes without loss, if there is one."""
+        codecs = {weight.lossless_codec for weight in self.weights}
+        return codecs.pop() if len(codecs) == 1 else None
 
     @property
     def role(self) -> Role:
@@ -40,6 +47,15 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     codec: Codec
     reason: str
     is_fallback: bool = False  # The recipe asked for something else.
+
+    @property
+    def is_repack(self) -> bool:
+        return self.codec == self.tensor.source_codec
+
+    @property
+    def dtype(self) -> str:
+        """Repacked scales keep their own dtype."""
+        return self.tensor.weights[0].repacked_dtype if self.is_repack else self.tensor.dtype
 
 
 class WeightFile(msgspec.Struct, frozen=True):

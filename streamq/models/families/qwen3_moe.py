@@ -1,0 +1,12 @@
+from typing import Any
+
+from streamq.models.config import ModelConfig
+from streamq.models.family_logic import FamilyLogic
+
+
+class Logic(FamilyLogic):
+    def derived(self, config: ModelConfig, layer: int | None) -> dict[str, Any]:
+        if layer is None:
+            return {}
+        skipped = (layer + 1) % config.count("decoder_sparse_step")
+        return {"sparse": not skipped and layer not in config.values["mlp_only_layers"]}
