@@ -24,7 +24,9 @@ _NOT_IN_CONFIG = "is present, but the config has no such weight"
 _Place = tuple[int, int | None, int | None]  # The spec's identity, the layer and the expert.
 
 
-def match_family(checkpoint: Checkpoint, keep_prediction_layers: bool = False) -> Model:
+def match_family(
+    checkpoint: Checkpoint, keep_prediction_layers: bool = False, family_text: str | None = None
+) -> Model:
     source = checkpoint.source
     if checkpoint.config is None:
         raise InputError(
@@ -82,9 +84,9 @@ class _Matcher:
             self._take_unknown(stored, name, _NOT_IN_CONFIG)
 
     def _usual_name(self, name: str) -> str:
-        for prefix, usual in self.family.renames.items():
-            if name.startswith(prefix):
-                name = usual + name.removeprefix(prefix)
+        for other, usual in self.family.renames.items():
+            if name.startswith(other):
+                name = usual + name.removeprefix(other)
                 break
         prefix = self.family.prediction_prefix
         if self.prediction_layers and prefix and name.startswith(prefix):

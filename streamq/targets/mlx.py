@@ -27,8 +27,8 @@ class MlxTarget(Target):
     copies_side_files = True
     keeps_prediction_layers = False
 
-    def read_model(self, checkpoint: Checkpoint) -> Model:
-        return match_family(checkpoint, self.keeps_prediction_layers)
+    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
+        return match_family(checkpoint, self.keeps_prediction_layers, family_text)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
