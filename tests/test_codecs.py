@@ -112,7 +112,7 @@ def test_other_builds_give_the_same_bytes_and_error_sums(env):
 
 def test_a_second_process_finds_the_kernel_in_the_cache(tmp_path):
     code = "from streamq.codecs.kernels.affine import decoder\n"
-    code += "print(len(decoder(0, 4, 64).stats.cache_hits))"
+    code += "print(len(decoder(0, 4, 64, 2).stats.cache_hits))"
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [int(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(2)]
     assert hits == [0, 1]

@@ -3,8 +3,13 @@
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
+from streamq.codecs.microscaled import MODES, Microscaled
 
 CODECS: dict[str, Codec] = {
     codec.name: codec
-    for codec in (COPY, *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES))
+    for codec in (
+        COPY,
+        *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES),
+        *map(Microscaled, MODES),
+    )
 }

@@ -1,31 +1,16 @@
 """MLX's affine codec: unsigned codes, with a scale and a bias for each group."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from streamq.codecs.codec import (
-    Codec,
-    ErrorSums,
-    Part,
-    UnencodableError,
-    measure_error,
-    refuse_non_finite,
-)
-from streamq.containers.dtypes import (
-    ITEM_SIZES,
-    Bytes,
-    Floats,
-    Shape,
-    widen,
-)
+from streamq.codecs.codec import Codec, ErrorSums, Part
+from streamq.codecs.packed import Packed
+from streamq.containers.dtypes import Bytes, Shape
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 
 
-class Affine(Codec):
+class Affine(Packed):
     version = 1
 
     def __init__(self, bits: int, group_size: int) -> None:
@@ -50,35 +35,14 @@ class Affine(Codec):
     def smaller_blocks(self) -> tuple[Codec, ...]:
         return tuple(Affine(self.bits, size) for size in GROUP_SIZES[::-1] if size < self.block)
 
-    def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+    def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import affine, floats
 
-        self._check_sizes(data.size // ITEM_SIZES[dtype], dtype, parts)
         kernel = affine.rtn_encoder(floats.KINDS[dtype], self.bits, self.block)
-        sums = ErrorSums(*kernel(data, *parts))
-        if math.isfinite(sum(sums)):
-            return sums
-        # Any NaN or infinity reaches the sums, so the kernel needs no check of its own.
-        refuse_non_finite(data, dtype)
-        decoded = self.decode(parts, dtype)
-        if not (finite := np.isfinite(decoded)).all():
-            group = int(np.argmin(finite)) // self.block
-            values = widen(data.reshape(decoded.size // self.block, -1)[group], dtype)
-            largest = int(np.argmax(np.abs(values)))
-            raise UnencodableError(group * self.block + largest, float(values[largest]))
-        return measure_error(data, dtype, decoded)
+        return ErrorSums(*kernel(data, *parts))
 
-    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+    def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import affine, floats
 
-        decoded = np.empty(parts[0].size * 8 // self.bits, np.float32)
-        self._check_sizes(decoded.size, dtype, parts)
-        affine.decoder(floats.KINDS[dtype], self.bits, self.block)(*parts, decoded.view(np.uint8))
-        return decoded
-
-    def _check_sizes(self, count: int, dtype: str, parts: Sequence[Bytes]) -> None:
-        """Kernels trust their arguments."""
-        grid_bytes = count // self.block * ITEM_SIZES[dtype]
-        expected = [count * self.bits // 8, grid_bytes, grid_bytes]
-        if count % self.block or [part.size for part in parts] != expected:
-            raise ValueError(f"{self.name} needs whole groups, and parts of {expected} bytes")
+        kernel = affine.decoder(floats.KINDS[dtype], self.bits, self.block, floats.KINDS[target])
+        kernel(*parts, out)

@@ -14,12 +14,13 @@ from streamq.codecs.kernels.floats import (
     F32,
     STEP,
     from_sort_keys,
-    load_one,
+    load_factor,
     load_pairs,
     load_sort_keys,
     narrow,
     prefetch_step,
     store_one,
+    store_run,
 )
 from streamq.codecs.kernels.simd import (
     absolute,
@@ -30,13 +31,14 @@ from streamq.codecs.kernels.simd import (
     lane,
     load,
     multiply_add,
+    pair_max,
+    pair_min,
     restride,
     round_to_even,
     scratch,
     select,
     splat,
     store,
-    unzip,
 )
 from streamq.codecs.kernels.vector_type import maximum, minimum
 
@@ -53,18 +55,6 @@ _ROUNDER = 1.5 * 2**23  # Adding it rounds to even, and leaves the integer in th
 _SCALE, _BIAS, _KEPT_SCALE, _KEPT_BIAS, _SCALE_BITS, _BIAS_BITS, _TABLE = (
     column * _COLUMN for column in range(7)
 )
-
-
-@inlined
-def _pair_min(values: Any) -> Any:
-    even, odd = unzip(values)
-    return minimum(even, odd)
-
-
-@inlined
-def _pair_max(values: Any) -> Any:
-    even, odd = unzip(values)
-    return maximum(even, odd)
 
 
 @inlined
@@ -132,8 +122,8 @@ def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
                 least = load(lows, group * _PARTIAL, float32, _BLOCK)
                 most = load(highs, group * _PARTIAL, float32, _BLOCK)
                 scale, bias = _mlx_grid(
-                    from_sort_keys(_pair_min(_pair_min(_pair_min(least))), kind),
-                    from_sort_keys(_pair_max(_pair_max(_pair_max(most))), kind),
+                    from_sort_keys(pair_min(pair_min(pair_min(least))), kind),
+                    from_sort_keys(pair_max(pair_max(pair_max(most))), kind),
                     top_code,
                 )
                 _write_grids(table, group, scale, bias, kind)
@@ -174,16 +164,17 @@ def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
 
 
 @specialized(READ, READ, READ, WRITE)
-def decoder(kind: int, bits: int, group_size: int) -> Kernel:
-    """The kernel writes float32."""
+def decoder(kind: int, bits: int, group_size: int, target: int) -> Kernel:
     step_bytes = STEP * bits // 8
+    group_bytes = group_size * bits // 8
 
     def decode(packed: Any, scales: Any, biases: Any, decoded: Any) -> None:
-        for group in range(decoded.size // (4 * group_size)):
-            scale, bias = load_one(scales, group, kind), load_one(biases, group, kind)
-            for index in range(group * group_size, (group + 1) * group_size, STEP):
+        for group in range(packed.size // group_bytes):
+            scale, bias = load_factor(scales, group, kind), load_factor(biases, group, kind)
+            for offset in range(0, group_size, STEP):
+                index = group * group_size + offset
                 stream = load(packed, (index >> 3) * bits, uint8, step_bytes)
                 codes = convert(spread(restride(stream, bits, 8), bits), int32)
-                store(decoded, 4 * index, convert(codes, float32) * scale + bias)
+                store_run(decoded, index, convert(codes, float32) * scale + bias, target)
 
     return decode

@@ -24,10 +24,12 @@ BF16, F16, F32 = range(3)
 KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
 
 STEP = 32  # Values handled at once. At any width, their codes fill whole words.
+RUN = 16  # Values handled at once where a group can be shorter than a step.
 
 _HALF_STEP = STEP // 2
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = 2.0**-14
+_NAN = float("nan")
 
 
 @inlined
@@ -58,7 +60,7 @@ def _narrow_to_half(values: Any) -> Any:
 
 
 @inlined
-def _widen(bits: Any, kind: int) -> Any:
+def widen(bits: Any, kind: int) -> Any:
     if kind == F16:
         return _widen_half(bits)
     return bitcast(convert(bits, uint32) << 16, float32)
@@ -73,6 +75,13 @@ def load_pairs(data: Any, index: int, kind: int) -> Any:
     if kind == F16:
         return unzip(_widen_half(load(data, 2 * index, uint16, STEP)))
     return unzip(load(data, 4 * index, float32, STEP))
+
+
+@inlined
+def load_run(data: Any, index: int, kind: int) -> Any:
+    if kind == F32:
+        return load(data, 4 * index, float32, RUN)
+    return widen(load(data, 2 * index, uint16, RUN), kind)
 
 
 @inlined
@@ -101,14 +110,21 @@ def load_sort_keys(data: Any, index: int, kind: int) -> Any:
 def from_sort_keys(keys: Any, kind: int) -> Any:
     if kind == F32:
         return keys
-    return _widen(convert(bitcast(keys, uint32) >> 16, uint16), kind)
+    return widen(convert(bitcast(keys, uint32) >> 16, uint16), kind)
 
 
 @inlined
 def load_one(data: Any, index: int, kind: int) -> Any:
     if kind == F32:
         return lane(load(data, 4 * index, float32, 1), 0)
-    return lane(_widen(load(data, 2 * index, uint16, 1), kind), 0)
+    return lane(widen(load(data, 2 * index, uint16, 1), kind), 0)
+
+
+@inlined
+def load_factor(data: Any, index: int, kind: int) -> Any:
+    """One value, and a NaN without its payload, which rounding to BF16 could carry into zero."""
+    value = load_one(data, index, kind)
+    return value if kind == BF16 or value == value else float32(_NAN)
 
 
 @inlined
@@ -130,3 +146,18 @@ def store_one(data: Any, index: int, bits: int, kind: int) -> None:
         store(data, 4 * index, splat(bits, uint32, 1))
     else:
         store(data, 2 * index, splat(bits, uint16, 1))
+
+
+@inlined
+def store_exact_run(data: Any, index: int, values: Any, kind: int) -> None:
+    """Store any number of values as F32 or BF16, which must hold them exactly."""
+    if kind == F32:
+        store(data, 4 * index, values)
+    else:
+        store(data, 2 * index, convert(bitcast(values, uint32) >> 16, uint16))
+
+
+@inlined
+def store_run(data: Any, index: int, values: Any, kind: int) -> None:
+    """Store any number of values as F32 or BF16, ties to even."""
+    store_exact_run(data, index, narrow(values, kind)[1], kind)

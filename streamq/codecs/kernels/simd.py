@@ -11,12 +11,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.vector_type import (
     Emit,
     Vector,
     as_vector,
     extreme,
     instruction,
+    maximum,
+    minimum,
     shuffle,
 )
 
@@ -221,6 +224,18 @@ def unzip(_typing: Any, vector: Any) -> Any:
         return context.make_tuple(builder, halves, picked)
 
     return halves(vector), emit
+
+
+@inlined
+def pair_min(values: Any) -> Any:
+    even, odd = unzip(values)
+    return minimum(even, odd)
+
+
+@inlined
+def pair_max(values: Any) -> Any:
+    even, odd = unzip(values)
+    return maximum(even, odd)
 
 
 @intrinsic(prefer_literal=True)

@@ -1,0 +1,52 @@
+"""MLX's float codecs: codes that are small floats, with a one-byte scale for each group.
+
+The bytes are those of `mx.quantize`, but for groups that need a scale under 2^-127. MLX's scale
+byte wraps round there and decodes to huge values; ours stays at 0.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamq.codecs.codec import ErrorSums, Part
+from streamq.codecs.minifloats import E2M1, E4M3, E8M0
+from streamq.codecs.packed import Packed
+from streamq.containers.dtypes import Bytes, Shape
+
+# Bits of a code, values in a group, and whether scales are powers of two.
+MODES = {"mxfp4": (4, 32, True), "mxfp8": (8, 32, True), "nvfp4": (4, 16, False)}
+
+
+class Microscaled(Packed):
+    version = 1
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.bits, self.block, self._powers = MODES[name]
+        self.code_values = E2M1 if self.bits == 4 else E4M3
+        self.scale_values = E8M0 if self._powers else E4M3
+        codes = "4-bit E2M1 floats, low nibble first" if self.bits == 4 else "E4M3fn floats"
+        scales = "E8M0: byte b means 2^(b - 127)" if self._powers else "E4M3fn floats"
+        self.description = (
+            f"Parts: codes, scales. Codes are {codes}. Scales are {scales}. "
+            f"value[i] = code[i] * scales[i // {self.block}], along the last axis."
+        )
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        *rows, columns = shape
+        return (
+            Part("", "U32", (*rows, columns * self.bits // 32)),
+            Part("scales", "U8", (*rows, columns // self.block)),
+        )
+
+    def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        from streamq.codecs.kernels import floats, microscaled
+
+        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, self._powers)
+        return ErrorSums(*kernel(data, *parts))
+
+    def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
+        from streamq.codecs.kernels import floats, microscaled
+
+        kernel = microscaled.float_decoder(self.bits, self.block, floats.KINDS[target])
+        kernel(*parts, self.scale_values.view(np.uint8), out)

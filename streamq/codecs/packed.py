@@ -1,0 +1,62 @@
+"""What codecs share that pack codes of a few bits, with a scale for each group of values."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamq.codecs.codec import (
+    Codec,
+    ErrorSums,
+    UnencodableError,
+    measure_error,
+    refuse_non_finite,
+)
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, byte_size, widen
+
+
+class Packed(Codec):
+    bits: int
+
+    @abstractmethod
+    def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums: ...
+
+    @abstractmethod
+    def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None: ...
+
+    def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        self._check_sizes(data.size // ITEM_SIZES[dtype], dtype, parts)
+        sums = self._run_encoder(data, dtype, parts)
+        if math.isfinite(sum(sums)):
+            return sums
+        # Any NaN or infinity reaches the sums, so the kernel needs no check of its own.
+        refuse_non_finite(data, dtype)
+        decoded = self.decode(parts, dtype)
+        if not (finite := np.isfinite(decoded)).all():
+            group = int(np.argmin(finite)) // self.block
+            values = widen(data.reshape(decoded.size // self.block, -1)[group], dtype)
+            largest = int(np.argmax(np.abs(values)))
+            raise UnencodableError(group * self.block + largest, float(values[largest]))
+        return measure_error(data, dtype, decoded)
+
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+        return self.decode_to("F32", parts, dtype).view(np.float32)
+
+    def decode_to(self, target: str, parts: Sequence[Bytes], dtype: str) -> Bytes:
+        """The bytes of the flat values as `target`, which is F32 or BF16."""
+        out = np.empty(self.count_values(parts, dtype) * ITEM_SIZES[target], np.uint8)
+        self._run_decoder(parts, dtype, out, target)
+        return out
+
+    def count_values(self, parts: Sequence[Bytes], dtype: str) -> int:
+        """Raises ValueError if the parts disagree."""
+        count = parts[0].size * 8 // self.bits
+        self._check_sizes(count, dtype, parts)
+        return count
+
+    def _check_sizes(self, count: int, dtype: str, parts: Sequence[Bytes]) -> None:
+        """Kernels trust their arguments."""
+        expected = [byte_size(part.dtype, part.shape) for part in self.parts(dtype, (count,))]
+        if count % self.block or [part.size for part in parts] != expected:
+            raise ValueError(f"{self.name} needs whole groups, and parts of {expected} bytes")
