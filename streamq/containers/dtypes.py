@@ -51,3 +51,11 @@ def widen(data: Bytes, dtype: str) -> Floats:
     if dtype == "BF16":
         return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return data.view(numpy_dtype(dtype)).astype(np.float32, copy=False)
+
+
+def narrow(values: Floats, dtype: str) -> Bytes:
+    """Rounds to nearest, ties to even."""
+    if dtype == "BF16":
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).view(np.uint8)
+    return values.astype(numpy_dtype(dtype), copy=False).view(np.uint8)

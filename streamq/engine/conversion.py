@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES
+from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
-from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine import known_sources
 from streamq.engine.makers import Encode
 from streamq.engine.manifest_records import build_manifest, source_checksums
@@ -14,6 +13,8 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
+from streamq.models.packings.packing import stored_parts
+from streamq.models.weights import Weight
 from streamq.planning.plan import Plan
 
 
@@ -27,11 +28,10 @@ class Conversion(Work):
         self.source_is_whole_folder = checkpoint.source.only_file is None
         copied = {name: checkpoint.side_files[name] for name in plan.side_files}
         self.source_files = checkpoint.weight_files | copied
+        self._sizes: dict[object, int] = {}
+        self._repacks = [decision.is_repack for decision in plan.decisions]
         self.source_bytes = sum(
-            math.prod(weight.shape) * ITEM_SIZES[stored.dtype]
-            for weight in plan.model.weights
-            for stored in (weight.stored, weight.twin)
-            if stored
+            self._bytes_read(weight, numbers) for _, weight, numbers in plan.pieces_by_weight()
         )
         self.weight_files, self.file_names = plan.files.weights, plan.file_names
         self.output_bytes = plan.output_bytes
@@ -48,10 +48,18 @@ class Conversion(Work):
         tensor, weights = self.layout.tensors[index], self.plan.decisions[index].tensor.weights
         elements = tensor.grid.elements(piece)
         which, within = divmod(elements.start, math.prod(weights[0].shape))
-        weight = weights[which]
-        start = weight.start + within
-        reads = tuple(_span(t, start, len(elements)) for t in (weight.stored, weight.twin) if t)
-        return reads, Encode(tensor.codec, weight.stored, start, weight.twin)
+        cuts = weights[which].cuts(range(within, within + len(elements)))
+        reads = tuple(span for cut in cuts for span in cut.spans())
+        twin = cuts[1] if len(cuts) > 1 else None
+        return reads, Encode(tensor.codec, tensor.dtype, cuts[0], twin, self._repacks[index])
+
+    def _bytes_read(self, weight: Weight, numbers: range) -> int:
+        if weight.strides or weight.twin or weight.is_quantized:
+            kind = weight.shape, weight.strides, _layout_of(weight), len(numbers)
+            if kind not in self._sizes:
+                self._sizes[kind] = sum(s.size for n in numbers for s in self.recipe_for(n)[0])
+            return self._sizes[kind]
+        return byte_size(weight.stored.dtype, weight.shape)
 
     def read_file(self, name: str) -> bytes:
         if name in self.plan.files.generated:
@@ -100,6 +108,8 @@ def changed_tensor(name: str) -> str:
     return f"the source's {name} holds other values"
 
 
-def _span(stored: StoredTensor, start: int, count: int) -> Span:
-    width = ITEM_SIZES[stored.dtype]
-    return Span(stored.file, stored.offset + start * width, count * width)
+def _layout_of(weight: Weight) -> object:
+    """Weights that agree in this read the same number of bytes, as a layer's experts do."""
+    parts = [part for t in (weight.stored, weight.twin) if t for part in stored_parts(t)]
+    matrix = max(1, math.prod(weight.stored.shape[-2:]))
+    return tuple((part.dtype, part.shape) for part in parts), weight.start % matrix

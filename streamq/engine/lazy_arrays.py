@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
+from streamq.containers.dtypes import QUANTIZABLE, Bytes, numpy_dtype
 from streamq.containers.folder import Folder, Span
 from streamq.engine.makers import damaged
 from streamq.engine.stores.finished import Finished
 from streamq.errors import explained_os_errors
 from streamq.models.checkpoint import Checkpoint
+from streamq.models.cuts import Cut
 from streamq.planning.layout import OutputTensor
 from streamq.planning.pieces import choose_piece_shape
 
@@ -24,29 +25,33 @@ if TYPE_CHECKING:
     from dask.array import Array
 
 
-@dataclass(frozen=True)
-class _ReadPiece:
-    folder: Folder
-    name: str
-    codec: str
-    dtype: str
-    spans: Sequence[Span]
-    checksums: tuple[str, ...] | None
-    shape: tuple[int, ...]
-
-    def __call__(self) -> NDArray[Any]:
-        with explained_os_errors(self.folder.locate()):
-            # Copied, so that no result keeps a file mapped.
-            parts = [self.folder.read(span).copy() for span in self.spans]
-        if self.checksums and tuple(map(checksum, parts)) != self.checksums:
-            raise damaged(self.folder, self.name)
-        return CODECS[self.codec].decode(parts, self.dtype).reshape(self.shape)
+_Read = Callable[[], NDArray[Any]]
 
 
-_Locate = Callable[[int], tuple[Sequence[Span], tuple[str, ...] | None]]
+def _copies(folder: Folder, spans: Sequence[Span]) -> list[Bytes]:
+    """Copied, so that no result keeps a file mapped."""
+    with explained_os_errors(folder.locate()):
+        return [folder.read(span).copy() for span in spans]
 
 
-def _array(folder: Folder, tensor: OutputTensor, locate: _Locate) -> "Array":
+def _read_output(
+    folder: Folder, tensor: OutputTensor, spans: Sequence[Span], checksums: tuple[str, ...]
+) -> NDArray[Any]:
+    parts = _copies(folder, spans)
+    if tuple(map(checksum, parts)) != checksums:
+        raise damaged(folder, tensor.name)
+    return CODECS[tensor.codec].decode(parts, tensor.dtype)
+
+
+def _read_source(folder: Folder, cut: Cut) -> NDArray[Any]:
+    return COPY.decode([cut.values(_copies(folder, cut.spans()))], cut.stored.dtype)
+
+
+def _reshaped(read: _Read, shape: tuple[int, ...]) -> NDArray[Any]:
+    return read().reshape(shape)
+
+
+def _array(tensor: OutputTensor, reader: Callable[[int], _Read]) -> "Array":
     import dask.array
     from dask.array.core import normalize_chunks
 
@@ -60,8 +65,7 @@ def _array(folder: Folder, tensor: OutputTensor, locate: _Locate) -> "Array":
     for piece in range(tensor.grid.count):
         position = tensor.grid.position(piece)
         shape = tuple(sizes[place] for sizes, place in zip(chunks, position, strict=True))
-        read = _ReadPiece(folder, tensor.name, tensor.codec, tensor.dtype, *locate(piece), shape)
-        graph[name, *position] = (read,)
+        graph[name, *position] = (partial(_reshaped, reader(piece), shape),)
     return dask.array.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
@@ -86,12 +90,13 @@ def output_arrays(finished: Finished) -> Mapping[str, "Array"]:
     indices = {tensor.name: index for index, tensor in enumerate(store.layout.tensors)}
 
     def build(name: str) -> "Array":
-        numbers = store.layout.numbers(indices[name])
-        return _array(
-            store.folder,
-            store.layout.tensors[indices[name]],
-            lambda piece: (store.slots(numbers[piece]), finished.checksums(numbers[piece])),
-        )
+        tensor, numbers = store.layout.tensors[indices[name]], store.layout.numbers(indices[name])
+
+        def reader(piece: int) -> _Read:
+            slots, checksums = store.slots(numbers[piece]), finished.checksums(numbers[piece])
+            return partial(_read_output, store.folder, tensor, slots, checksums)
+
+        return _array(tensor, reader)
 
     return _Arrays(indices, build)
 
@@ -102,6 +107,13 @@ def source_arrays(checkpoint: Checkpoint) -> Mapping[str, "Array"]:
         stacked = len(stored.shape) == 3  # Fused experts: one must be readable alone.
         piece_shape = (1,) * stacked + choose_piece_shape(stored.shape[stacked:], 1)
         tensor = OutputTensor(name, COPY.name, stored.dtype, stored.shape, piece_shape, (stored,))
-        return _array(checkpoint.source.folder, tensor, lambda piece: (tensor.spans(piece), None))
+
+        def reader(piece: int) -> _Read:
+            run = tensor.grid.elements(piece)
+            return partial(
+                _read_source, checkpoint.source.folder, Cut(stored, run.start, (len(run),))
+            )
+
+        return _array(tensor, reader)
 
     return _Arrays(checkpoint.tensors, build)

@@ -8,12 +8,13 @@ import numpy as np
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import ErrorSums, UnencodableError
+from streamq.codecs.unpacking import refuse_non_finite_codes
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, widen
 from streamq.containers.folder import Folder, Span
-from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.planning.pieces import unravel
+from streamq.models.cuts import Cut
+from streamq.models.packings.packing import stored_parts
 
 
 class Slot(Span, frozen=True, array_like=True, gc=False):
@@ -24,35 +25,59 @@ class Slot(Span, frozen=True, array_like=True, gc=False):
 
 class Encode(msgspec.Struct, frozen=True, gc=False):
     codec: str
-    stored: StoredTensor
-    start: int  # The piece's first element within `stored`.
-    twin: StoredTensor | None = None
+    dtype: str
+    cut: Cut
+    twin: Cut | None = None
+    repack: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.cut.stored.name
+
+    def own(self, data: Sequence[Bytes]) -> Sequence[Bytes]:
+        """The twin's bytes follow these."""
+        return data[: len(stored_parts(self.cut.stored))]
 
     def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+        codec, own = CODECS[self.codec], self.own(data)
         try:
-            sums = CODECS[self.codec].encode(data[0], self.stored.dtype, parts)
+            if self.repack:
+                for part, repacked in zip(parts, self.cut.repacked(own, codec.block), strict=True):
+                    part[:] = repacked
+                refuse_non_finite_codes(codec, parts, self.dtype)
+                sums = ErrorSums()
+            else:
+                sums = codec.encode(self.cut.values(own), self.dtype, parts)
         except UnencodableError as fault:
             raise self._explain(source, fault) from None
-        if self.twin and not self._equals_twin(self.twin, *data):
+        if self.twin and not self._equals_twin(self.twin, own, data[len(own) :]):
             raise InputError(
-                f"{source.locate(self.twin.file)}: {self.twin.name} differs from "
-                f"{self.stored.name}, but the config ties them. Set tie_word_embeddings to false "
-                "in config.json to keep both, and add --restart."
+                f"{source.locate(self.twin.stored.file)}: {self.twin.stored.name} differs from "
+                f"{self.name}, but the config ties them. Set tie_word_embeddings to false in "
+                "config.json to keep both, and add --restart."
             )
         return sums
 
-    def _equals_twin(self, twin: StoredTensor, own: Bytes, other: Bytes) -> bool:
-        if twin.dtype == self.stored.dtype:
-            return checksum(own) == checksum(other)
-        return np.array_equal(widen(own, self.stored.dtype), widen(other, twin.dtype))
+    def _equals_twin(self, twin: Cut, own: Sequence[Bytes], other: Sequence[Bytes]) -> bool:
+        ours, theirs = self.cut.values(own), twin.values(other)
+        dtypes = self.cut.stored.dtype, twin.stored.dtype
+        if dtypes[0] == dtypes[1]:
+            return checksum(ours) == checksum(theirs)
+        return np.array_equal(widen(ours, dtypes[0]), widen(theirs, dtypes[1]))
 
     def _explain(self, source: Folder, fault: UnencodableError) -> InputError:
-        position = list(unravel(self.start + fault.index, self.stored.shape))
-        found = f"{source.locate(self.stored.file)}: {self.stored.name} holds {fault.value:g}"
-        too_large = f", too large for the scales of {self.codec}" * math.isfinite(fault.value)
+        found = (
+            f"{source.locate(self.cut.stored.file)}: {self.name} holds {fault.value:g} at "
+            f"{self.cut.position(fault.index)}"
+        )
+        if math.isfinite(fault.value):
+            return InputError(
+                f"{found}, too large for the scales of {self.codec}. Give this tensor another "
+                "codec with --rule, and add --restart."
+            )
         return InputError(
-            f"{found} at {position}{too_large}. The checkpoint is damaged, or its training "
-            "diverged. Replace the file with a good copy, then run the same command again."
+            f"{found}. The checkpoint is damaged, or its training diverged. Replace the file "
+            "with a good copy, then run the same command again."
         )
 
 

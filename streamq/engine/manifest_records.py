@@ -20,6 +20,7 @@ from streamq.engine.state.manifest import (
     encode_manifest,
 )
 from streamq.engine.state.receipt import Receipts
+from streamq.models.packings.packing import stored_parts
 from streamq.planning.plan import Plan
 from streamq.targets.target import Decision
 from streamq.version import __version__
@@ -29,23 +30,27 @@ _Uses = list[tuple[Decision, range]]  # The decisions that a source tensor feeds
 
 def _uses(plan: Plan) -> Iterator[tuple[StoredTensor, _Uses]]:
     """Each source tensor as soon as all of it has been seen, so that few are held at once."""
-    uses: dict[StoredTensor, _Uses] = defaultdict(list)
-    seen: Counter[StoredTensor] = Counter()
+    uses: dict[str, _Uses] = defaultdict(list)
+    seen: Counter[str] = Counter()
     for decision, weight, numbers in plan.pieces_by_weight():
-        uses[weight.stored].append((decision, numbers))
-        seen[weight.stored] += math.prod(weight.shape)
-        if seen[weight.stored] == math.prod(weight.stored.shape):
-            del seen[weight.stored]
-            yield weight.stored, uses.pop(weight.stored)
+        uses[weight.stored.name].append((decision, numbers))
+        seen[weight.stored.name] += math.prod(weight.shape)
+        if seen[weight.stored.name] == math.prod(weight.stored.shape):
+            del seen[weight.stored.name]
+            yield weight.stored, uses.pop(weight.stored.name)
     assert not uses, "part of a source tensor is unaccounted for"
 
 
-def _checksum(uses: _Uses, read: Callable[[int], Sequence[str | None]]) -> str:
-    return combined_checksum(read(number)[0] or "" for _, numbers in uses for number in numbers)
+def _checksum(uses: _Uses, read: Callable[[int], Sequence[str | None]], part: int) -> str:
+    return combined_checksum(read(number)[part] or "" for _, numbers in uses for number in numbers)
 
 
 def source_checksums(plan: Plan, read: Callable[[int], Sequence[str | None]]) -> dict[str, str]:
-    return {stored.name: _checksum(uses, read) for stored, uses in _uses(plan)}
+    return {
+        part.name: _checksum(uses, read, index)
+        for stored, uses in _uses(plan)
+        for index, part in enumerate(stored_parts(stored))
+    }
 
 
 def _error(receipts: Receipts, numbers: Iterable[int], count: int) -> MeasuredError:
@@ -55,20 +60,24 @@ def _error(receipts: Receipts, numbers: Iterable[int], count: int) -> MeasuredEr
     return MeasuredError.of(error, values, count)
 
 
-def _source_record(stored: StoredTensor, uses: _Uses, receipts: Receipts) -> SourceRecord:
+def _source_records(
+    stored: StoredTensor, uses: _Uses, receipts: Receipts
+) -> Iterator[SourceRecord]:
+    """A quantized source's scales have records of their own; the error is on that of its codes."""
     decisions = {decision.tensor.name: decision for decision, _ in uses}
     numbers = (number for _, numbers in uses for number in numbers)
-    return SourceRecord(
-        stored.name,
-        stored.dtype,
-        stored.shape,
-        status="copied" if all(d.codec == COPY for d in decisions.values()) else "quantized",
-        codec=", ".join(dict.fromkeys(d.codec.name for d in decisions.values())),
-        reason="; ".join(dict.fromkeys(d.reason for d in decisions.values())),
-        outputs=tuple(decisions),
-        checksum=_checksum(uses, lambda number: receipts[number].read),
-        error=_error(receipts, numbers, math.prod(stored.shape)),
-    )
+    for index, part in enumerate(stored_parts(stored)):
+        yield SourceRecord(
+            part.name,
+            part.dtype,
+            part.shape,
+            status="copied" if all(d.codec == COPY for d in decisions.values()) else "quantized",
+            codec=", ".join(dict.fromkeys(d.codec.name for d in decisions.values())),
+            reason="; ".join(dict.fromkeys(d.reason for d in decisions.values())),
+            outputs=tuple(decisions),
+            checksum=_checksum(uses, lambda number: receipts[number].read, index),
+            error=None if index else _error(receipts, numbers, math.prod(stored.shape)),
+        )
 
 
 def _dropped_record(stored: StoredTensor, reason: str) -> SourceRecord:
@@ -81,8 +90,13 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
     model, layout = plan.model, plan.layout
     stored = model.checkpoint.tensors
     tensors = itertools.chain(
-        (_source_record(tensor, uses, receipts) for tensor, uses in _uses(plan)),
-        (_dropped_record(stored[name], why) for name, why in sorted(model.dropped.items())),
+        (record for t, uses in _uses(plan) for record in _source_records(t, uses, receipts)),
+        (
+            _dropped_record(part, why)
+            for name, why in sorted(model.dropped.items())
+            for part in stored_parts(stored[name])
+        ),
+        (_dropped_record(t, "not needed to decode the weights") for t in model.checkpoint.unneeded),
     )
     outputs = (
         OutputRecord(

@@ -2,7 +2,7 @@
 
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import changed_tensor
-from streamq.engine.makers import Encode, Slot
+from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import JobRecord
 from streamq.engine.state.receipt import Receipts
@@ -29,8 +29,7 @@ def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Ru
 
     def compare(number: int, found: tuple[str | None, ...]) -> None:
         if found != receipts[number].read:
-            maker = work.recipe_for(number)[1]
-            changed.add(maker.stored.name if isinstance(maker, Encode) else maker.name)
+            changed.add(work.recipe_for(number)[1].name)
 
     stage = runner.stage("checking the source", sum(receipts[n].source_bytes for n in numbers))
     runner.hash_pieces(stage, work.source, ((n, work.recipe_for(n)[0]) for n in numbers), compare)

@@ -3,13 +3,19 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streamq.containers.folder import Entry, Folder, is_safe_name
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.safetensors_file import BadFileError, StoredTensor, read_header
+from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
 from streamq.errors import InputError, bulleted
+from streamq.models.packings.detection import (
+    is_mlx_block,
+    quantization_block,
+    unpack_tensors,
+    without_quantization,
+)
 from streamq.models.side_files import CONFIG, INDEX, is_side_file
 from streamq.models.source import Source
 
@@ -26,23 +32,31 @@ class Checkpoint:
     ignored_files: list[str]
     config: dict[str, Any] | None
     is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
+    unneeded: tuple[StoredTensor, ...] = ()  # Stored tensors that only a quantized runtime reads.
 
     @property
     def needed_files(self) -> list[str]:
         return [CONFIG, INDEX, *self.weight_files, *self.side_files]
 
     def refuse_quantized(self) -> None:
-        config = self.config or {}
-        for level in (config, config.get("text_config")):
-            for key in ("quantization_config", "quantization"):
-                if isinstance(level, dict) and level.get(key):
-                    raise InputError(
-                        f"{self.source.folder.locate(CONFIG)} has a {key} block, so the model is "
-                        "quantized already. Start from its BF16, F16 or F32 weights."
-                    )
+        pass
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
+    """Quantized tensors appear as BF16 ones, and the config as that of the unquantized model."""
+    stored = read_as_stored(source)
+    block = quantization_block(stored.config or {})
+    tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
+    return replace(
+        stored,
+        tensors=tensors,
+        config=without_quantization(stored.config) if block and stored.config else stored.config,
+        is_mlx=stored.is_mlx or is_mlx_block(block),
+        unneeded=tuple(unneeded),
+    )
+
+
+def read_as_stored(source: Source) -> Checkpoint:
     listing = source.listing()
     index = None
     if source.only_file:
@@ -55,7 +69,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     if not files or not files[0].endswith(".safetensors"):
         raise _no_safetensors(source, files or list(listing))
 
-    entries, tensors, problems = _read_headers(source.folder, files)
+    entries, tensors, formats, problems = _read_headers(source.folder, files)
     if index is not None and not problems:
         problems = _index_mismatches(index, tensors)
     if problems:
@@ -70,7 +84,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     used = {*entries, *side_files, CONFIG, INDEX}
     ignored = [name for name in listing if name not in used and not name.startswith(".")]
     config = read_json_object(source.folder, CONFIG) if CONFIG in listing else None
-    return Checkpoint(source, tensors, entries, side_files, ignored, config)
+    return Checkpoint(source, tensors, entries, side_files, ignored, config, "mlx" in formats)
 
 
 def read_json_object(folder: Folder, name: str) -> dict[str, Any]:
@@ -120,32 +134,34 @@ def _with_sibling_shards(files: set[str]) -> list[str]:
 
 def _read_headers(
     folder: Folder, files: list[str]
-) -> tuple[dict[str, Entry], dict[str, StoredTensor], list[str]]:
-    def read(file: str) -> tuple[Entry, list[StoredTensor]] | str:
+) -> tuple[dict[str, Entry], dict[str, StoredTensor], set[str | None], list[str]]:
+    def read(file: str) -> tuple[Entry, Header] | str:
         entry = folder.stat(file)
         if entry is None or entry.is_folder:
             return f"{file}: it is missing"
         try:
-            return entry, read_header(folder, file, entry.size).tensors
+            return entry, read_header(folder, file, entry.size)
         except BadFileError as error:
             return f"{file}: {error}"
 
     entries: dict[str, Entry] = {}
     tensors: dict[str, StoredTensor] = {}
-    problems = []
+    formats, problems = set(), []
     with ThreadPoolExecutor(1 if isinstance(folder, LocalFolder) else 8) as pool:
         for file, result in zip(files, pool.map(read, files), strict=True):
             if isinstance(result, str):
                 problems.append(result)
                 continue
-            entries[file], found = result
+            entries[file], header = result
+            found = header.tensors
+            formats.add(header.metadata.get("format"))
             if twice := [tensors[tensor.name] for tensor in found if tensor.name in tensors]:
                 problems.append(
                     f"{file}: {len(twice):,} of its tensors are also in another file, "
                     f"such as {twice[0].name} in {twice[0].file}"
                 )
             tensors |= {tensor.name: tensor for tensor in found}
-    return entries, tensors, problems
+    return entries, tensors, formats, problems
 
 
 def _index_mismatches(index: dict[str, str], tensors: dict[str, StoredTensor]) -> list[str]:

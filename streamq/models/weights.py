@@ -10,7 +10,9 @@ from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
+from streamq.models.cuts import Cut, cut_of
 from streamq.models.family import WeightSpec
+from streamq.models.packings.packing import PackedTensor
 from streamq.models.roles import Role, conventional_role
 
 
@@ -31,16 +33,45 @@ class Weight(msgspec.Struct, gc=False):
         return 8 * self.stored.size / max(1, math.prod(self.stored.shape))
 
     @property
+    def source_block(self) -> int:
+        return 1
+
+    @property
     def is_quantized(self) -> bool:
-        return False
+        return isinstance(self.stored, PackedTensor)
 
     @property
     def lossless_codec(self) -> Codec | None:
-        return None
+        """Codes can be repacked only if the weight is made of whole rows of its tensor."""
+        stored = self.stored
+        if not isinstance(stored, PackedTensor) or self.add:
+            return None
+        *steps, last_step = self.strides or (1,)
+        width = stored.shape[-1]
+        if (
+            last_step != 1
+            or self.shape[-1] != width
+            or any(n % width for n in (self.start, *steps))
+        ):
+            return None
+        return stored.packing.lossless_codec(stored)
 
     @property
     def repacked_dtype(self) -> str:
-        return self.stored.dtype
+        stored = self.stored
+        return (
+            stored.packing.repacked_dtype(stored)
+            if isinstance(stored, PackedTensor)
+            else stored.dtype
+        )
+
+    def cuts(self, run: range) -> tuple[Cut, ...]:
+        """Of these elements, and of the twin's if there is one."""
+        return tuple(
+            cut_of(stored, self.start, self.shape, self.strides, self.add, run)
+            for stored in (self.stored, self.twin)
+            if stored
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +80,7 @@ class Model:
     weights: list[Weight]
     dropped: dict[str, str]  # From a source tensor's name to the reason.
     config: ModelConfig | None = None
+    notes: tuple[str, ...] = ()  # Warnings for the user.
 
     @property
     def family_name(self) -> str | None:

@@ -3,12 +3,16 @@
 The constants are measured, with a margin; tests hold the projection against real peaks.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import WINDOW_BYTES
 from streamq.errors import InputError
+from streamq.models.weights import Weight
 from streamq.planning.layout import Layout
+from streamq.planning.pieces import choose_piece_shape
 from streamq.sizes import MiB, format_size
 
 _PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
@@ -45,7 +49,11 @@ class MemoryNeeds:
 
 
 def memory_needs(
-    layout: Layout, source_tensors: int, largest_file: int, remote: bool
+    layout: Layout,
+    source_tensors: int,
+    largest_file: int,
+    remote: bool,
+    weights: Iterable[Weight] = (),
 ) -> MemoryNeeds:
     """`largest_file` is the largest that is handled whole, such as a tokenizer."""
     kernels = {(t.codec, t.dtype) for t in layout.tensors if len(t.parts) > 1}
@@ -53,7 +61,15 @@ def memory_needs(
     # The window in use and the next, the encoded piece, and float32 values to measure or to
     # report a fault. A download also holds its bytes twice.
     each_task = (7 if remote else 5) * max(piece, WINDOW_BYTES)
-    compiler = _COMPILER + len(kernels) * _EACH_KERNEL if kernels else 0
+    unusual = {
+        (w.stored.dtype, w.shape, w.strides, w.is_quantized): w
+        for w in weights
+        if w.strides or w.is_quantized
+    }
+    each_task += 2 * max(map(_bytes_spanned, unusual.values()), default=0)
+    decoders = {w.lossless_codec for w in unusual.values() if w.is_quantized}
+    compiled = len(kernels) + len(decoders)
+    compiler = _COMPILER + compiled * _EACH_KERNEL if compiled else 0
     bookkeeping = (
         source_tensors * _EACH_SOURCE_TENSOR
         + len(layout.tensors) * _EACH_OUTPUT_TENSOR
@@ -63,3 +79,9 @@ def memory_needs(
     return MemoryNeeds(
         _PROGRAM + compiler + remote * _REMOTE_CLIENT, bookkeeping, each_task, remote
     )
+
+
+def _bytes_spanned(weight: Weight) -> int:
+    """A piece that is decoded or rearranged passes through all that lies between its ends."""
+    cut = weight.cuts(range(math.prod(choose_piece_shape(weight.shape, 1))))[0]
+    return byte_size(weight.stored.dtype, (cut.extent + 2 * weight.stored.shape[-1],))

@@ -7,6 +7,8 @@ its shape is ones, then one cut axis, then whole axes.
 import math
 
 from streamq.containers.dtypes import Shape
+from streamq.containers.shapes import unravel
+from streamq.targets.target import TargetTensor
 
 PIECE_ELEMENTS = 4 * 2**20
 
@@ -23,6 +25,15 @@ def choose_piece_shape(shape: Shape, block: int) -> Shape:
             cuts = _ceiling(units, max(1, PIECE_ELEMENTS // (inner * unit)))
             return (*[1] * axis, _ceiling(units, cuts) * unit, *shape[axis + 1 :])
     return ()
+
+
+def piece_shape_of(tensor: TargetTensor, block: int) -> Shape:
+    """A piece never spans two weights: they may lie anywhere in the source."""
+    shape = tensor.weights[0].shape
+    piece = choose_piece_shape(shape, block)
+    if tensor.halves > 1:  # The grid must have a line where the second half begins.
+        piece = (next(rows for rows in range(piece[0], 0, -1) if shape[0] % rows == 0), *piece[1:])
+    return (1,) * tensor.stacked + piece
 
 
 class PieceGrid:
@@ -42,14 +53,6 @@ class PieceGrid:
 
     def position(self, piece: int) -> Shape:
         return unravel(piece, self.counts)
-
-
-def unravel(index: int, shape: Shape) -> Shape:
-    position = []
-    for length in reversed(shape):
-        index, place = divmod(index, length)
-        position.append(place)
-    return tuple(reversed(position))
 
 
 def _ceiling(count: int, size: int) -> int:

@@ -12,7 +12,7 @@ class SafetensorsTarget(Target):
     name = "safetensors"
     copies_side_files = False  # Beside a config, a runtime would take the codes for weights.
 
-    def read_model(self, checkpoint: Checkpoint) -> Model:
+    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
         return as_plain_tensors(checkpoint)
 
     def arrange(self, model: Model) -> list[TargetTensor]:

@@ -21,12 +21,15 @@ class TargetTensor(msgspec.Struct, frozen=True, gc=False):
     weights: list[Weight]
     stacked: bool = False
     refusal: str | None = None  # Why the runtime can take it only unquantized.
+    halves: int = 1  # With 2, the weights pair up: each expert's rows are those of two.
 
     @property
     def source_codec(self) -> Codec | None:
         """The codec that holds a quantized source's codes without loss, if there is one."""
-        codecs = {weight.lossless_codec for weight in self.weights}
-        return codecs.pop() if len(codecs) == 1 else None
+        if not self.weights[0].is_quantized:
+            return None
+        forms = {(weight.lossless_codec, weight.repacked_dtype) for weight in self.weights}
+        return forms.pop()[0] if len(forms) == 1 else None
 
     @property
     def role(self) -> Role:
@@ -39,7 +42,9 @@ class TargetTensor(msgspec.Struct, frozen=True, gc=False):
     @property
     def shape(self) -> Shape:
         each = self.weights[0].shape
-        return (len(self.weights), *each) if self.stacked else each
+        if not self.stacked:
+            return each
+        return (len(self.weights) // self.halves, self.halves * each[0], *each[1:])
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):
@@ -76,7 +81,8 @@ class Target(ABC):
     copies_side_files: bool
 
     @abstractmethod
-    def read_model(self, checkpoint: Checkpoint) -> Model: ...
+    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
+        """`family_text` is a user's description of a family."""
 
     @abstractmethod
     def arrange(self, model: Model) -> list[TargetTensor]: ...

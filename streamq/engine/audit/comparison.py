@@ -5,10 +5,14 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec.structs import replace as changed
+
 from streamq.codecs import CODECS
 from streamq.codecs.codec import ErrorSums, measure_error
 from streamq.codecs.copy import COPY
+from streamq.codecs.unpacking import unpack_with
 from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion, changed_tensor
 from streamq.engine.makers import Encode, Piece
@@ -30,13 +34,18 @@ class Comparison(NamedTuple):
 def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
     """The plan's sources in the manifest's layout, which a later release may not choose again."""
     decisions = {decision.tensor.name: decision for decision in plan.decisions}
+    ordered = [
+        changed(decisions[output.name], codec=CODECS[output.codec])
+        for output in manifest.outputs
+        if output.name in decisions
+    ]
     wanted = [(output.name, output.dtype, output.shape) for output in manifest.outputs]
-    if {(name, d.tensor.dtype, d.tensor.shape) for name, d in decisions.items()} != set(wanted):
+    found = [(d.tensor.name, d.dtype, d.tensor.shape) for d in ordered]
+    if found != wanted or len(ordered) != len(decisions):
         raise InputError(
             f"{plan.model.checkpoint.source.locate()} is not this output's source: its tensors "
             "have other names, dtypes or shapes. Give the model that was quantized."
         )
-    ordered = [decisions[name] for name, _, _ in wanted]
     return Conversion(replace(plan, decisions=ordered, layout=Layout(manifest.outputs)))
 
 
@@ -57,17 +66,18 @@ class _ComparePieces:
         inputs = read_pieces(self.source, [piece.reads for piece in self.pieces])
         for piece, data in zip(self.pieces, inputs, strict=True):
             assert isinstance(piece.maker, Encode)
-            codec, dtype = CODECS[piece.maker.codec], piece.maker.stored.dtype
-            read = tuple(map(checksum, data))
             parts = [self.output.read(slot) for slot in piece.writes]
-            if not parts:
-                sums = ErrorSums()
-            elif codec == COPY:
-                sums = ErrorSums(0.0 if checksum(parts[0]) == read[0] else math.inf)
-            else:
-                sums = measure_error(data[0], dtype, codec.decode(parts, dtype))
-            results.append(_Compared(piece, read, sums))
+            sums = _error(piece.maker, data, parts) if parts else ErrorSums()
+            results.append(_Compared(piece, tuple(map(checksum, data)), sums))
         return results
+
+
+def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    codec, values = CODECS[maker.codec], maker.cut.values(maker.own(data))
+    if codec != COPY and not maker.repack:
+        return measure_error(values, maker.dtype, codec.decode(parts, maker.dtype))
+    exact = unpack_with(codec, parts, maker.dtype) if maker.repack else parts[0]
+    return ErrorSums(0.0 if checksum(exact) == checksum(values) else math.inf)
 
 
 def compare(

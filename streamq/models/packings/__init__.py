@@ -1,0 +1,1 @@
+"""Sources that are quantized already: how their tensors are found, decoded and repacked."""

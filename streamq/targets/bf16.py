@@ -1,0 +1,89 @@
+"""A quantized source, decoded, under the names and in the layout that transformers loads."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec.structs import replace as changed
+
+from streamq.errors import InputError
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.config import ModelConfig
+from streamq.models.matching import match_family
+from streamq.models.packings.packing import PackedTensor
+from streamq.models.side_files import CONFIG
+from streamq.models.weights import Model, Weight, as_plain_tensors
+from streamq.targets.shards import shard
+from streamq.targets.target import Decision, Files, Target, TargetTensor
+
+_PLAIN = "--to bf16 holds no quantized tensors"
+
+
+class Bf16Target(Target):
+    name = "bf16"
+    copies_side_files = True
+
+    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
+        # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
+        if checkpoint.is_mlx:
+            return match_family(checkpoint, family_text=family_text)
+        return as_plain_tensors(checkpoint)
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        if model.config:
+            return _from_mlx(model, model.config)
+        return [_as_named(w) for w in sorted(model.weights, key=lambda w: w.stored.name)]
+
+    def files(
+        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
+    ) -> Files:
+        files = shard(decisions, "{}.{}".format, shard_size, {"format": "pt", "streamq": note})
+        if (config := model.checkpoint.config) is None:
+            return files
+        config = {key: value for key, value in config.items() if key != "_name_or_path"}
+        if any(weight.is_quantized for weight in model.weights):
+            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+        text = json.dumps(config, indent=2) + "\n"
+        return replace(files, generated={**files.generated, CONFIG: text.encode()})
+
+
+def _as_named(weight: Weight) -> TargetTensor:
+    name = weight.stored.name
+    if not (isinstance(weight.stored, PackedTensor) and name.endswith("_blocks")):
+        return TargetTensor(name, [weight], refusal=_PLAIN)
+    # gpt-oss packs each expert as [out, in], and holds unpacked ones as [in, out].
+    *outer, rows, columns = weight.shape
+    experts = [
+        changed(weight, shape=(columns, rows), start=number * rows * columns, strides=(1, columns))
+        for number in range(math.prod(outer))
+    ]
+    return TargetTensor(name.removesuffix("_blocks"), experts, bool(outer), _PLAIN)
+
+
+def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
+    groups: dict[str, list[Weight]] = {}
+    for weight in model.weights:
+        spec = weight.spec
+        view = config.family.logic.view(spec.view, config.at(weight.layer)) if spec.view else None
+        reshaped = view is None or (
+            view.strides is None and math.prod(view.stored_shape) == math.prod(weight.shape)
+        )
+        if not reshaped or spec.interleaved or spec.transposed:
+            raise InputError(
+                f"{model.checkpoint.source.locate()}: {weight.stored.name} is a rearranged part "
+                f"of a tensor that streamq cannot put together again for {config.family.name}. "
+                "Dequantize the checkpoint that this MLX folder was made from."
+            )
+        name = config.name_of((spec.names + spec.fused)[0], weight.layer, weight.expert)
+        shape = view.stored_shape if view else weight.shape
+        groups.setdefault(name, []).append(changed(weight, shape=shape, add=-spec.add))
+    return [_joined(name, weights) for name, weights in groups.items()]
+
+
+def _joined(name: str, weights: list[Weight]) -> TargetTensor:
+    spec = weights[0].spec
+    if spec.names:
+        return TargetTensor(name, weights, refusal=_PLAIN)
+    weights.sort(key=lambda weight: (weight.expert, weight.spec.half))
+    return TargetTensor(name, weights, True, _PLAIN, halves=1 if spec.half is None else 2)
