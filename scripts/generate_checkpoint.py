@@ -21,10 +21,13 @@ from streamq.containers.dtypes import (
 )
 from streamq.containers.safetensors_file import lay_out
 from streamq.models.config import ModelConfig, read_config
-from streamq.models.family import family_names, load_family
+from streamq.models.family import load_family
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG, INDEX
 from streamq.sizes import GiB, parse_size
+
+# Those whose whole config follows from the few sizes that `generate` takes.
+FAMILIES = ("granitemoe", "llama", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
 _RUN = 2**22  # Values written at once.
 _FRESH_UP_TO = 2**18  # Larger tensors are windows of one pool: drawing would be slower than disks.
@@ -124,7 +127,7 @@ def generate(
     """With `headers_only` the weights are holes in the files, which read as zeros."""
     config = model_config(family, layers, experts, hidden, width, vocabulary) | overrides
     config["torch_dtype"] = NUMPY_NAMES[dtype]
-    tensors = _tensors(read_config(config, CONFIG), fused)
+    tensors = _tensors(read_config(config, CONFIG, load_family(family)), fused)
     shards: list[list[tuple[str, str, Shape]]] = [[]]
     filled = 0
     for name, (_, shape) in tensors.items():
@@ -166,7 +169,7 @@ def generate(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
-    parser.add_argument("--family", choices=family_names())
+    parser.add_argument("--family", choices=FAMILIES)
     for name in ("layers", "experts", "hidden", "width", "vocabulary", "seed"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--dtype", choices=QUANTIZABLE)

@@ -161,7 +161,6 @@ def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"
         found = _output_or_source(path, revision)
     if isinstance(found, Finished):
         return output_arrays(found)
-    found.refuse_quantized()
     return source_arrays(found)
 
 

@@ -38,9 +38,6 @@ class Checkpoint:
     def needed_files(self) -> list[str]:
         return [CONFIG, INDEX, *self.weight_files, *self.side_files]
 
-    def refuse_quantized(self) -> None:
-        pass
-
 
 def read_checkpoint(source: Source) -> Checkpoint:
     """Quantized tensors appear as BF16 ones, and the config as that of the unquantized model."""

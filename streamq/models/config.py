@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamq.errors import InputError
-from streamq.models.family import Family, WeightSpec, family_names, family_of
+from streamq.models.family import Family, WeightSpec
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -85,13 +85,8 @@ class ModelConfig:
         return template.format(layer=layer, expert=expert)
 
 
-def read_config(raw: dict[str, Any], path: str) -> ModelConfig:
-    values = _text_model(raw)
-    if (family := family_of(values.get("model_type"))) is None:
-        raise InputError(
-            f"{path}: model_type {values.get('model_type')!r} is not a family that streamq knows "
-            f"({', '.join(family_names())}). `--to safetensors` quantizes any tensor file."
-        )
+def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
+    values = text_model(raw)
     family.logic.respell(values, path)
     for other, ours in {"dtype": "torch_dtype", **family.aliases}.items():
         if values.get(ours) is None and other in values:
@@ -113,7 +108,7 @@ def read_config(raw: dict[str, Any], path: str) -> ModelConfig:
     return config
 
 
-def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+def text_model(raw: dict[str, Any]) -> dict[str, Any]:
     nested = raw.get("text_config")
     if not isinstance(nested, dict):
         return dict(raw)

@@ -102,7 +102,15 @@ def load_family(name: str) -> Family:
 
 
 def _read(name: str) -> dict[str, Any]:
-    own = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    return with_bases(tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8")))
+
+
+def base_names() -> list[str]:
+    """What `extends` may name: the families, and the parts that they share."""
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def with_bases(own: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in (*map(_read, own.pop("extends", [])), own):
         merged = _merge(merged, layer)

@@ -9,7 +9,7 @@ from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
-from streamq.models.config import ModelConfig, read_config
+from streamq.models.config import ModelConfig
 from streamq.models.family import WeightSpec
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
@@ -25,15 +25,9 @@ _Place = tuple[int, int | None, int | None]  # The spec's identity, the layer an
 
 
 def match_family(
-    checkpoint: Checkpoint, keep_prediction_layers: bool = False, family_text: str | None = None
+    checkpoint: Checkpoint, config: ModelConfig, keep_prediction_layers: bool = False
 ) -> Model:
     source = checkpoint.source
-    if checkpoint.config is None:
-        raise InputError(
-            f"{source.locate()} has no {CONFIG} beside its weights, and this target needs one. "
-            "Put the model's config and tokenizer files there, or use `--to safetensors`."
-        )
-    config = read_config(checkpoint.config, source.folder.locate(CONFIG))
     matcher = _Matcher(config, checkpoint, keep_prediction_layers)
     for stored in checkpoint.tensors.values():
         matcher.take(stored)

@@ -33,10 +33,6 @@ class Weight(msgspec.Struct, gc=False):
         return 8 * self.stored.size / max(1, math.prod(self.stored.shape))
 
     @property
-    def source_block(self) -> int:
-        return 1
-
-    @property
     def is_quantized(self) -> bool:
         return isinstance(self.stored, PackedTensor)
 

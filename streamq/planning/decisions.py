@@ -15,6 +15,8 @@ def decide(tensor: TargetTensor, recipe: Recipe) -> Decision:
         return Decision(tensor, COPY, rule.reason)
     if len(shape) < 2 or not math.prod(shape):
         return Decision(tensor, COPY, "not a matrix")
+    if tensor.refusal:
+        return Decision(tensor, COPY, tensor.refusal)
     if tensor.dtype not in QUANTIZABLE:
         return Decision(tensor, COPY, f"{tensor.dtype} is not a dtype that streamq quantizes")
     if shape[-1] % wanted.block == 0:

@@ -16,7 +16,7 @@ from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import decide
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
-from streamq.planning.pieces import choose_piece_shape
+from streamq.planning.pieces import piece_shape_of
 from streamq.planning.settings import Settings
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, Files
@@ -56,7 +56,8 @@ class Plan:
     def memory_needs(self, remote: bool) -> MemoryNeeds:
         headers = (len(file.header) for file in self.files.weights)
         largest = max(*headers, *self.side_files.values(), *map(len, self.files.generated.values()))
-        return memory_needs(self.layout, len(self.model.checkpoint.tensors), largest, remote)
+        tensors = len(self.model.checkpoint.tensors)
+        return memory_needs(self.layout, tensors, largest, remote, self.model.weights)
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -95,7 +96,6 @@ class Plan:
 def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) -> Plan:
     recipe = settings.recipe()
     target = TARGETS[settings.to]
-    checkpoint.refuse_quantized()
     model = target.read_model(checkpoint)
     decisions = [decide(tensor, recipe) for tensor in target.arrange(model)]
     files = target.files(model, decisions, settings.shard_size, settings.as_note())
@@ -110,8 +110,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) 
 
 def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> OutputTensor:
     tensor, codec = decision.tensor, decision.codec
-    # A piece never spans two experts: they may lie anywhere in the source.
-    piece_shape = (1,) * tensor.stacked + choose_piece_shape(tensor.weights[0].shape, codec.block)
+    piece_shape = piece_shape_of(tensor, codec.block)
     return OutputTensor(tensor.name, codec.name, decision.dtype, tensor.shape, piece_shape, parts)
 
 

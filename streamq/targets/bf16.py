@@ -10,8 +10,8 @@ from msgspec.structs import replace as changed
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
-from streamq.models.matching import match_family
 from streamq.models.packings.packing import PackedTensor
+from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
 from streamq.targets.shards import shard
@@ -27,7 +27,7 @@ class Bf16Target(Target):
     def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if checkpoint.is_mlx:
-            return match_family(checkpoint, family_text=family_text)
+            return recognize(checkpoint, family_text)
         return as_plain_tensors(checkpoint)
 
     def arrange(self, model: Model) -> list[TargetTensor]:

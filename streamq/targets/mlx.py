@@ -12,7 +12,7 @@ from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
-from streamq.models.matching import match_family
+from streamq.models.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
@@ -28,7 +28,7 @@ class MlxTarget(Target):
     keeps_prediction_layers = False
 
     def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
-        return match_family(checkpoint, self.keeps_prediction_layers, family_text)
+        return recognize(checkpoint, family_text, self.keeps_prediction_layers)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.

@@ -44,11 +44,15 @@ def decoded_by_mlx(folder):
         module, values = name.removesuffix(".weight"), tensors.pop(name)
         if f"{module}.scales" in tensors:
             own = block.get(module, block)
-            grid = [
-                tensors.pop(f"{module}.{part}").astype(mx.float32) for part in ("scales", "biases")
-            ]
-            values = mx.dequantize(values, *grid, own["group_size"], own["bits"])
+            scales, biases = tensors.pop(f"{module}.scales"), tensors.pop(f"{module}.biases", None)
+            if biases is not None:
+                scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
+            values = mx.dequantize(values, scales, biases, **_parameters(own), dtype=mx.float32)
         yield name, torch.from_numpy(np.array(values.astype(mx.float32)))
+
+
+def _parameters(block):
+    return {key: block[key] for key in ("group_size", "bits", "mode")}
 
 
 def put_decoded_weights(model, folder):
