@@ -7,7 +7,7 @@ from streamq.results import JobResult, PlanSummary, Verification
 from streamq.version import __version__
 
 if TYPE_CHECKING:
-    from streamq.api import export, open, plan, quantize, verify
+    from streamq.api import dequantize, export, open, plan, quantize, verify
 
 __all__ = [
     "InputError",
@@ -16,6 +16,7 @@ __all__ = [
     "StreamqError",
     "Verification",
     "__version__",
+    "dequantize",
     "export",
     "open",
     "plan",

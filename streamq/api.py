@@ -2,10 +2,9 @@
 
 import os
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from streamq import defaults
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, folder_at
@@ -20,14 +19,27 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import Finished, is_output, open_finished
 from streamq.engine.stores.new_store import new_store, writable_folder
 from streamq.errors import InputError, explained_os_errors
-from streamq.models.checkpoint import Checkpoint, read_checkpoint
-from streamq.models.source import download, find_source
+from streamq.models.checkpoint import Checkpoint, read_as_stored, read_checkpoint
+from streamq.models.source import Source, download, find_source
 from streamq.planning import summary
+from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
+from streamq.planning.options import settings_from
 from streamq.planning.plan import Plan, make_plan
+from streamq.planning.remarks import source_notes
 from streamq.planning.settings import Settings
-from streamq.results import Inspection, JobResult, PlanSummary, Progress, Status, Verification
-from streamq.sizes import parse_size
+from streamq.recipes.dialects import native
+from streamq.recipes.presets import PRESETS
+from streamq.results import (
+    Inspection,
+    JobResult,
+    PlanSummary,
+    Presets,
+    Progress,
+    RecipeText,
+    Status,
+    Verification,
+)
 
 if TYPE_CHECKING:
     from dask.array import Array
@@ -38,11 +50,15 @@ def quantize(
     source: Location,
     output: Location,
     *,
-    to: str = defaults.TARGET,
-    bits: int = defaults.BITS,
-    group_size: int = defaults.GROUP_SIZE,
-    method: str = defaults.METHOD,
-    shard_size: int | str = defaults.SHARD_SIZE,
+    to: str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    shard_size: int | str | None = None,
+    recipe: Location | Sequence[Location] = (),
+    rule: str | Sequence[str] = (),
+    family: Location | None = None,
+    emit: str | Sequence[str] = (),
     revision: str | None = None,
     strict: bool = False,
     restart: bool = False,
@@ -55,7 +71,7 @@ def quantize(
 ) -> JobResult:
     """Quantize `source` into `output`, continuing an interrupted job if there is one."""
     started = time.monotonic()
-    settings = Settings(to, bits, group_size, method, parse_size(shard_size, "--shard-size"))
+    settings = settings_from(to, bits, group_size, method, shard_size, recipe, rule, family, emit)
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
@@ -72,20 +88,61 @@ def quantize(
                 planned = make_plan(read_checkpoint(local), settings, strict)
             work = Conversion(planned)
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _result(folder, work.layout, outcome, started, summary.warnings(planned))
+    return _result(
+        folder, work.layout, outcome, started, summary.warnings(planned), source_notes(planned)
+    )
+
+
+def dequantize(
+    source: Location,
+    output: Location,
+    *,
+    shard_size: int | str | None = None,
+    family: Location | None = None,
+    revision: str | None = None,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Decode a quantized `source` into BF16 safetensors that transformers loads."""
+    return quantize(
+        source,
+        output,
+        to="bf16",
+        bits=16,
+        shard_size=shard_size,
+        family=family,
+        revision=revision,
+        restart=restart,
+        memory=memory,
+        workers=workers,
+        scheduler=scheduler,
+        scheduler_file=scheduler_file,
+        client=client,
+        progress=progress,
+    )
 
 
 def plan(
     source: Location,
     output: Location | None = None,
     *,
-    to: str = defaults.TARGET,
-    bits: int = defaults.BITS,
-    group_size: int = defaults.GROUP_SIZE,
-    method: str = defaults.METHOD,
-    shard_size: int | str = defaults.SHARD_SIZE,
+    to: str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    shard_size: int | str | None = None,
+    recipe: Location | Sequence[Location] = (),
+    rule: str | Sequence[str] = (),
+    family: Location | None = None,
+    emit: str | Sequence[str] = (),
     revision: str | None = None,
     strict: bool = False,
+    explain: str | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -93,7 +150,7 @@ def plan(
     client: "Client | None" = None,
 ) -> PlanSummary:
     """What `quantize` would do, from headers alone. No output or cluster is touched."""
-    settings = Settings(to, bits, group_size, method, parse_size(shard_size, "--shard-size"))
+    settings = settings_from(to, bits, group_size, method, shard_size, recipe, rule, family, emit)
     resources = Resources(memory, workers, scheduler, scheduler_file, client)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
@@ -102,7 +159,7 @@ def plan(
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
     budget = resources.budget(planned.memory_needs(remote))
-    return summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers)
+    return summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
 
 
 def verify(
@@ -152,13 +209,13 @@ def export(
         needs = finished.memory_needs(_is_remote(origin) or _is_remote(folder))
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _result(folder, work.layout, outcome, started, [])
+    return _result(folder, work.layout, outcome, started, [], [])
 
 
 def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"]:
     """Any source or output as lazy, decoded dask arrays, by tensor name."""
     with explained_os_errors(os.fspath(path)):
-        found = _output_or_source(path, revision)
+        found = _output_or_source(path, revision, read_checkpoint)
     if isinstance(found, Finished):
         return output_arrays(found)
     return source_arrays(found)
@@ -166,8 +223,20 @@ def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"
 
 def inspect(path: Location, *, revision: str | None = None) -> Inspection:
     with explained_os_errors(os.fspath(path)):
-        found = _output_or_source(path, revision)
+        found = _output_or_source(path, revision, read_as_stored)
     return inspect_output(found) if isinstance(found, Finished) else inspect_source(found)
+
+
+def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:
+    """What the options of `quantize` come to for this source, as a short recipe to edit."""
+    with explained_os_errors(os.fspath(source)):
+        planned = _plan(source, revision, settings_from(**options), strict)
+    folded = fold_decisions(planned.decisions, planned.settings.to)
+    return RecipeText(native.write(folded), summary.warnings(planned))
+
+
+def presets() -> Presets:
+    return Presets(PRESETS)
 
 
 def status(output: Location) -> Status:
@@ -188,11 +257,13 @@ def _plan(
     return make_plan(checkpoint, settings, strict)
 
 
-def _output_or_source(path: Location, revision: str | None) -> Finished | Checkpoint:
+def _output_or_source(
+    path: Location, revision: str | None, read: Callable[[Source], Checkpoint]
+) -> Finished | Checkpoint:
     source = find_source(path, revision)
     if not source.only_file and is_output(source.folder):
         return open_finished(source.folder)
-    return read_checkpoint(source)
+    return read(source)
 
 
 def _is_remote(folder: Folder) -> bool:
@@ -200,7 +271,12 @@ def _is_remote(folder: Folder) -> bool:
 
 
 def _result(
-    folder: Folder, layout: Layout, outcome: Outcome, started: float, warnings: list[str]
+    folder: Folder,
+    layout: Layout,
+    outcome: Outcome,
+    started: float,
+    warnings: list[str],
+    notes: list[str],
 ) -> JobResult:
     manifest = outcome.manifest
     totals = summary.totals(layout)
@@ -216,4 +292,5 @@ def _result(
         relative_error=manifest.error.relative,
         seconds=time.monotonic() - started,
         warnings=warnings,
+        notes=notes,
     )

@@ -22,6 +22,43 @@ class TensorGroup:
 
 
 @dataclass(frozen=True)
+class UnmatchedRule:
+    recipe: str
+    rule: str  # A pattern, a selector, or names with number sets.
+    count: int  # How many names that stands for.
+    nearest: str | None
+    dropped: str | None  # Why the output lacks the tensor, where the source has it.
+
+
+@dataclass(frozen=True)
+class RuleApplied:
+    codec: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    sources: list[str]
+    role: str
+    layer: int | None
+    codec: str
+    reason: str
+    rules: list[RuleApplied]  # The winner, then those that it outranks.
+
+
+@dataclass(frozen=True)
+class RecipeText:
+    toml: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Presets:
+    presets: dict[str, str]  # From each name to what it does.
+
+
+@dataclass(frozen=True)
 class PlanSummary:
     target: str
     family: str | None
@@ -43,6 +80,9 @@ class PlanSummary:
     files: list[str]
     ignored_files: list[str]
     warnings: list[str]
+    notes: list[str]
+    unmatched_rules: list[UnmatchedRule]
+    explanations: list[Explanation]
 
 
 @dataclass(frozen=True)
@@ -58,6 +98,7 @@ class JobResult:
     relative_error: float
     seconds: float
     warnings: list[str]
+    notes: list[str]
 
 
 @dataclass(frozen=True)

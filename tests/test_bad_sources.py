@@ -109,7 +109,7 @@ def test_tensors_are_held_against_the_config(change, cause, model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mystery"}, "'mystery' is not a family"),
+        ({"model_type": "mystery", "num_experts": 13}, "'mystery' is not a family"),
         ({"model_type": ["a"]}, "is not a family"),
         ({"hidden_size": "128"}, "hidden_size is '128'"),
         ({"num_experts": None}, "num_experts is missing"),

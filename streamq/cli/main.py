@@ -50,6 +50,7 @@ def quantize(as_json: bool, **arguments: Any) -> None:
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="[OUT]", required=False)
 @options.settings
+@click.option("--explain", metavar="NAME", help="Show which rule wins for these tensors, and why.")
 @options.machine
 @options.cluster
 @options.as_json
@@ -59,6 +60,44 @@ def plan(as_json: bool, **arguments: Any) -> None:
         from streamq import api
 
         report.show(api.plan(**arguments))
+
+
+@main.command()
+@click.argument("source", metavar="SRC", required=False)
+@click.option("--list", "list_presets", is_flag=True, help="List the presets that --recipe takes.")
+@options.settings
+@options.as_json
+def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
+    """Print what the options come to for a model, as a short TOML recipe to edit."""
+    if list_presets == (arguments["source"] is not None):
+        raise click.UsageError("Give either SRC or --list.")
+    with reporting(as_json) as report:
+        from streamq import api
+
+        if list_presets:
+            report.show(api.presets())
+        else:
+            text = api.recipe(**arguments)
+            report.warn(text.warnings)
+            report.show(text)
+
+
+@main.command()
+@click.argument("source", metavar="SRC")
+@click.argument("output", metavar="OUT")
+@options.shard_size
+@options.family
+@options.revision
+@options.restart
+@options.machine
+@options.cluster
+@options.as_json
+def dequantize(as_json: bool, **arguments: Any) -> None:
+    """Decode a quantized model into BF16 safetensors that transformers loads."""
+    with reporting(as_json) as report:
+        from streamq import api
+
+        report.show(api.dequantize(**arguments, progress=report.progress))
 
 
 @main.command()

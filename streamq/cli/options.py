@@ -19,22 +19,42 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _with_default(name: str, default: object, metavar: str, text: str) -> Callable[[Any], Any]:
-    return click.option(name, default=default, show_default=True, metavar=metavar, help=text)
+def _optional(name: str, default: object, metavar: str, text: str) -> Callable[[Any], Any]:
+    """The API gets None where it is not given, since a recipe may then decide it."""
+    return click.option(
+        name, type=type(default), metavar=metavar, help=f"{text}  [default: {default}]"
+    )
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 revision = click.option("--revision", metavar="REF", help="A Hub model's branch, tag or commit.")
 restart = click.option("--restart", is_flag=True, help="Replace the job that OUT holds.")
 
+family = click.option("--family", metavar="FILE", help="Read the model as this file describes.")
+shard_size = _optional("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file.")
+
 settings = _together(
-    _with_default("--to", defaults.TARGET, "TARGET", "mlx or safetensors."),
-    _with_default("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
-    _with_default("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
-    _with_default("--method", defaults.METHOD, "NAME", "rtn: round to nearest, as MLX does."),
-    _with_default("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file."),
-    click.option("--strict", is_flag=True, help="Refuse a plan that has a fallback."),
+    _optional("--to", defaults.TARGET, "TARGET", "mlx, jang, safetensors or bf16."),
+    _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
+    _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
+    click.option(
+        "--recipe",
+        multiple=True,
+        metavar="FILE|NAME",
+        help="An MLX, AXQuant, JANG or streamq recipe, or a preset. A later one wins.",
+    ),
+    click.option(
+        "--rule",
+        multiple=True,
+        metavar="PATTERN=CODEC",
+        help="Override the recipe, as in 'down_proj=affine-6-g64'. A later one wins.",
+    ),
+    family,
+    click.option("--strict", is_flag=True, help="Refuse a plan with a fallback or an idle rule."),
     revision,
+    _optional("--method", defaults.METHOD, "NAME", "rtn: round to nearest, as MLX does."),
+    shard_size,
+    click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
 )
 
 machine = _together(

@@ -6,9 +6,12 @@ from functools import singledispatch
 from streamq.cli.text import duration, table
 from streamq.results import (
     Damage,
+    Explanation,
     Inspection,
     JobResult,
     PlanSummary,
+    Presets,
+    RecipeText,
     Status,
     TensorGroup,
     Verification,
@@ -39,12 +42,30 @@ def _groups(groups: list[TensorGroup]) -> Iterator[str]:
     return _capped(list(table([heading, *rows], right_aligned=(1, 5))))
 
 
-def _warnings(warnings: list[str]) -> Iterator[str]:
-    return (f"warning: {warning}" for warning in warnings)
+def _remarks(result: PlanSummary | JobResult) -> Iterator[str]:
+    yield from (f"note: {note}" for note in result.notes)
+    yield from (f"warning: {warning}" for warning in result.warnings)
+
+
+def _explanation(found: Explanation) -> Iterator[str]:
+    winner, *losers = found.rules
+    layer = "" if found.layer is None else f" in layer {found.layer}"
+    rows = [
+        ("from", f"{', '.join(found.sources)} ({found.role}{layer})"),
+        ("winner", f"{winner.codec}: {winner.reason}"),
+        *(("outranks", f"{rule.codec}: {rule.reason}") for rule in losers),
+        ("result", found.codec + (f": {found.reason}" if found.reason != winner.reason else "")),
+    ]
+    yield found.name
+    yield from (f"  {line}" for line in table(rows))
 
 
 @render.register
 def _plan(plan: PlanSummary) -> Iterator[str]:
+    if plan.explanations:
+        yield from _capped([line for found in plan.explanations for line in _explanation(found)])
+        yield from _remarks(plan)
+        return
     yield from _groups(plan.groups)
     yield ""
     workers = f"{plan.workers} worker{'s' * (plan.workers > 1)}"
@@ -60,12 +81,22 @@ def _plan(plan: PlanSummary) -> Iterator[str]:
         "left out": ", ".join(_capped(plan.ignored_files)) or "no files",
     }
     yield from table(list(facts.items()))
-    yield from _warnings(plan.warnings)
+    yield from _remarks(plan)
+
+
+@render.register
+def _recipe(text: RecipeText) -> Iterator[str]:
+    yield from text.toml.splitlines()
+
+
+@render.register
+def _presets(found: Presets) -> Iterator[str]:
+    return table(list(found.presets.items()))
 
 
 @render.register
 def _job(result: JobResult) -> Iterator[str]:
-    yield from _warnings(result.warnings)
+    yield from _remarks(result)
     if result.already_finished:
         yield f"{result.output} is finished already; nothing to do."
     else:

@@ -33,6 +33,11 @@ class Report:
         else:
             click.echo("\n".join(map(printable, render(result))))
 
+    def warn(self, warnings: list[str]) -> None:
+        """For a command whose standard output is meant for a file."""
+        for warning in [] if self.as_json else warnings:
+            click.echo(printable(f"warning: {warning}"), err=True)
+
     def fail(self, message: str, exit_code: int) -> NoReturn:
         self.progress.close()
         click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)

@@ -51,11 +51,16 @@ class Work(ABC):
 def identity_changes(before: dict[str, str], now: dict[str, str]) -> list[str]:
     if before == now:
         return []
-    changed = [key for key in now if key in before and before[key] != now[key]]
+    changed = [
+        key
+        for key in now | before
+        if before.get(key) != now.get(key)
+        and (not key.startswith("the version") or (key in before and key in now))
+    ]
     # The layout follows from the rest, so it is only worth naming alone.
     causes = [key for key in changed if not key.startswith("the output's")] or changed
     return [
-        f"{key} was {before[key]}, and is now {now[key]}"
+        f"{key} was {before.get(key, 'not given')}, and is now {now.get(key, 'not given')}"
         if key.startswith(("--", "the version"))
         else f"{key} changed"
         for key in causes

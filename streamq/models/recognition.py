@@ -1,11 +1,17 @@
-"""Chooses the family by which a checkpoint is read."""
+"""Chooses the family by which a checkpoint is read: the user's, a known one, or generic rules."""
+
+import math
+from collections import Counter
+from dataclasses import replace
 
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import read_config, text_model
-from streamq.models.family import family_names, family_of
+from streamq.models.family import family_of
+from streamq.models.generic import read_generic
 from streamq.models.matching import match_family
 from streamq.models.side_files import CONFIG
+from streamq.models.user_family import parse_family
 from streamq.models.weights import Model
 
 
@@ -19,10 +25,27 @@ def recognize(
             "Put the model's config and tokenizer files there, or use `--to safetensors`."
         )
     path, model_type = source.folder.locate(CONFIG), text_model(checkpoint.config).get("model_type")
-    if (family := family_of(model_type)) is None:
-        raise InputError(
-            f"{path}: model_type {model_type!r} is not a family that streamq knows "
-            f"({', '.join(family_names())}). `--to safetensors` quantizes any tensor file."
-        )
+    family = family_of(model_type) if family_text is None else parse_family(family_text, "--family")
+    if family is None:
+        return read_generic(checkpoint, path)
     config = read_config(checkpoint.config, path, family)
-    return match_family(checkpoint, config, keep_prediction_layers)
+    model = match_family(checkpoint, config, keep_prediction_layers)
+    if family_text is None:
+        return model
+    _refuse_partial_use(model)
+    note = "The family comes from --family, so streamq has not tested it in a runtime."
+    return replace(model, notes=(*model.notes, note))
+
+
+def _refuse_partial_use(model: Model) -> None:
+    used: Counter[str] = Counter()
+    regions = Counter((weight.stored.name, weight.start) for weight in model.weights)
+    for weight in model.weights:
+        used[weight.stored.name] += math.prod(weight.shape)
+    for weight in model.weights:
+        stored = weight.stored
+        if used[stored.name] != math.prod(stored.shape) or regions[stored.name, weight.start] > 1:
+            raise InputError(
+                f"--family: its weights do not use each value of {stored.name} exactly once. "
+                "Check their names and halves."
+            )

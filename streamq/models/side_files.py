@@ -7,6 +7,8 @@ from streamq.sizes import MiB
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+JANG_CONFIG = "jang_config.json"
+AXQUANT_MANIFEST = "axquant_quantizer_execution.json"
 TEMPLATE_FOLDERS = ("additional_chat_templates", "chat_templates")
 
 # What to ask a web server for, since it cannot list a folder.
@@ -36,6 +38,7 @@ _WANTED = re.compile(
 )
 _ABOUT_OLD_WEIGHTS = re.compile(
     r"\..*|config\.json|readme\.md|.*\.index\.json|.*\.safetensors|.*quant.*config\.json"
+    r"|jang_config\.json|axquant_.*"
     r"|streamq-manifest\.json|zarr\.json|(sha\d*|md5|check)sums?\.txt",
     re.IGNORECASE,
 )

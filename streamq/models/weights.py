@@ -1,6 +1,7 @@
 """A model as logical weights: one matrix for each expert, however the source stores them."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import msgspec
@@ -14,6 +15,8 @@ from streamq.models.cuts import Cut, cut_of
 from streamq.models.family import WeightSpec
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.roles import Role, conventional_role
+
+_LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.")
 
 
 class Weight(msgspec.Struct, gc=False):
@@ -83,11 +86,16 @@ class Model:
         return self.config.family.name if self.config else None
 
 
+def layer_in(name: str) -> int | None:
+    match = _LAYER.search(name)
+    return int(match[1]) if match else None
+
+
 def as_plain_tensors(checkpoint: Checkpoint) -> Model:
     """Each tensor as one weight, with no family to say more."""
     specs = {role: WeightSpec(role) for role in Role}
     weights = [
-        Weight(specs[conventional_role(name)], stored, stored.shape)
+        Weight(specs[conventional_role(name)], stored, stored.shape, layer=layer_in(name))
         for name, stored in checkpoint.tensors.items()
     ]
     return Model(checkpoint, weights, {})

@@ -6,19 +6,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import msgspec
+from msgspec.structs import replace
 
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
+from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import decide
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
 from streamq.planning.pieces import piece_shape_of
+from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
-from streamq.targets import TARGETS
+from streamq.planning.unmatched import describe
+from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Decision, Files
 
 
@@ -31,6 +35,7 @@ class Plan:
     files: Files
     side_files: dict[str, int]  # Those to copy, with their sizes.
     departures: list[str]
+    selection: Selection
 
     @property
     def file_names(self) -> list[str]:
@@ -66,8 +71,14 @@ class Plan:
         tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
         codecs = sorted({(d.codec.name, d.codec.version) for d in self.decisions})
         config = self.model.config.values if self.model.config else {}
+        packings = sorted(
+            (name, repr(t.packing), [part.dtype for part in t.parts])
+            for name, t in checkpoint.tensors.items()
+            if isinstance(t, PackedTensor)
+        )
         return {
             **self.settings.as_options(),
+            **({"the way the source is quantized": _digest(packings)} if packings else {}),
             "the source's tensor names, dtypes or shapes": _digest(tensors),
             f"the source's {CONFIG}": checksum(
                 json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()
@@ -86,23 +97,38 @@ class Plan:
     def refuse_surprises(self) -> None:
         """What --strict asks for."""
         fallbacks = [f"{d.tensor.name}: {d.reason}" for d in self.decisions if d.is_fallback]
-        if surprises := self.departures + fallbacks:
+        unmatched = [f"no tensor matches {describe(rule)}" for rule in self.selection.unmatched]
+        if surprises := [*self.model.notes, *self.departures, *unmatched, *fallbacks]:
             raise InputError(
                 f"--strict refuses the plan for {self.model.checkpoint.source.locate()}:"
-                f"{bulleted(surprises)}Change --group-size or --to, or leave out --strict."
+                f"{bulleted(surprises)}Change the recipe or the options, or leave out --strict."
             )
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) -> Plan:
-    recipe = settings.recipe()
     target = TARGETS[settings.to]
-    model = target.read_model(checkpoint)
-    decisions = [decide(tensor, recipe) for tensor in target.arrange(model)]
-    files = target.files(model, decisions, settings.shard_size, settings.as_note())
+    model = target.read_model(checkpoint, settings.family)
+    if settings.family is not None and model.config is None:
+        raise InputError(f"--to {settings.to} keeps the source's own names. Leave out --family.")
+    if not any(weight.is_quantized for weight in model.weights):
+        settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
+    tensors = target.arrange(model)
+    selection = Selection(settings, model, tensors)
+    decisions = list(map(decide, tensors, selection.choices))
+    if unfit := next((d for d in decisions if not target.holds(d.codec)), None):
+        raise InputError(
+            f"--to {settings.to} cannot hold {unfit.codec.name}, which {unfit.tensor.name} gets "
+            f"({unfit.reason}). Choose another codec, or --to mlx."
+        )
+    request = settings.request()
+    files = target.files(model, decisions, request)
+    for name in settings.emit:
+        files = EMITTERS[name](files, decisions, request)
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    plan = Plan(settings, model, decisions, layout, files, side_files, target.departures(model))
+    departures = target.departures(model)
+    plan = Plan(settings, model, decisions, layout, files, side_files, departures, selection)
     if strict:
         plan.refuse_surprises()
     return plan

@@ -4,37 +4,62 @@ import json
 
 import msgspec
 
+from streamq.codecs import CODECS
+from streamq.codecs.affine import GROUP_SIZES, WIDTHS
+from streamq.containers.checksums import checksum
 from streamq.errors import InputError
 from streamq.recipes.recipe import Recipe
-from streamq.recipes.uniform import uniform_recipe
-from streamq.targets import TARGETS
+from streamq.targets import EMITTERS, TARGETS
+from streamq.targets.target import Request
 
 METHODS = ("rtn",)
 
 
-class Settings(msgspec.Struct, frozen=True):
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     to: str
     bits: int
     group_size: int
     method: str
     shard_size: int
+    repack: bool = False  # Whether a quantized source's own codes outrank `bits`.
+    recipes: tuple[Recipe, ...] = ()  # A later one wins.
+    family: str | None = None  # The text of the user's family file.
+    emit: tuple[str, ...] = ()
 
     def check(self) -> None:
-        for option, value, allowed in (
-            ("--to", self.to, tuple(TARGETS)),
-            ("--method", self.method, METHODS),
+        """Settings may also come from a stranger's manifest."""
+        sizes = [r.preset.group_size for r in self.recipes if r.preset and r.preset.group_size]
+        codecs = [c for r in self.recipes for c in (r.default, *(rule.codec for rule in r.rules))]
+        for option, values, allowed in (
+            ("--to", [self.to], tuple(TARGETS)),
+            ("--bits", [self.bits], (*WIDTHS, 16)),
+            ("--group-size", [self.group_size, *sizes], GROUP_SIZES),
+            ("--method", [self.method], METHODS),
+            ("--emit", self.emit, tuple(EMITTERS)),
+            ("The codec", filter(None, codecs), tuple(CODECS)),
         ):
-            if value not in allowed:
-                raise InputError(f"{option} {value!r} is not one of {', '.join(allowed)}.")
-        self.recipe()
+            for value in values:
+                if type(value) is not type(allowed[0]) or value not in allowed:
+                    listed = ", ".join(map(str, allowed))
+                    raise InputError(f"{option} {value!r} is not one of {listed}.")
 
-    def recipe(self) -> Recipe:
-        return uniform_recipe(self.bits, self.group_size)
+    def request(self) -> Request:
+        return Request(self.shard_size, self.as_note(), self.method, self.recipes)
 
     def as_note(self) -> str:
         """For the weight files' metadata, from where a lost manifest can be made again."""
         return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))
 
     def as_options(self) -> dict[str, str]:
-        fields = msgspec.structs.asdict(self)
-        return {"--" + name.replace("_", "-"): str(value) for name, value in fields.items()}
+        """Only those that apply, so that a new option leaves stored fingerprints as they are."""
+        options = {
+            "--to": self.to,
+            "--bits": None if self.repack else str(self.bits),
+            "--group-size": None if self.repack else str(self.group_size),
+            "--method": self.method,
+            "--shard-size": str(self.shard_size),
+            "--emit": " ".join(self.emit),
+            "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
+            "the family file": self.family and checksum(self.family.encode()),
+        }
+        return {option: value for option, value in options.items() if value}

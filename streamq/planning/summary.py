@@ -1,18 +1,18 @@
 """Folds a plan's thousands of tensors into a short table."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
+from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
 from streamq.planning.plan import Plan
+from streamq.planning.remarks import recipe_warnings, source_notes
+from streamq.recipes.number_sets import template_of
 from streamq.results import PlanSummary, TensorGroup
-
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Row(NamedTuple):
@@ -34,7 +34,7 @@ def fold(rows: Iterable[Row]) -> list[TensorGroup]:
     counts: Counter[Row] = Counter()
     first_names: dict[Row, str] = {}
     for row in rows:
-        kind = row._replace(name=_NUMBER.sub("*", row.name))
+        kind = row._replace(name=template_of(row.name))
         counts[kind] += 1
         first_names.setdefault(kind, row.name)
     return [
@@ -73,10 +73,20 @@ def warnings(plan: Plan) -> list[str]:
         for name in checkpoint.ignored_files
         if name.endswith(".safetensors") and not checkpoint.source.only_file
     ]
-    return [*checkpoint.source.notes, *plan.departures, *fallbacks, *dropped, *ignored]
+    return [
+        *checkpoint.source.notes,
+        *plan.model.notes,
+        *plan.departures,
+        *recipe_warnings(plan),
+        *fallbacks,
+        *dropped,
+        *ignored,
+    ]
 
 
-def summarize(plan: Plan, disk_bytes: int, peak: int, cap: int, workers: int) -> PlanSummary:
+def summarize(
+    plan: Plan, disk_bytes: int, peak: int, cap: int, workers: int, explained: str | None
+) -> PlanSummary:
     model, checkpoint = plan.model, plan.model.checkpoint
     dropped = (checkpoint.tensors[name] for name in model.dropped)
     return PlanSummary(
@@ -102,6 +112,9 @@ def summarize(plan: Plan, disk_bytes: int, peak: int, cap: int, workers: int) ->
             {*checkpoint.ignored_files, *checkpoint.side_files} - {*plan.side_files}
         ),
         warnings=warnings(plan),
+        notes=source_notes(plan),
+        unmatched_rules=plan.selection.unmatched,
+        explanations=[] if explained is None else explain(plan, explained),
     )
 
 

@@ -1,21 +1,59 @@
-"""A recipe: ordered rules, of which the first that matches a weight wins."""
+"""A recipe as plain data, whichever dialect it was read from. Manifests store it in this form.
 
-from dataclasses import dataclass
+It names no file, so renaming or reformatting a recipe does not change a job.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
 
 from streamq.codecs.codec import Codec
 from streamq.models.roles import Role
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It selects the weights that every one of its given fields matches."""
+
+    codec: str
+    roles: tuple[Role, ...] = ()
+    patterns: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # Whole names, with number sets such as {0-3,7}.
+    layers: str | None = None
+
+    def selector(self) -> str:
+        fields = {
+            "role": self.roles,
+            "name": self.patterns,
+            "layers": self.layers and [self.layers],
+        }
+        parts = [f"{key} {' or '.join(values)}" for key, values in fields.items() if values]
+        return ", ".join(parts + ["by whole name"] * bool(self.tensors)) or "every tensor"
+
+
+class Preset(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    group_size: int | None = None
+    expert_floors: bool = True
+
+
+class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A later rule wins over an earlier one, any rule over the preset, and that over `default`."""
+
+    dialect: str
+    rules: tuple[Rule, ...] = ()
+    preset: Preset | None = None
+    default: str | None = None
+    target: str | None = None  # The one to use when --to is not given.
+    methods: tuple[str, ...] = ()  # Ways of rounding that it asks for.
+    notes: tuple[str, ...] = ()  # What of the file is not followed.
+    sections: dict[str, Any] = {}  # For the dialect's own target to carry over.
+
+
+class Choice(NamedTuple):
     codec: Codec
     reason: str
-    roles: frozenset[Role] = frozenset(Role)
+    is_explicit: bool = False  # Whether to report it where the runtime cannot take it.
 
 
-@dataclass(frozen=True)
-class Recipe:
-    rules: tuple[Rule, ...]
-
-    def rule_for(self, role: Role) -> Rule:
-        return next(rule for rule in self.rules if role in rule.roles)
+class BadRecipeError(Exception):
+    """Its message is the cause and the cure. Whoever knows the file adds its name."""

@@ -15,7 +15,7 @@ from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
 
 _PLAIN = "--to bf16 holds no quantized tensors"
 
@@ -35,10 +35,10 @@ class Bf16Target(Target):
             return _from_mlx(model, model.config)
         return [_as_named(w) for w in sorted(model.weights, key=lambda w: w.stored.name)]
 
-    def files(
-        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
-    ) -> Files:
-        files = shard(decisions, "{}.{}".format, shard_size, {"format": "pt", "streamq": note})
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
+        files = shard(
+            decisions, "{}.{}".format, request.shard_size, {"format": "pt", "streamq": request.note}
+        )
         if (config := model.checkpoint.config) is None:
             return files
         config = {key: value for key, value in config.items() if key != "_name_or_path"}

@@ -13,11 +13,11 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.recognition import recognize
-from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
+from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
@@ -32,7 +32,7 @@ class MlxTarget(Target):
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
-        config = _config_of(model)
+        config = config_of(model)
         _refuse_unloadable(config)
         groups: dict[str, list[Weight]] = {}
         for weight in model.weights:
@@ -50,32 +50,34 @@ class MlxTarget(Target):
             for name, weights in groups.items()
         ]
 
-    def files(
-        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
-    ) -> Files:
-        files = shard(decisions, _part_name, shard_size, {"format": "mlx", "streamq": note})
-        config = dict(_config_of(model).values)
-        config.pop("_name_or_path", None)  # Often a private path, and never this model's.
-        layers = _config_of(model).layers
-        if "num_nextn_predict_layers" in config and all(
-            (w.layer or 0) < layers for w in model.weights
-        ):
-            config["num_nextn_predict_layers"] = 0
-        config = _config_of(model).family.logic.mlx_config(config)
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
+        files = shard(
+            decisions, _part_name, request.shard_size, {"format": "mlx", "streamq": request.note}
+        )
+        text = json.dumps(dict(sorted(self.config_values(model, decisions).items())), indent=2)
+        return replace(files, generated={**files.generated, CONFIG: f"{text}\n".encode()})
+
+    def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
+        config = config_of(model)
+        values = dict(config.values)
+        values.pop("_name_or_path", None)  # Often a private path, and never this model's.
+        has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)
+        if "num_nextn_predict_layers" in values and not has_prediction:
+            values["num_nextn_predict_layers"] = 0
+        values = config.family.logic.mlx_config(values)
         if block := _quantization_block(decisions):
-            config["quantization"] = config["quantization_config"] = block
-        text = json.dumps(dict(sorted(config.items())), indent=2) + "\n"
-        return replace(files, generated={**files.generated, CONFIG: text.encode()})
+            values["quantization"] = values["quantization_config"] = block
+        return values
 
     def departures(self, model: Model) -> list[str]:
-        config = _config_of(model)
+        config = config_of(model)
         ignored = _other_than(config, config.family.mlx.assumes)
         scaling = config.values["rope_scaling"] or {}
         if scaling.get("attention_factor") is not None or scaling.get("truncate") is False:
             ignored.append("attention_factor and truncate in rope_scaling")
         found = [
-            f"{config.family.mlx.runtime} ignores {setting} for {config.family.name}, so its results can differ "
-            "from the source's."
+            f"{config.family.mlx.runtime} ignores {setting} for {config.family.name}, so its "
+            "results can differ from the source's."
             for setting in ignored
         ]
         if not any(name in model.checkpoint.side_files for name in _TOKENIZERS):
@@ -83,23 +85,23 @@ class MlxTarget(Target):
         return found
 
 
-def _config_of(model: Model) -> ModelConfig:
+def config_of(model: Model) -> ModelConfig:
     assert model.config
     return model.config
 
 
 def _refusal(config: ModelConfig, weight: Weight) -> str | None:
-    if weight.spec.raw or weight.spec.role in (Role.NORM, Role.BIAS, Role.PARAMETER):
+    if weight.spec.raw or is_never_a_matrix(weight.spec.role):
         return f"{config.family.mlx.runtime} has no quantized form of it"
     return None
 
 
-def _module(name: str) -> str:
+def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
 def _part_name(name: str, suffix: str) -> str:
-    return f"{_module(name)}.{suffix}"
+    return f"{module_of(name)}.{suffix}"
 
 
 def _other_than(config: ModelConfig, expected: dict[str, Any]) -> list[str]:
@@ -131,14 +133,17 @@ def _parameters(codec: Codec) -> dict[str, object] | None:
     return None
 
 
+def commonest_codec(decisions: Sequence[Decision]) -> Codec | None:
+    counts = Counter(decision.codec for decision in decisions if _parameters(decision.codec))
+    return counts.most_common(1)[0][0] if counts else None
+
+
 def _quantization_block(decisions: Sequence[Decision]) -> dict[str, object] | None:
     """The commonest codec, then every module that deviates: older loaders infer nothing."""
-    counts = Counter(decision.codec for decision in decisions if _parameters(decision.codec))
-    if not counts:
+    if (usual := commonest_codec(decisions)) is None:
         return None
-    usual = counts.most_common(1)[0][0]
     deviations = {
-        _module(decision.tensor.name): _parameters(decision.codec) or False
+        module_of(decision.tensor.name): _parameters(decision.codec) or False
         for decision in decisions
         if decision.codec != usual
         and len(decision.tensor.shape) > 1

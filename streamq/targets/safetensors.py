@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.weights import Model, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
 
 
 class SafetensorsTarget(Target):
@@ -19,7 +19,5 @@ class SafetensorsTarget(Target):
         ordered = sorted(model.weights, key=lambda weight: weight.stored.name)
         return [TargetTensor(weight.stored.name, [weight]) for weight in ordered]
 
-    def files(
-        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
-    ) -> Files:
-        return shard(decisions, "{}.{}".format, shard_size, {"streamq": note})
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
+        return shard(decisions, "{}.{}".format, request.shard_size, {"streamq": request.note})

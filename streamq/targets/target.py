@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -12,6 +12,7 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
+from streamq.recipes.recipe import Recipe
 
 
 class TargetTensor(msgspec.Struct, frozen=True, gc=False):
@@ -75,6 +76,19 @@ class Files:
     parts: list[tuple[StoredTensor, ...]]  # For each decision, where its codec's parts go.
     generated: dict[str, bytes]  # In the order of publishing: what a loader opens first is last.
 
+    def with_extra(self, name: str, data: bytes) -> "Files":
+        return replace(self, generated={name: data, **self.generated})
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that show in a target's files."""
+
+    shard_size: int
+    note: str  # It goes into each weight file's metadata, under the key `streamq`.
+    method: str
+    recipes: tuple[Recipe, ...]
+
 
 class Target(ABC):
     name: str
@@ -88,10 +102,10 @@ class Target(ABC):
     def arrange(self, model: Model) -> list[TargetTensor]: ...
 
     @abstractmethod
-    def files(
-        self, model: Model, decisions: Sequence[Decision], shard_size: int, note: str
-    ) -> Files:
-        """`note` goes into each weight file's metadata, under the key `streamq`."""
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files: ...
+
+    def holds(self, codec: Codec) -> bool:
+        return True
 
     def departures(self, model: Model) -> list[str]:
         """Ways in which the runtime would compute something other than the source model."""

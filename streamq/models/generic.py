@@ -1,0 +1,171 @@
+"""Reads a model of an unknown family by the names that transformers' decoders usually have."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.config import ModelConfig, read_config, text_model
+from streamq.models.family import Family, WeightSpec, family_names, load_family
+from streamq.models.roles import Role, conventional_role
+from streamq.models.weights import Model, Weight, layer_in
+
+_EXPERT = re.compile(r"(.*)\.experts\.([0-9]{1,9})\.(\w+)\.(weight|bias)")
+_FUSED = re.compile(r"(.*)\.experts\.(gate_up_proj|down_proj)(?:\.weight)?")
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_ROLES = tuple(
+    (re.compile(rf"{pattern}\.weight$"), role)
+    for pattern, role in (
+        *((rf"\.{x}_proj", Role(f"attention_{x}")) for x in "qkvo"),
+        *((rf"\.switch_mlp\.{x}_proj", Role(f"expert_{x}")) for x in ("gate", "up", "down")),
+        *((rf"\.shared?_\w+\.{x}_proj", Role(f"shared_{x}")) for x in ("gate", "up", "down")),
+        *((rf"\.{x}_proj", Role(f"mlp_{x}")) for x in ("gate", "up", "down")),
+        (r"\.gate_up_proj", Role.MLP_GATE),
+        (r"(attn|attention)\.(\w+_proj\w*|dense|query_key_value)", Role.ATTENTION_OTHER),
+        (r"\.in_proj\w*", Role.MIXER_IN),
+        (r"\.out_proj", Role.MIXER_OUT),
+        (r"\.(\w+_proj|c_fc|fc[12]|w[123])", Role.LINEAR),
+    )
+)
+
+
+def read_generic(checkpoint: Checkpoint, path: str) -> Model:
+    reader = _Reader(checkpoint, path)
+    for stored in checkpoint.tensors.values():
+        reader.take(stored)
+    weights = list(reader.finish())
+    sizes = [(math.prod(weight.shape), weight) for weight in weights]
+    unknown = [w for _, w in sizes if w.spec.role is Role.PARAMETER and len(w.shape) > 1]
+    if 4 * sum(math.prod(w.shape) for w in unknown) > sum(size for size, _ in sizes):
+        raise reader.refusal(
+            f"much of it has unconventional names, such as {unknown[0].stored.name}"
+        )
+    notes = [
+        f"streamq does not know the family {reader.config.family.name}, and converts it by generic "
+        "rules. That is untested: check the output in its runtime, or give --family."
+    ]
+    if unknown:
+        notes.append(
+            f"{len(unknown):,} tensor(s) with unconventional names are left as they are, such as "
+            f"{unknown[0].stored.name}."
+        )
+    return Model(checkpoint, weights, reader.dropped, reader.config, tuple(notes))
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint, path: str) -> None:
+        assert checkpoint.config is not None
+        self.path, self.given = path, text_model(checkpoint.config)
+        if not isinstance(self.given.get("model_type"), str):
+            raise self.refusal("it is not a name")
+        needed = ("hidden_size", "num_hidden_layers", "num_attention_heads")
+        if absent := [key for key in needed if key not in self.given]:
+            raise self.refusal(f"it has no {absent[0]}")
+        usual = load_family("_decoder")
+        family = Family(str(self.given["model_type"]), {}, renames=usual.renames, drop=usual.drop)
+        self.config = self._config(checkpoint, family)
+        self.groups: dict[str, list[Weight]] = defaultdict(list)
+        self.dropped: dict[str, str] = {}
+
+    def _config(self, checkpoint: Checkpoint, family: Family) -> ModelConfig:
+        config = read_config(checkpoint.config or {}, self.path, family)
+        for key in {"head_dim", "num_key_value_heads"} - self.given.keys():
+            del config.values[key]  # The runtime knows the family's defaults; we do not.
+        if (count := config.values.get("num_local_experts")) is not None:
+            config.values.setdefault("num_experts", count)
+        return config
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.path}: model_type {self.given.get('model_type')!r:.60} is not a family that "
+            f"streamq knows ({', '.join(family_names())}), and generic rules do not fit: {cause}. "
+            "Describe it with --family, or use `--to safetensors`."
+        )
+
+    def take(self, stored: StoredTensor) -> None:
+        family, name = self.config.family, stored.name
+        if prefix := next(filter(name.startswith, family.renames), None):
+            name = family.renames[prefix] + name.removeprefix(prefix)
+        layer = layer_in(name)
+        if reason := next((why for p, why in family.drop.items() if re.search(p, name)), None):
+            self.dropped[stored.name] = reason
+        elif layer is not None and layer >= self.config.layers:
+            if not self.config.values.get("num_nextn_predict_layers"):
+                raise self.refusal(f"{stored.name} is beyond num_hidden_layers")
+            self.dropped[stored.name] = "a multi-token prediction layer, which is not loaded"
+        elif match := _EXPERT.fullmatch(name):
+            stacked = f"{match[1]}.switch_mlp.{_PROJECTIONS.get(match[3], match[3])}.{match[4]}"
+            self._add(stacked, stored, stored.shape, 0, int(match[2]))
+        elif match := _FUSED.fullmatch(name):
+            self._take_fused(stored, match[1], match[2])
+        else:
+            self._add(name, stored, stored.shape, 0, None)
+
+    def _take_fused(self, stored: StoredTensor, block: str, kind: str) -> None:
+        names = ("down_proj",) if kind == "down_proj" else ("gate_proj", "up_proj")
+        hidden, axis = self.config.count("hidden_size"), 1 if kind == "down_proj" else 2
+        if len(stored.shape) != 3 or stored.shape[axis] != hidden or stored.shape[1] % len(names):
+            raise self.refusal(f"{stored.name} is not laid out as [experts, out, in]")
+        experts, rows, columns = stored.shape
+        shape = (rows // len(names), columns)
+        for expert in range(experts):
+            for half, name in enumerate(names):
+                start = (expert * len(names) + half) * math.prod(shape)
+                self._add(f"{block}.switch_mlp.{name}.weight", stored, shape, start, expert)
+
+    def _add(
+        self,
+        name: str,
+        stored: StoredTensor,
+        shape: tuple[int, ...],
+        start: int,
+        expert: int | None,
+    ) -> None:
+        group = self.groups[name]
+        template = name.replace("{", "{{").replace("}", "}}")
+        spec = group[0].spec if group else WeightSpec(_role(name, shape), (template,))
+        group.append(Weight(spec, stored, shape, start, layer_in(name), expert))
+
+    def finish(self) -> Iterator[Weight]:
+        self._settle_head()
+        layers = {group[0].layer for group in self.groups.values()}
+        absent = next((n for n in range(self.config.layers) if n not in layers), None)
+        if absent is not None:
+            raise self.refusal(f"it has no tensor under layers.{absent}")
+        counts = [self.config.values[key] for key in _EXPERT_COUNTS if self.config.values.get(key)]
+        for name in sorted(
+            self.groups, key=lambda name: (layer_in(name) is not None, layer_in(name), name)
+        ):
+            group = sorted(self.groups[name], key=lambda weight: weight.expert or 0)
+            count = counts[0] if counts and type(counts[0]) is int else len(group)
+            expected = [None] if group[0].expert is None else [*range(min(count, len(group) + 1))]
+            if [w.expert for w in group] != expected or len({w.shape for w in group}) > 1:
+                raise self.refusal(f"the tensors that make {name} are incomplete, or unequal")
+            yield from group
+
+    def _settle_head(self) -> None:
+        embedding, head = (
+            self.groups.get(f"{n}.weight") for n in ("model.embed_tokens", "lm_head")
+        )
+        if not embedding:
+            raise self.refusal("it has no model.embed_tokens")
+        tied = self.config.values.setdefault("tie_word_embeddings", not head)
+        if not tied and not head:
+            raise self.refusal("it has no lm_head, and tie_word_embeddings is false")
+        if tied and head:
+            if head[0].shape != embedding[0].shape:
+                raise self.refusal("its lm_head is tied to an embedding of another shape")
+            embedding[0].twin = self.groups.pop("lm_head.weight")[0].stored
+            self.dropped[head[0].stored.name] = "tied to the embedding, which it equals"
+
+
+def _role(name: str, shape: tuple[int, ...]) -> Role:
+    role = conventional_role(name)
+    if role is not Role.LINEAR:
+        return role
+    is_matrix = len(shape) == 2 or (len(shape) == 3 and ".switch_mlp." in name)
+    return next((r for pattern, r in _ROLES if is_matrix and pattern.search(name)), Role.PARAMETER)

@@ -1,0 +1,97 @@
+"""--family FILE: a family in the format of families/*.toml, checked as a stranger's file."""
+
+import re
+import string
+import tomllib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from streamq.errors import InputError, bulleted
+from streamq.models.family import Family, WeightSpec, base_names, with_bases
+
+VERSION = 1
+_CURE = "Mend it; docs/families.md describes the keys."
+
+
+def parse_family(text: str, place: str) -> Family:
+    try:
+        own = tomllib.loads(text)
+        if isinstance(version := own.pop("version", VERSION), int) and version > VERSION:
+            raise InputError(
+                f"{place} has version {version}, from a newer streamq. Upgrade streamq."
+            )
+        if not (problems := list(_forbidden(own))):
+            family = msgspec.convert(
+                {"name": "custom", **_without_removed(with_bases(own))}, Family
+            )
+            problems = list(_problems(family))
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+        raise InputError(f"{place} is not a family file: {error}. {_CURE}") from None
+    if problems:
+        raise InputError(f"{place} is not a usable family:{bulleted(problems)}{_CURE}")
+    return family
+
+
+def _forbidden(own: dict[str, Any]) -> Iterator[str]:
+    bases = own.get("extends", [])
+    if not isinstance(bases, list) or not all(base in base_names() for base in bases):
+        yield f"extends is not a list drawn from {', '.join(base_names())}"
+    weights = own.get("weights")
+    specs = weights.values() if isinstance(weights, dict) else ()
+    if "module" in own or any(isinstance(spec, dict) and "view" in spec for spec in specs):
+        yield "module and view name streamq's own code, so they can only be inherited"
+
+
+def _without_removed(merged: dict[str, Any]) -> dict[str, Any]:
+    """`weights.NAME = false` takes away a weight of a base."""
+    if isinstance(weights := merged.get("weights"), dict):
+        merged["weights"] = {key: spec for key, spec in weights.items() if spec is not False}
+    return merged
+
+
+def _problems(family: Family) -> Iterator[str]:
+    for pattern in family.drop:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError) as error:
+            yield f"drop {pattern} is not a regular expression: {error}"
+    sound = []
+    for key, spec in family.weights.items():
+        if problem := _spec_problem(spec, family):
+            yield f"weights.{key} {problem}"
+        else:
+            sound.append(spec)
+    names = Counter((s.mlx_name, s.layers, s.only_if, s.unless) for s in sound)
+    yield from (f"two weights are both {name[0]} in mlx-lm" for name, n in names.items() if n > 1)
+
+
+def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
+    if not spec.names + spec.fused:
+        return "has neither names nor fused"
+    layer = ["layer"] * spec.per_layer
+    if spec.per_expert and not (family.experts and spec.mlx and layer):
+        return "is an expert's, so it needs {layer}, mlx (its stacked name), and the key experts"
+    own = layer + ["expert"] * spec.per_expert
+    expected = dict.fromkeys(spec.names, own) | dict.fromkeys((*spec.fused, spec.mlx_name), layer)
+    for name, fields in expected.items():
+        if _fields(name) != fields:
+            wanted = " then ".join(f"{{{field}}}" for field in fields) or "nothing"
+            return f"has the name {name}, which must hold {wanted} in braces"
+    if spec.fused and not spec.shape:
+        return "is fused, so it needs a shape"
+    if (spec.half is not None and not spec.fused) or (spec.interleaved and spec.half is None):
+        return "has half without fused, or interleaved without half"
+    if spec.transposed and (len(spec.shape) != 2 or not {*spec.transposed} <= {*spec.fused}):
+        return "has transposed names that are not among its fused ones, or is not a matrix"
+    return None
+
+
+def _fields(name: str) -> list[str] | None:
+    try:
+        found = [field for field in string.Formatter().parse(name) if field[1] is not None]
+    except ValueError:
+        return None
+    return None if any(field[2] or field[3] for field in found) else [str(f[1]) for f in found]

@@ -1,0 +1,37 @@
+"""`plan --explain`: which rule won for a tensor, and which lost."""
+
+from streamq.codecs.copy import COPY
+from streamq.errors import InputError
+from streamq.planning.plan import Plan
+from streamq.planning.unmatched import describe, report_unmatched
+from streamq.recipes.dialects import native
+from streamq.recipes.number_sets import fold
+from streamq.recipes.reading import explained
+from streamq.results import Explanation, RuleApplied
+
+
+def explain(plan: Plan, pattern: str) -> list[Explanation]:
+    with explained(f"--explain {pattern!r}"):
+        recipe = native.read_option(pattern, COPY.name)
+    selection, model = plan.selection, plan.model
+    missed: list[str] = []
+    indices = sorted({index for index, _ in selection.select(recipe.rules[0], missed)})
+    if not indices:
+        reports = report_unmatched(recipe, missed, [], model, selection.names)
+        wanted = describe(reports[0]) if reports else pattern
+        raise InputError(
+            f"--explain: no tensor of the output matches {wanted}. `streamq plan` shows the names."
+        )
+    return [
+        Explanation(
+            name=decision.tensor.name,
+            sources=list(fold(weight.stored.name for weight in decision.tensor.weights)),
+            role=decision.tensor.role.value,
+            layer=decision.tensor.weights[0].layer,
+            codec=decision.codec.name,
+            reason=decision.reason,
+            rules=[RuleApplied(c.codec.name, c.reason) for c in reversed(selection.history[index])],
+        )
+        for index in indices
+        for decision in [plan.decisions[index]]
+    ]

@@ -1,0 +1,45 @@
+"""Every name by which a rule may know a weight: the output's, the source's, and the family's."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from streamq.models.weights import Model, Weight
+from streamq.recipes.patterns import names_matching
+from streamq.targets.target import TargetTensor
+
+Place = tuple[int, int]  # An output tensor, and one of its weights.
+WHOLE = -1  # In place of a weight: all of them.
+
+
+class NameIndex:
+    def __init__(self, model: Model, tensors: Sequence[TargetTensor]) -> None:
+        self._model, self._tensors = model, tensors
+
+    @cached_property
+    def places(self) -> dict[str, list[Place]]:
+        places: dict[str, list[Place]] = defaultdict(list)
+        for index, tensor in enumerate(self._tensors):
+            each = [set(self._names(weight)) for weight in tensor.weights]
+            shared = each[0] & each[-1] | {tensor.name}
+            for name in shared:
+                places[name].append((index, WHOLE))
+            for number, names in enumerate(each):
+                for name in names - shared:
+                    places[name].append((index, number))
+        return dict(places)
+
+    def exactly(self, name: str) -> list[Place]:
+        return self.places.get(name) or self.places.get(f"{name}.weight", [])
+
+    def matching(self, pattern: str) -> list[Place]:
+        return [
+            place for name in names_matching(pattern, self.places) for place in self.places[name]
+        ]
+
+    def _names(self, weight: Weight) -> Iterator[str]:
+        yield weight.stored.name
+        if config := self._model.config:
+            # A recipe may be written for a checkpoint that stores the same experts another way.
+            for template in weight.spec.names + weight.spec.fused:
+                yield config.name_of(template, weight.layer, weight.expert)

@@ -1,0 +1,116 @@
+"""Turns the options that a user gave, and the files that they name, into settings."""
+
+import os
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from streamq import defaults
+from streamq.codecs import CODECS
+from streamq.codecs.affine import Affine
+from streamq.containers.locations import Location
+from streamq.errors import InputError
+from streamq.models.user_family import parse_family
+from streamq.planning.settings import Settings
+from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
+from streamq.recipes.recipe import BadRecipeError, Recipe
+from streamq.sizes import parse_size
+
+_Item = TypeVar("_Item", bound=Location)
+_LATEST_RUN = 1  # The newest manifest version whose settings these are.
+_DEFAULTS = Settings(
+    defaults.TARGET,
+    defaults.BITS,
+    defaults.GROUP_SIZE,
+    defaults.METHOD,
+    parse_size(defaults.SHARD_SIZE, "--shard-size"),
+    repack=True,
+)
+
+
+def settings_from(
+    to: str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    shard_size: int | str | None = None,
+    recipe: Location | Sequence[Location] = (),
+    rule: str | Sequence[str] = (),
+    family: Location | None = None,
+    emit: str | Sequence[str] = (),
+) -> Settings:
+    """An option that is given wins over what a recipe or an earlier run's manifest says."""
+    base, recipes = _read_recipes(_several(recipe))
+    targets = [base.to, *(each.target for each in recipes if each.target)]
+    recipes = _with_sizes([*base.recipes, *recipes], bits, group_size)
+    settings = Settings(
+        to=targets[-1] if to is None else to,
+        bits=base.bits if bits is None else bits,
+        group_size=base.group_size if group_size is None else group_size,
+        method=base.method if method is None else method,
+        shard_size=parse_size(
+            base.shard_size if shard_size is None else shard_size, "--shard-size"
+        ),
+        repack=base.repack and bits is None and group_size is None,
+        recipes=(*recipes, *map(read_rule, _several(rule))),
+        family=base.family if family is None else _read_family(family),
+        emit=tuple(sorted({*base.emit, *_several(emit)})),
+    )
+    settings.check()
+    return settings
+
+
+def _several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    return value or ()
+
+
+def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]]:
+    base, recipes = _DEFAULTS, []
+    for place, location in enumerate(locations):
+        found = read_recipe(location)
+        if not isinstance(found, StoredRun):
+            recipes.append(found)
+            continue
+        with explained(os.fspath(location)):
+            if place:
+                raise BadRecipeError("a streamq manifest stands for a whole run. Give it first")
+            if found.version > _LATEST_RUN or found.settings.keys() - Settings.__struct_fields__:
+                raise BadRecipeError("it is from a newer streamq. Upgrade streamq")
+            base = msgspec.convert(found.settings, Settings)
+            base.check()
+    return base, recipes
+
+
+def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None) -> list[Recipe]:
+    """--bits takes the place of a recipe's default, and --group-size of its group size."""
+    changed = []
+    for recipe in recipes:
+        if recipe.preset and bits is not None:
+            raise InputError(
+                f"--bits has nothing to decide beside {recipe.preset.name}, which gives every "
+                "tensor its width. Leave it out, or change single tensors with --rule."
+            )
+        if bits is not None:
+            recipe = replace(recipe, default=None)
+        elif group_size is not None and recipe.preset:
+            recipe = replace(recipe, preset=replace(recipe.preset, group_size=group_size))
+        elif group_size is not None and recipe.default:
+            if not isinstance(codec := CODECS[recipe.default], Affine):
+                raise InputError(
+                    f"--group-size cannot change the {recipe.dialect} recipe's default, which is "
+                    f"{codec.name}. Add --bits, or leave it out."
+                )
+            recipe = replace(recipe, default=Affine(codec.bits, group_size).name)
+        changed.append(recipe)
+    return changed
+
+
+def _read_family(location: Location) -> str:
+    with explained(os.fspath(location)):
+        text = read_pasted(location)
+    parse_family(text, os.fspath(location))
+    return text

@@ -1,0 +1,60 @@
+"""What a user should hear about a recipe, and about a source that is quantized already."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from streamq.codecs.copy import COPY
+from streamq.planning.plan import Plan
+from streamq.planning.unmatched import describe
+
+_MOST_NAMED = 3
+
+
+def recipe_warnings(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    for recipe in settings.recipes:
+        yield from recipe.notes
+        if asked := [method for method in recipe.methods if method != settings.method]:
+            yield (
+                f"The {recipe.dialect} recipe asks for {' and '.join(asked)}, which streamq does "
+                f"not have. It runs as {settings.method}, and the output says so."
+            )
+    if unmatched := plan.selection.unmatched:
+        count = sum(rule.count for rule in unmatched)
+        more = ", and more; `plan --json` lists them all" * (len(unmatched) > _MOST_NAMED)
+        named = "; ".join(map(describe, unmatched[:_MOST_NAMED]))
+        yield f"{count:,} rule(s) or name(s) of the recipe match no tensor: {named}{more}."
+    yield from _wasteful_requantizing(plan)
+
+
+def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
+    kinds: dict[tuple[str, str | None], list[str]] = {}
+    for decision, output in zip(plan.decisions, plan.layout.tensors, strict=True):
+        tensor = decision.tensor
+        if decision.codec == COPY or decision.is_repack or not tensor.weights[0].is_quantized:
+            continue
+        if 8 * output.size > tensor.weights[0].source_bits * math.prod(tensor.shape):
+            own = tensor.source_codec
+            kinds.setdefault((decision.codec.name, own.name if own else None), []).append(
+                tensor.name
+            )
+    for (codec, own_name), names in kinds.items():
+        cure = f" As {own_name} they are repacked without loss." if own_name else ""
+        yield (
+            f"{codec} adds both bytes and error to {len(names):,} tensor(s) that are quantized "
+            f"already, such as {names[0]}.{cure}"
+        )
+
+
+def source_notes(plan: Plan) -> list[str]:
+    fates = Counter(
+        f"repacked without loss as {decision.codec.name}"
+        if decision.is_repack
+        else "decoded to BF16"
+        if decision.codec == COPY
+        else f"decoded, and quantized again as {decision.codec.name}"
+        for decision in plan.decisions
+        if decision.tensor.weights[0].is_quantized
+    )
+    return [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]

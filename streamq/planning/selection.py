@@ -1,0 +1,150 @@
+"""Finds which rule wins for each output tensor, and which rules match nothing."""
+
+from collections.abc import Iterable, Sequence
+
+from streamq.codecs import CODECS
+from streamq.codecs.copy import COPY
+from streamq.errors import InputError
+from streamq.models.weights import Model
+from streamq.planning.name_index import WHOLE, NameIndex, Place
+from streamq.planning.settings import Settings
+from streamq.planning.unmatched import refusal, report_unmatched
+from streamq.recipes.codec_names import codec_of
+from streamq.recipes.dialects import native
+from streamq.recipes.number_sets import expand, parse_numbers
+from streamq.recipes.presets import preset_choices
+from streamq.recipes.recipe import Choice, Recipe, Rule
+from streamq.recipes.uniform import is_never_a_matrix, uniform_choice
+from streamq.results import UnmatchedRule
+from streamq.targets import TARGETS
+from streamq.targets.target import TargetTensor
+
+
+class Selection:
+    def __init__(self, settings: Settings, model: Model, tensors: Sequence[TargetTensor]) -> None:
+        self._settings, self._model, self._tensors = settings, model, tensors
+        self._uniform = CODECS[codec_of("affine", settings.bits, settings.group_size)]
+        self.names = NameIndex(model, tensors)
+        # For each tensor, all that applied to it, from the weakest to the one that won.
+        self.history = [[self._without_rules(tensor)] for tensor in tensors]
+        self._by_expert: dict[int, dict[int, Choice]] = {}
+        self.unmatched: list[UnmatchedRule] = []
+        for recipe in settings.recipes:
+            self._apply(recipe)
+        self.choices = [self._winner(index) for index in range(len(tensors))]
+
+    def _without_rules(self, tensor: TargetTensor) -> Choice:
+        settings = self._settings
+        for recipe in reversed(settings.recipes):
+            if recipe.default:
+                verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
+                reason = f"the {recipe.dialect} recipe {verb}"
+                return uniform_choice(tensor.role, CODECS[recipe.default], reason)
+        own = tensor.source_codec if settings.repack and not tensor.refusal else None
+        if own and TARGETS[settings.to].holds(own):
+            return Choice(own, "the source is quantized already")
+        if settings.bits == 16:
+            return Choice(COPY, "--bits 16 only converts the layout")
+        reason = f"--bits {settings.bits} --group-size {settings.group_size}"
+        return uniform_choice(tensor.role, self._uniform, reason)
+
+    def _apply(self, recipe: Recipe) -> None:
+        if recipe.preset:
+            for index, choice in enumerate(
+                preset_choices(recipe.preset, self._model, self._tensors)
+            ):
+                self._assign((index, WHOLE), choice)
+        missed: list[str] = []
+        idle: list[str] = []
+        matched = False
+        for number, rule in enumerate(recipe.rules, 1):
+            before = len(missed)
+            places = self.select(rule, missed)
+            matched |= bool(places)
+            if not places and len(missed) == before:
+                idle.append(rule.selector())
+            reason = _reason(recipe, number, rule)
+            for index, weight in places:
+                is_aimed = bool(rule.tensors) or not is_never_a_matrix(self._tensors[index].role)
+                self._assign((index, weight), Choice(CODECS[rule.codec], reason, is_aimed))
+        reports = report_unmatched(recipe, missed, idle, self._model, self.names)
+        if recipe.rules and not matched and not all(report.dropped for report in reports):
+            raise refusal(recipe, reports, self._model)
+        self.unmatched += reports
+
+    def select(self, rule: Rule, missed: list[str]) -> list[Place]:
+        """Adds the rule's names that match nothing to `missed`."""
+
+        def found(lookups: Iterable[tuple[str, list[Place]]]) -> set[Place]:
+            places: set[Place] = set()
+            for name, own in lookups:
+                places.update(own)
+                if not own:
+                    missed.append(name)
+            return places
+
+        named = []
+        if rule.tensors:
+            names = (name for folded in rule.tensors for name in expand(folded))
+            named.append(found((name, self.names.exactly(name)) for name in names))
+        if rule.patterns:
+            named.append(
+                found((pattern, self.names.matching(pattern)) for pattern in rule.patterns)
+            )
+        places = _common(*named) if named else {(i, WHOLE) for i in range(len(self._tensors))}
+        runs = parse_numbers(rule.layers) if rule.layers else None
+
+        def fits(tensor: TargetTensor) -> bool:
+            layer = tensor.weights[0].layer
+            in_layers = runs is None or (layer is not None and any(layer in run for run in runs))
+            return in_layers and (not rule.roles or tensor.role in rule.roles)
+
+        return sorted(place for place in places if fits(self._tensors[place[0]]))
+
+    def _assign(self, place: Place, choice: Choice) -> None:
+        index, weight = place
+        history = self.history[index]
+        if weight == WHOLE:
+            self._by_expert.pop(index, None)
+        else:
+            if index not in self._by_expert:
+                count = len(self._tensors[index].weights)
+                self._by_expert[index] = dict.fromkeys(range(count), history[-1])
+            self._by_expert[index][weight] = choice
+        if history[-1] != choice:
+            history.append(choice)
+
+    def _winner(self, index: int) -> Choice:
+        winner, tensor = self.history[index][-1], self._tensors[index]
+        each = self._by_expert.get(index, {})
+        if odd := [number for number, choice in each.items() if choice.codec != winner.codec]:
+            usual = next(number for number, choice in each.items() if choice == winner)
+            first, second = (
+                f"expert {tensor.weights[n].expert} gets {each[n].codec.name} ({each[n].reason})"
+                for n in (usual, odd[0])
+            )
+            raise InputError(
+                f"{tensor.name} holds a layer's experts in one tensor, so they need one codec, but "
+                f"{first} and {second}. Give them all the same, as with --rule "
+                f"'{tensor.name.removesuffix('.weight')}={winner.codec.name}'."
+            )
+        return winner
+
+
+def _common(first: set[Place], second: set[Place] | None = None) -> set[Place]:
+    if second is None:
+        return first
+    return {
+        (index, weight)
+        for own, other in ((first, second), (second, first))
+        for index, weight in own
+        if (index, weight) in other or (index, WHOLE) in other
+    }
+
+
+def _reason(recipe: Recipe, number: int, rule: Rule) -> str:
+    if recipe.dialect == native.COMMAND_LINE:
+        return f"--rule for {rule.selector()}"
+    if recipe.dialect == native.DIALECT:
+        return f"rule {number} of the recipe ({rule.selector()})"
+    return f"its own entry in the {recipe.dialect} recipe"

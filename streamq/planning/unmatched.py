@@ -1,0 +1,76 @@
+"""Says which of a recipe's names and rules match nothing, and what may have been meant."""
+
+import difflib
+import itertools
+import re
+
+from streamq.errors import InputError, bulleted
+from streamq.models.weights import Model
+from streamq.planning.name_index import NameIndex
+from streamq.recipes.dialects import native
+from streamq.recipes.number_sets import count_names, expand, fold, template_of
+from streamq.recipes.patterns import names_matching
+from streamq.recipes.recipe import Recipe
+from streamq.results import UnmatchedRule
+
+# Comparing names is slow, and a person reads only the first few.
+_MOST_HINTS, _MOST_COMPARED = 20, 500
+
+
+def report_unmatched(
+    recipe: Recipe, names: list[str], selectors: list[str], model: Model, index: NameIndex
+) -> list[UnmatchedRule]:
+    reports = [UnmatchedRule(recipe.dialect, selector, 1, None, None) for selector in selectors]
+    known = _one_of_each_kind(index) if names else []
+    for place, name in enumerate(fold(names)):
+        first, hinted = next(expand(name)), place < _MOST_HINTS
+        dropped = _why_dropped(first, model, hinted)
+        nearest = _nearest(first, known) if hinted and not dropped else None
+        reports.append(UnmatchedRule(recipe.dialect, name, count_names(name), nearest, dropped))
+    return reports
+
+
+def describe(rule: UnmatchedRule) -> str:
+    if rule.dropped:
+        return f"{rule.rule} (dropped: {rule.dropped})"
+    return rule.rule + (f" (nearest: {rule.nearest})" if rule.nearest else "")
+
+
+def refusal(recipe: Recipe, reports: list[UnmatchedRule], model: Model) -> InputError:
+    what = "--rule" if recipe.dialect == native.COMMAND_LINE else f"The {recipe.dialect} recipe"
+    return InputError(
+        f"{what} matches no tensor of {model.checkpoint.source.locate()}:"
+        f"{bulleted(list(map(describe, reports)), 5)}Check that it is meant for this model. "
+        "`streamq plan` shows the names; patterns take * and ?, and are not regular expressions."
+    )
+
+
+def _one_of_each_kind(index: NameIndex) -> list[str]:
+    kinds = {template_of(name): name for name in sorted(index.places, reverse=True)}
+    return [
+        name.removesuffix(".weight") for name in itertools.islice(kinds.values(), _MOST_COMPARED)
+    ]
+
+
+def _nearest(name: str, known: list[str]) -> str | None:
+    """A pattern may be a part of a name, so it is also held against parts of that length."""
+    wanted, length = template_of(name.removesuffix(".weight"))[:200], name.count(".") + 1
+
+    def likeness(other: str) -> float:
+        parts = template_of(other)[:200].split(".")
+        runs = {".".join(parts[start : start + length]) for start in range(len(parts))}
+        return max(difflib.SequenceMatcher(None, wanted, run).ratio() for run in runs)
+
+    return max(known, key=likeness, default=None)
+
+
+def _why_dropped(name: str, model: Model, search: bool) -> str | None:
+    if reason := model.dropped.get(name) or model.dropped.get(f"{name}.weight"):
+        return reason
+    if not model.dropped:
+        return None
+    drops = model.config.family.drop if model.config else {}
+    if reason := next((why for pattern, why in drops.items() if re.search(pattern, name)), None):
+        return reason
+    found = names_matching(name, model.dropped) if search else []
+    return model.dropped[found[0]] if found else None
