@@ -24,6 +24,7 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     half: Literal[0, 1] | None = None  # Its half of each expert's rows in a fused tensor,
     interleaved: bool = False  # or its even or odd rows.
     transposed: tuple[str, ...] = ()  # Those of `fused` that store each expert as [in, out].
+    half_of: dict[str, Literal[0, 1]] = {}  # Where only other tensors than `fused` hold two halves.
     view: str | None = None  # Or the family's logic says where it lies in its tensor.
     add: float = 0.0  # What mlx-lm's model needs added to it.
     layers: Literal["all", "dense", "sparse"] = "all"

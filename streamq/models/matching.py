@@ -4,13 +4,16 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
-from streamq.models.family import WeightSpec
+from streamq.models.family import Family, WeightSpec
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
@@ -22,6 +25,13 @@ _MOST_PROBLEMS = 20
 _NOT_IN_CONFIG = "is present, but the config has no such weight"
 
 _Place = tuple[int, int | None, int | None]  # The spec's identity, the layer and the expert.
+
+
+class _Form(NamedTuple):
+    """How the tensor of some name holds a weight."""
+
+    spelling: Spelling
+    half: Literal[0, 1] | None
 
 
 def match_family(
@@ -48,11 +58,11 @@ class _Matcher:
         prefix = self.family.prediction_prefix
         kept = keep_prediction and prefix and any(n.startswith(prefix) for n in checkpoint.tensors)
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
-        self.by_name: dict[str, list[tuple[WeightSpec, Spelling]]] = defaultdict(list)
+        self.by_name: dict[str, list[tuple[WeightSpec, _Form]]] = defaultdict(list)
         for spec in self.family.weights.values():
-            for name, spelling in _spellings(spec, checkpoint.is_mlx).items():
-                self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, spelling))
-        self.placements: dict[tuple[int, Spelling, int | None], Placement] = {}
+            for name, form in _forms(self.family, spec, checkpoint.is_mlx).items():
+                self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, form))
+        self.placements: dict[tuple[int, _Form, int | None], Placement] = {}
         self.found: dict[_Place, Weight] = {}
         self.dropped: dict[str, str] = {}
         self.problems: list[str] = []
@@ -69,8 +79,8 @@ class _Matcher:
         elif not candidates:
             self._take_unknown(stored, name, "is not a tensor of this family")
         elif present := [each for each in candidates if self.config.has_weight(each[0], layer)]:
-            for spec, spelling in present:
-                self._take_known(stored, spec, spelling, layer, expert)
+            for spec, form in present:
+                self._take_known(stored, spec, form, layer, expert)
         elif candidates[0][0].role is Role.HEAD:
             self.tied_head = stored
             self.dropped[stored.name] = "tied to the embedding, which it equals"
@@ -78,10 +88,7 @@ class _Matcher:
             self._take_unknown(stored, name, _NOT_IN_CONFIG)
 
     def _usual_name(self, name: str) -> str:
-        for other, usual in self.family.renames.items():
-            if name.startswith(other):
-                name = usual + name.removeprefix(other)
-                break
+        name = _renamed(self.family, name)
         prefix = self.family.prediction_prefix
         if self.prediction_layers and prefix and name.startswith(prefix):
             number, _, rest = name.removeprefix(prefix).partition(".")
@@ -107,15 +114,16 @@ class _Matcher:
         self,
         stored: StoredTensor,
         spec: WeightSpec,
-        spelling: Spelling,
+        form: _Form,
         layer: int | None,
         expert: int | None,
     ) -> None:
-        key = id(spec), spelling, layer
+        key = id(spec), form, layer
         if key not in self.placements:
-            self.placements[key] = place(self.config, spec, spelling, layer)
+            as_held = replace(spec, half=form.half)
+            self.placements[key] = place(self.config, as_held, form.spelling, layer)
         shape, expected, start, strides, expert_stride = self.placements[key]
-        add = 0.0 if spelling is Spelling.MLX else spec.add
+        add = 0.0 if form.spelling is Spelling.MLX else spec.add
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
         elif stored.dtype not in QUANTIZABLE and spec.role is not Role.PARAMETER:
@@ -154,11 +162,19 @@ class _Matcher:
         return weights
 
 
-def _spellings(spec: WeightSpec, is_mlx: bool) -> dict[str, Spelling]:
+def _renamed(family: Family, name: str) -> str:
+    for other, usual in family.renames.items():
+        if name.startswith(other):
+            return usual + name.removeprefix(other)
+    return name
+
+
+def _forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
     if is_mlx:
-        return {spec.mlx_name: Spelling.MLX}
+        return {_renamed(family, family.mlx.prefix + spec.mlx_name): _Form(Spelling.MLX, spec.half)}
     return (
-        dict.fromkeys(spec.names, Spelling.OWN)
-        | dict.fromkeys(spec.fused, Spelling.FUSED)
-        | dict.fromkeys(spec.transposed, Spelling.FUSED_TRANSPOSED)
+        dict.fromkeys(spec.names, _Form(Spelling.OWN, spec.half))
+        | dict.fromkeys(spec.fused, _Form(Spelling.FUSED, spec.half))
+        | dict.fromkeys(spec.transposed, _Form(Spelling.FUSED_TRANSPOSED, spec.half))
+        | {name: _Form(Spelling.FUSED, half) for name, half in spec.half_of.items()}
     )
