@@ -6,9 +6,9 @@ python scripts/generate_checkpoint.py OUT --experts 256 --layers 2
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from streamq.containers.dtypes import (
     numpy_dtype,
 )
 from streamq.containers.safetensors_file import lay_out
-from streamq.models.config import ModelConfig, read_config
+from streamq.models.config import read_config
 from streamq.models.family import load_family
+from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG, INDEX
 from streamq.sizes import GiB, parse_size
@@ -59,26 +60,36 @@ def model_config(
     return config
 
 
-def _tensors(config: ModelConfig, fused: bool) -> dict[str, tuple[Role, Shape]]:
-    tensors = {}
-    for spec, layer, expert in config.expected_weights():
-        shape = config.shape_of(spec, layer)
-        if spec.fused and (fused or not spec.names):
-            rows = shape[0] * (1 if spec.half is None else 2)
-            name, shape = spec.fused[0], (config.experts, rows, *shape[1:])
-        else:
-            name = spec.names[0]
-        tensors[name.format(layer=layer, expert=expert)] = spec.role, shape
+class Tensor(NamedTuple):
+    role: Role
+    dtype: str
+    shape: Shape
+
+
+def family_tensors(
+    family: str, values: dict[str, Any], dtype: str, fused: bool = False
+) -> dict[str, Tensor]:
+    """Every tensor that a config implies, under its published name."""
+    config = read_config(values, CONFIG, load_family(family))
+    logic, tensors = config.family.logic, {}
+    for spec, layer, expert in config.expected_weights(logic.prediction_layers(config)):
+        is_fused = bool(spec.fused) and (fused or not spec.names)
+        name = (spec.fused if is_fused else spec.names)[0]
+        if not expert:  # The first expert's shape serves the others.
+            spelling = Spelling.FUSED if is_fused else Spelling.OWN
+            tensor = Tensor(spec.role, dtype, place(config, spec, spelling, layer).stored_shape)
+        tensors[config.name_of(name, layer, expert)] = tensor
     return tensors
 
 
-class _Values:
+class RandomValues:
     def __init__(self, seed: int, dtype: str) -> None:
         self.random = np.random.default_rng(seed)
         self.dtype = numpy_dtype(dtype)
         self.pool: np.ndarray | None = None
 
-    def runs(self, role: Role, shape: Shape) -> Iterator[np.ndarray]:
+    def runs(self, tensor: Tensor) -> Iterator[np.ndarray]:
+        role, _, shape = tensor
         count = math.prod(shape)
         if count <= _FRESH_UP_TO:
             noise = self.random.standard_normal(count, np.float32)
@@ -127,10 +138,23 @@ def generate(
     """With `headers_only` the weights are holes in the files, which read as zeros."""
     config = model_config(family, layers, experts, hidden, width, vocabulary) | overrides
     config["torch_dtype"] = NUMPY_NAMES[dtype]
-    tensors = _tensors(read_config(config, CONFIG, load_family(family)), fused)
+    runs = None if headers_only else RandomValues(seed, dtype).runs
+    return write_checkpoint(
+        output, config, family_tensors(family, config, dtype, fused), runs, shard_size
+    )
+
+
+def write_checkpoint(
+    output: Path,
+    config: dict[str, Any],
+    tensors: dict[str, Tensor],
+    runs: Callable[[Tensor], Iterable[np.ndarray]] | None,
+    shard_size: int = 4 * GiB,
+) -> Path:
+    """`runs` gives a tensor's values, a part at a time. Without it they are holes."""
     shards: list[list[tuple[str, str, Shape]]] = [[]]
     filled = 0
-    for name, (_, shape) in tensors.items():
+    for name, (_, dtype, shape) in tensors.items():
         if filled and filled + byte_size(dtype, shape) > shard_size:
             shards.append([])
             filled = 0
@@ -138,7 +162,6 @@ def generate(
         filled += byte_size(dtype, shape)
 
     output.mkdir(parents=True)
-    values = _Values(seed, dtype)
     index = {}
     for number, contents in enumerate(shards, 1):
         numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
@@ -146,24 +169,27 @@ def generate(
         header, placed = lay_out(file, contents, {"format": "pt"})
         with (output / file).open("wb") as stream:
             stream.write(header)
-            for tensor in [] if headers_only else placed:
-                stream.writelines(run.view(np.uint8) for run in values.runs(*tensors[tensor.name]))
+            if runs:
+                for tensor in placed:
+                    stream.writelines(run.view(np.uint8) for run in runs(tensors[tensor.name]))
             stream.truncate(placed[-1].offset + placed[-1].size)
         index |= {tensor.name: file for tensor in placed}
 
-    files = {
-        CONFIG: config,
-        "tokenizer.json": _tokenizer(vocabulary),
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": "<unk>",
-        },
-    }
+    _write_json(output / CONFIG, config)
     if len(shards) > 1:
-        files[INDEX] = {"metadata": {}, "weight_map": index}
-    for name, value in files.items():
-        (output / name).write_text(json.dumps(value, indent=2))
+        _write_json(output / INDEX, {"metadata": {}, "weight_map": index})
+    write_tokenizer(output, config["vocab_size"])
     return output
+
+
+def write_tokenizer(folder: Path, vocabulary: int) -> None:
+    _write_json(folder / "tokenizer.json", _tokenizer(vocabulary))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<unk>"}
+    _write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2))
 
 
 def main() -> None:

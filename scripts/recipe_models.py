@@ -1,0 +1,202 @@
+"""Full-size stand-ins for the models that the published recipes were made for.
+
+python scripts/recipe_models.py deepseek_v4_flash OUT
+"""
+
+import argparse
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from generate_checkpoint import RandomValues, Tensor, family_tensors, write_checkpoint
+
+from streamq.models.roles import Role
+
+_COMMON = {"torch_dtype": "bfloat16", "tie_word_embeddings": False, "eos_token_id": 0}
+_FP8 = re.compile(r"(attn\.w\w+|indexer\.wq_b|shared_experts\.w\d)\.weight$")
+_RUN = 2**22  # Bytes written at once.
+
+
+def nemotron_lightning(folder: Path) -> Path:
+    """NVIDIA-Nemotron-3.5-Lightning-30B-A3B in BF16, with its prediction block. Headers only.
+
+    The order of layers and the shape of every quantized matrix are real: the JANG recipe lists
+    them. How those widths divide into heads and groups, the convolution's length and the routing
+    settings are assumed.
+    """
+    config = _COMMON | {
+        "model_type": "nemotron_h",
+        "vocab_size": 131072,
+        "hidden_size": 2688,
+        "num_hidden_layers": 52,
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "num_nextn_predict_layers": 1,
+        "mtp_hybrid_override_pattern": "*E",
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "mamba_num_heads": 64,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "conv_kernel": 4,
+        "intermediate_size": 1856,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "routed_scaling_factor": 2.5,
+    }
+    tensors = family_tensors("nemotron_h", config, "BF16")
+    return write_checkpoint(folder, config, _with_float32(tensors, "correction_bias"), None)
+
+
+def step3p5_48_layers(folder: Path) -> Path:
+    """A step3p5 model in BF16 with the layers of the mixed MLX recipe. Headers only.
+
+    The recipe gives the names, the 48 layers and that only the first is dense, but no shape. So
+    every shape is assumed, to be that of Step-3.5-Flash, which has 45 layers.
+    """
+    full = [layer % 4 == 0 for layer in range(48)]
+    config = _COMMON | {
+        "model_type": "step3p5",
+        "vocab_size": 128896,
+        "hidden_size": 4096,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 64,
+        "num_attention_groups": 8,
+        "attention_other_setting": {"num_attention_heads": 96, "num_attention_groups": 8},
+        "head_dim": 128,
+        "layer_types": ["full_attention" if each else "sliding_attention" for each in full],
+        "rope_theta": [5e6 if each else 1e4 for each in full],
+        "partial_rotary_factors": [0.5 if each else 1.0 for each in full],
+        "sliding_window": 512,
+        "intermediate_size": 11264,
+        "moe_layers_enum": ",".join(map(str, range(1, 48))),
+        "moe_num_experts": 288,
+        "moe_top_k": 8,
+        "moe_intermediate_size": 1280,
+        "moe_router_scaling_factor": 3.0,
+        "share_expert_dim": 1280,
+    }
+    tensors = family_tensors("step3p5", config, "BF16")
+    return write_checkpoint(folder, config, _with_float32(tensors, "router_bias"), None)
+
+
+def deepseek_v4_flash(
+    folder: Path, layers: int = 43, headers_only: bool = True, **overrides: Any
+) -> Path:
+    """The first `layers` of DeepSeek-V4-Flash as published: FP4 experts, FP8 linears, and BF16.
+
+    Names, shapes and dtypes are real, but the prediction layer is left out. The embedding and the
+    head take 1 GB each whatever `layers` is, unless `overrides` sets a smaller vocab_size.
+    """
+    config = _COMMON | {
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "num_hidden_layers": layers,
+        "num_hash_layers": min(3, layers),
+        "compress_ratios": [0, 0, *[4, 128] * layers][:layers],
+        "num_attention_heads": 64,
+        "num_key_value_heads": 1,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "q_lora_rank": 1024,
+        "o_lora_rank": 1024,
+        "o_groups": 8,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "hc_mult": 4,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "num_experts_per_tok": 6,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+        "expert_dtype": "fp4",
+        "quantization_config": {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "scale_fmt": "ue8m0",
+            "weight_block_size": [128, 128],
+        },
+        **overrides,
+    }
+    plain = family_tensors("deepseek_v4", config, "BF16")
+    tensors = dict(pair for name, tensor in plain.items() for pair in _native(name, tensor))
+    runs = None if headers_only else _NativeValues(config["n_routed_experts"]).runs
+    return write_checkpoint(folder, config, tensors, runs)
+
+
+def _with_float32(tensors: dict[str, Tensor], ending: str) -> dict[str, Tensor]:
+    return {
+        name: tensor._replace(dtype="F32") if name.endswith(ending) else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _native(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    role, _, shape = tensor
+    scale = name.removesuffix("weight") + "scale"
+    if _is_routed(role):
+        yield name, Tensor(role, "I8", (shape[0], shape[1] // 2))
+        yield scale, Tensor(role, "F8_E8M0", (shape[0], shape[1] // 32))
+    elif _FP8.search(name):
+        yield name, Tensor(role, "F8_E4M3", shape)
+        yield scale, Tensor(role, "F8_E8M0", tuple(-(-length // 128) for length in shape))
+    elif role is Role.PARAMETER:
+        yield name, Tensor(role, "I64" if name.endswith("tid2eid") else "F32", shape)
+    else:
+        yield name, tensor
+
+
+def _is_routed(role: Role) -> bool:
+    return role in (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN)
+
+
+class _NativeValues:
+    """Codes are windows of pools, as drawing 3 GB would be slower than the disk."""
+
+    def __init__(self, experts: int) -> None:
+        self.experts = experts
+        self.random = random = np.random.default_rng(0)
+        self.floats = {dtype: RandomValues(0, dtype) for dtype in ("BF16", "F32")}
+        signs = random.integers(0, 2, 2 * _RUN, np.uint8) << 7
+        self.pools = {
+            "I8": random.integers(0, 256, 2 * _RUN, np.uint8),  # Any two FP4 codes are finite.
+            "F8_E4M3": signs | random.integers(0x50, 0x7F, 2 * _RUN, np.uint8),  # 0x7F is NaN.
+        }
+
+    def runs(self, tensor: Tensor) -> Iterator[np.ndarray]:
+        role, dtype, shape = tensor
+        count = math.prod(shape)
+        if dtype in self.floats:
+            yield from self.floats[dtype].runs(tensor)
+        elif dtype == "I64":  # Each token's experts must differ from one another.
+            first = self.random.integers(self.experts, size=(shape[0], 1))
+            yield ((first + np.arange(shape[1])) % self.experts).reshape(-1)
+        elif dtype == "F8_E8M0":  # Exponents that bring the weights near 0.02.
+            lowest = 119 if _is_routed(role) else 113
+            yield self.random.integers(lowest, lowest + 3, count, np.uint8)
+        else:
+            for start in range(0, count, _RUN):
+                offset = self.random.integers(_RUN)
+                yield self.pools[dtype][offset : offset + min(_RUN, count - start)]
+
+
+def main() -> None:
+    models = {f.__name__: f for f in (nemotron_lightning, step3p5_48_layers, deepseek_v4_flash)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=models)
+    parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    arguments = parser.parse_args()
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} exists already")
+    print(f"Generated the headers of {models[arguments.model](arguments.output)}")
+
+
+if __name__ == "__main__":
+    main()
