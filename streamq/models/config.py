@@ -47,6 +47,12 @@ class ModelConfig:
             raise _bad_key(self.path, key, value, "a positive whole number")
         return value
 
+    def count_or_zero(self, key: str) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 <= value < _LARGEST_COUNT:
+            raise _bad_key(self.path, key, value, "a whole number, 0 or more")
+        return value
+
     def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
         count = self.at(layer).count
         return tuple(math.prod(map(count, size.split("*"))) for size in spec.shape)
@@ -57,7 +63,10 @@ class ModelConfig:
 
     @property
     def experts(self) -> int:
-        return self.count(self.family.experts) if self.family.experts else 0
+        """A family that also has dense models derives `has_experts`."""
+        if not self.family.experts or not self.at(None).values.get("has_experts", True):
+            return 0
+        return self.count(self.family.experts)
 
     def expected_weights(
         self, prediction_layers: int = 0
@@ -116,7 +125,10 @@ def text_model(raw: dict[str, Any]) -> dict[str, Any]:
         outer = {k: v for k, v in raw.items() if k not in ("text_config", "vision_config")}
     else:
         outer = {key: raw[key] for key in _SHARED_KEYS if key in raw}
-    return outer | {k: v for k, v in nested.items() if v is not None or k not in outer}
+    values = outer | {k: v for k, v in nested.items() if v is not None or k not in outer}
+    if raw.get("eos_token_id") is not None:  # Only the wrapper's may list the end of a turn.
+        values["eos_token_id"] = raw["eos_token_id"]
+    return values
 
 
 def _spell_out_rope(values: dict[str, Any], path: str) -> None:
