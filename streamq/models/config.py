@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamq.errors import InputError
 from streamq.models.family import Family, WeightSpec
+from streamq.models.respelling import bad_setting
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -44,13 +44,13 @@ class ModelConfig:
     def count(self, key: str) -> int:
         value = int(key) if key.isdecimal() else self.values.get(key)
         if type(value) is not int or not 0 < value < _LARGEST_COUNT:
-            raise _bad_key(self.path, key, value, "a positive whole number")
+            raise bad_setting(self.path, key, value, "a positive whole number")
         return value
 
     def count_or_zero(self, key: str) -> int:
         value = self.values.get(key)
         if type(value) is not int or not 0 <= value < _LARGEST_COUNT:
-            raise _bad_key(self.path, key, value, "a whole number, 0 or more")
+            raise bad_setting(self.path, key, value, "a whole number, 0 or more")
         return value
 
     def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
@@ -108,7 +108,7 @@ def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
         if values.get(key) is None:
             values[key] = default
         elif isinstance(default, list) and not isinstance(values[key], list):
-            raise _bad_key(path, key, values[key], "a list")
+            raise bad_setting(path, key, values[key], "a list")
     heads = config.count("num_attention_heads")
     values.setdefault("num_key_value_heads", heads)
     if values.get("head_dim") is None:
@@ -135,7 +135,7 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
     """Version 5 folds rope_theta and rope_scaling into rope_parameters; older readers miss it."""
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(values.get(key) or {}, dict):
-            raise _bad_key(path, key, values[key], "an object")
+            raise bad_setting(path, key, values[key], "an object")
     folded = values.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in folded.values()):
         values.setdefault("rope_scaling", None)  # One set for each kind of layer: the family's job.
@@ -154,10 +154,3 @@ def _complete_yarn(values: dict[str, Any]) -> None:
     scaling = values.get("rope_scaling") or {}
     if scaling.get("rope_type", scaling.get("type")) == "yarn":
         scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
-
-
-def _bad_key(path: str, key: str, value: object, wanted: str) -> InputError:
-    found = "missing" if value is None else f"{value!r:.60}"
-    return InputError(
-        f"{path}: {key} is {found}, but must be {wanted}. Restore the model's config."
-    )
