@@ -4,20 +4,21 @@ import functools
 
 import numpy as np
 import pytest
-from decoded_models import with_decoded_weights
+from decoded_models import text_weights, with_decoded_weights
 from moe_checks import check_layout, check_packing, dropped
 from oracles import (
     TOKENS,
     decoded_by_mlx,
     load_in_torch,
     mlx_lm,
+    mlx_logits,
     mx,
     relative_error,
     torch,
     torch_logits,
 )
-from support.files import load_tensors
-from tiny_moe_models import CASES, saved
+from support.files import edit_json, load_tensors
+from tiny_moe_models import CASES, as_published, saved
 
 import streamq
 from streamq.targets import TARGETS
@@ -83,3 +84,16 @@ def test_latent_attention_a_token_at_a_time(save_model, tmp_path):
     found = np.array(runtime(mx.array(TOKENS[:, -1:]), cache))
     expected = torch_logits(with_decoded_weights(model, tmp_path / "out"))[:, -1:]
     assert relative_error(found, expected) <= 1e-5
+
+
+def test_shifted_norms_round_as_they_do_in_mlx_lm(save_model, tmp_path):
+    """1 + weight is not exact in BF16, and wider norms would widen every activation."""
+    model, source = save_model("qwen wrapped, fused", torch.bfloat16)
+    edit_json(source / "config.json", as_published)
+    streamq.quantize(source, tmp_path / "out", bits=16)
+    found = mlx_logits(tmp_path / "out")
+    assert relative_error(found, mlx_logits(source)) <= 1e-6
+    for name, weight in text_weights(model).items():
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weight.copy_((weight + 1).bfloat16().float() - 1)
+    assert relative_error(found, torch_logits(model)) <= 1e-4
