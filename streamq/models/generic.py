@@ -87,9 +87,8 @@ class _Reader:
         )
 
     def take(self, stored: StoredTensor) -> None:
-        family, name = self.config.family, stored.name
-        if prefix := next(filter(name.startswith, family.renames), None):
-            name = family.renames[prefix] + name.removeprefix(prefix)
+        family = self.config.family
+        name = family.renamed(stored.name)
         layer = layer_in(name)
         if reason := next((why for p, why in family.drop.items() if re.search(p, name)), None):
             self.dropped[stored.name] = reason

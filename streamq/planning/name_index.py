@@ -30,7 +30,11 @@ class NameIndex:
         return dict(places)
 
     def exactly(self, name: str) -> list[Place]:
-        return self.places.get(name) or self.places.get(f"{name}.weight", [])
+        if found := self.places.get(name) or self.places.get(f"{name}.weight"):
+            return found
+        # The recipe's model may have had a multimodal wrapper that ours lacks.
+        usual = self._model.config.family.renamed(name) if self._model.config else name
+        return self.places.get(usual) or self.places.get(f"{usual}.weight", [])
 
     def matching(self, pattern: str) -> list[Place]:
         return [

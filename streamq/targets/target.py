@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import msgspec
 
@@ -15,7 +16,7 @@ from streamq.models.weights import Model, Weight
 from streamq.recipes.recipe import Recipe
 
 
-class TargetTensor(msgspec.Struct, frozen=True, gc=False):
+class TargetTensor(msgspec.Struct, frozen=True, dict=True):
     """A tensor as the runtime sees it: one weight, or a layer's experts stacked."""
 
     name: str
@@ -24,7 +25,7 @@ class TargetTensor(msgspec.Struct, frozen=True, gc=False):
     refusal: str | None = None  # Why the runtime can take it only unquantized.
     halves: int = 1  # With 2, the weights pair up: each expert's rows are those of two.
 
-    @property
+    @cached_property
     def source_codec(self) -> Codec | None:
         """The codec that holds a quantized source's codes without loss, if there is one."""
         if not self.weights[0].is_quantized:

@@ -1,0 +1,165 @@
+"""Reading recipes: dialects, the wrappings that they arrive in, and faults."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.recipes import axquant, codecs_of, recipe_file
+
+import streamq
+from streamq.recipes import number_sets
+from streamq.recipes.patterns import names_matching
+from streamq.recipes.reading import read_recipe
+
+Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))
+BLOCK = {"bits": 3, "group_size": 32, "lm_head": {"bits": 6, "group_size": 64}, Q1: False}
+CLEAN = json.dumps(BLOCK, indent=2)
+JANG = {"format": "jang", "quantization": {"profile": "JANG_3M"}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(f"| {line} |" for line in CLEAN.splitlines()).replace("|\n", "|\n| --- |\n", 1),
+        f"```json\n{CLEAN}\n```\n",
+        "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("  ", "\u00a0"),
+        f'"quantization": {CLEAN},',
+        {"model_type": "qwen3_moe", "quantization": BLOCK},
+        {"text_config": {"quantization_config": BLOCK | {"mode": "Affine"}}},
+        dict(reversed(BLOCK.items())),
+    ],
+)
+def test_a_wrapped_recipe_gives_the_clean_one_s_plan(text, shared_model, tmp_path):
+    clean = streamq.plan(shared_model, recipe=recipe_file(tmp_path, CLEAN))
+    found = streamq.plan(shared_model, recipe=recipe_file(tmp_path, text))
+    assert found.fingerprint == clean.fingerprint != streamq.plan(shared_model).fingerprint
+
+
+def test_an_mlx_block(shared_model, tmp_path):
+    block = BLOCK | {Q0: {"mode": "mxfp8"}, "model.layers.0.mlp.gate": True}
+    codecs = codecs_of(shared_model, recipe=recipe_file(tmp_path, block))
+    assert [codecs[name] for name in ("lm_head", Q0, Q1, "model.embed_tokens")] == [
+        *("affine-6-g64", "mxfp8", "copy", "affine-3-g32")
+    ]
+    assert [codecs[f"model.layers.{n}.mlp.gate"] for n in (0, 1)] == ["affine-3-g32", "copy"]
+
+
+def test_axquant_leaves_alone_what_it_does_not_list(shared_model, tmp_path):
+    experts = {f"model.layers.1.mlp.experts.{n}.up_proj": {"bits": 3} for n in range(12)}
+    records = {Q0: {"bits": 6, "method": "gptq"}, Q1: {"success": False}, **experts}
+    path = recipe_file(tmp_path, axquant(records))
+    codecs = codecs_of(shared_model, recipe=path)
+    assert {name: codec for name, codec in codecs.items() if codec != "copy"} == {
+        Q0: "affine-6-g64",
+        "model.layers.1.mlp.switch_mlp.up_proj": "affine-3-g64",
+    }
+    warnings = " ".join(streamq.plan(shared_model, recipe=path).warnings)
+    assert "asks for gptq" in warnings
+    assert "success false" in warnings
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\xff\x00\xfe", "not text"),
+        ("", "neither a default nor"),
+        ('{"bits": 4,', "not valid JSON"),
+        ("[" * 100_000, "not valid TOML"),
+        ({"model_type": "llama"}, "no quantization settings"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "no quantization settings"),
+        ({"bits": 7}, "7 bits"),
+        ({"bits": 4, Q0: {"bits": 4, "group": 32}}, f"{Q0}: MLX has no parameter group"),
+        ({"bits": 4, Q0: 8}, "an override is"),
+        ({"mode": "mxfp4", "group_size": 64}, "not a codec"),
+        (axquant({Q0: {"bits": "4"}}), r"records\[0\].bits"),
+        (axquant({Q0: {"method": "hqq"}}), "hqq"),
+        (axquant({}) | {"schema_version": "axquant.plan.v1"}, "its schema is"),
+        (axquant({}) | {"records": [axquant({Q0: {"bits": n}})["records"][0] for n in (4, 8)]}, "both"),
+        ({"format": "jang", "quantization": {"profile": "JANG_9Z"}}, "JANG_9Z"),
+        (JANG | {"weight_format": "mxtq"}, "weight_format mxtq"),
+        *(
+            ({"quantization": {"profile": "JANG_2L", option: value}}, f"sets {option},")
+            for option, value in {"hadamard_rotation": True, "expert_prune_keep": 96, "split_gate_bits": 4, "n2_down_bits": 3}.items()
+        ),
+        ("version = 2\nnew = 1", "Upgrade streamq"),
+        ({"format": "streamq-manifest", "version": 99, "settings": {}}, "Upgrade streamq"),
+        ("defualt = 4", "defualt"),
+        ('[[rule]]\nrole = "expert"\ncodec = 4', "rule 1: 'expert' is not a role"),
+        ('[[rule]]\nlayers = "3-1"\ncodec = 4', "not a set of numbers"),
+        ("[[rule]]\nname = []\ncodec = 4", "empty"),
+        ('[[rule]]\nname = "a.{0-999999}"\ncodec = 4', "patterns"),
+        ('[[rule]]\ntensor = "a.{0-999999}.{0-999999}"\ncodec = 4', "names over"),
+    ],
+)
+def test_a_bad_recipe_is_explained(content, cause, shared_model, tmp_path):
+    path = recipe_file(tmp_path, content)
+    with pytest.raises(streamq.InputError, match=f"(?s)^{re.escape(str(path))}: .*{cause}"):
+        streamq.plan(shared_model, recipe=path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"recipe": "JANG_2X"}, "Did you mean JANG_2"),
+        ({"recipe": "."}, "Is a directory"),
+        ({"recipe": "mixed_3_6", "bits": 4}, "nothing to decide"),
+        ({"recipe": "mixed_3_6", "group_size": 48}, "--group-size 48"),
+        ({"recipe": "mixed_3_6", "to": "safetensors"}, "Use --to mlx"),
+        ({"rule": "q_proj"}, "PATTERN=CODEC"),
+        ({"rule": "q_proj=int4"}, "not a codec"),
+        ({"emit": "onnx"}, "--emit 'onnx'"),
+    ],
+)
+def test_a_bad_option_is_explained(options, cause, shared_model):
+    with pytest.raises(streamq.InputError, match=cause):
+        streamq.plan(shared_model, **options)
+
+
+KEYS = "bits group_size mode quantization profile block_size records schema_version format version settings tensor_quantization_manifest module_path method".split()  # noqa: SIM905
+WORDS = ["jang", "JANG_2L", "affine", "axquant.quantizer-execution.v1", "streamq-manifest", "a.{1-"]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.sampled_from([0, 4, 64, 4.0, *WORDS]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS + WORDS), inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([{}, BLOCK, JANG, axquant({Q0: {}})]), st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2))
+def test_only_our_errors_come_out(tmp_path_factory, base, change):
+    path = tmp_path_factory.getbasetemp() / "fuzzed"
+    path.write_text(json.dumps(base | change))
+    try:
+        assert read_recipe(path)
+    except streamq.InputError as error:
+        assert str(path) in str(error)
+
+
+@given(st.sets(st.lists(st.sampled_from(["a", "w1", "0", "1", "2", "3", "10", "01"]), min_size=1, max_size=6).map(".".join), max_size=60))
+def test_folded_names_expand_to_exactly_themselves(names):
+    folded = number_sets.fold(names)
+    assert sorted(name for each in folded for name in number_sets.expand(each)) == sorted(names)
+    assert sum(map(number_sets.count_names, folded)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched"),
+    [
+        ("layers.1", [0]),
+        ("up_proj", [0, 1]),
+        ("*_proj", [0, 1, 2]),
+        ("model.layers.*.mlp.up_proj", [0, 1]),
+        ("layers.{2-12}.*.weight", [1, 2]),
+        ("layers.1?.", [1]),
+        ("layers.[12]", [0, 2]),
+        ("proj", []),
+        ("*a" * 200, []),
+    ],
+)
+def test_patterns_match_whole_parts_of_a_name(pattern, matched):
+    names = [f"model.layers.{rest}_proj.weight" for rest in ("1.mlp.up", "12.mlp.up", "2.mlp.gate_up")]
+    assert names_matching(pattern, [*names, "a" * 199]) == [names[index] for index in matched]
