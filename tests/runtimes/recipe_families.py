@@ -36,8 +36,11 @@ class Tiny:
             return mlx_logits(output, _SHORT)
         model = pytest.importorskip("mlx_vlm.utils").load_model(output)
         model.set_dtype(mx.float32)
+        tokens = mx.array(_LONG)
+        # An mxfp or nvfp embedding decodes to BF16, which this model's residuals would then keep.
+        embedded = model.get_input_embeddings(tokens).inputs_embeds.astype(mx.float32)
         # With no cache, mlx-vlm lets tokens see compressed entries from their future.
-        return np.array(model(mx.array(_LONG), cache=model.make_cache()).logits)
+        return np.array(model(tokens, cache=model.make_cache(), inputs_embeds=embedded).logits)
 
     def decoded_logits(self, output):
         """From transformers, with every weight replaced by the output's, as MLX decodes it."""
