@@ -9,6 +9,8 @@ import numpy as np
 from tables import print_table
 
 from streamq.codecs.affine import WIDTHS, Affine
+from streamq.codecs.microscaled import MODES, Microscaled
+from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import byte_size, numpy_dtype
 
 SHAPE = (8192, 4096)  # Larger than the CPU's caches.
@@ -27,21 +29,24 @@ def best_rates(*contenders: Callable[[], object]) -> list[float]:
     return [SHAPE[0] * SHAPE[1] / seconds / 1e6 for seconds in best]
 
 
-def compare(noise: np.ndarray, dtype: str, bits: int, group_size: int) -> list[object]:
-    codec, values = Affine(bits, group_size), noise.astype(numpy_dtype(dtype)).view(np.uint8)
+def compare(noise: np.ndarray, dtype: str, codec: Packed) -> list[object]:
+    values = noise.astype(numpy_dtype(dtype)).view(np.uint8)
     parts = [np.empty(byte_size(p.dtype, p.shape), np.uint8) for p in codec.parts(dtype, SHAPE)]
     theirs = mx.array(values).view(MLX_TYPES[dtype])
     mx.eval(theirs)
+    mode = codec.name if codec.name in MODES else "affine"
     ours, peer = best_rates(
         lambda: codec.encode(values.ravel(), dtype, parts),
-        lambda: mx.eval(mx.quantize(theirs, group_size, bits, stream=mx.cpu)),
+        lambda: mx.eval(mx.quantize(theirs, codec.block, codec.bits, mode, stream=mx.cpu)),
     )
     return [codec.name, dtype, f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.1f}"]
 
 
 def run(_folder: Path) -> None:
     noise = 0.02 * np.random.default_rng(0).standard_normal(SHAPE, np.float32)
-    cases = [("BF16", bits, 64) for bits in WIDTHS]
-    cases += [("BF16", 4, 32), ("BF16", 4, 128), ("F16", 4, 64), ("F32", 4, 64)]
+    cases = [("BF16", Affine(bits, 64)) for bits in WIDTHS]
+    cases += [("BF16", Affine(4, 32)), ("BF16", Affine(4, 128))]
+    cases += [("F16", Affine(4, 64)), ("F32", Affine(4, 64))]
+    cases += [("BF16", Microscaled(mode)) for mode in MODES]
     heading = ["Codec", "Source", "streamq, M weights/s", "`mx.quantize`", "Ratio"]
     print_table(heading, [compare(noise, *case) for case in cases])

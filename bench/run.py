@@ -11,10 +11,12 @@ import jobs
 import kernels
 import psutil
 import scale
+import sources
 
 BENCHMARKS = {
     "kernels": kernels.run,
     "jobs": jobs.run,
+    "sources": sources.run,
     "scale": scale.run,
     "cluster": cluster_costs.run,
 }
