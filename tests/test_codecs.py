@@ -15,6 +15,7 @@ from support.numbers import awkward_rows, encode
 from streamq.codecs import CODECS
 from streamq.codecs.affine import WIDTHS, Affine
 from streamq.codecs.codec import UnencodableError, measure_error
+from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
 
 SOME = [CODECS["copy"], *(Affine(bits, 64) for bits in WIDTHS), Affine(3, 32), Affine(5, 128)]
@@ -90,6 +91,24 @@ def digest_of_everything():
     return digest.hexdigest()
 
 
+def digest_of_float_codecs_and_sources():
+    digest = hashlib.sha256()
+    values = np.random.default_rng(0).standard_normal((67, 96)).astype(numpy_dtype("BF16"))
+    for name in ("mxfp4", "nvfp4", "affine-4-g32", "mxfp8"):
+        parts, sums = encode(CODECS[name], values, "BF16")
+        digest.update(b"".join([*parts, unpack_with(CODECS[name], parts, "BF16")]))
+        digest.update(repr(sums).encode())
+    digest.update(unpack_fp8(parts[0], np.full((2, 2), 0.37, np.float32), 67, 96, 64, 70, 3))
+    return digest.hexdigest()
+
+
+def digest_in_another_process(function, env):
+    code = f"import test_codecs; print(test_codecs.{function.__name__}())"
+    return subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | env, text=True
+    ).strip()
+
+
 @pytest.mark.parametrize(
     "env",
     [
@@ -103,11 +122,12 @@ def digest_of_everything():
     ids=["another CPU", "bounds checks", "nowhere to cache"],
 )
 def test_other_builds_give_the_same_bytes_and_error_sums(env):
-    code = "import test_codecs; print(test_codecs.digest_of_everything())"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | env, text=True
-    )
-    assert printed.strip() == digest_of_everything()
+    assert digest_in_another_process(digest_of_everything, env) == digest_of_everything()
+
+
+def test_float_codecs_and_sources_stay_in_bounds_and_agree_on_another_cpu():
+    digest, env = digest_of_float_codecs_and_sources, {"NUMBA_BOUNDSCHECK": "1"}
+    assert digest_in_another_process(digest, env | {"NUMBA_CPU_NAME": "generic"}) == digest()
 
 
 def test_a_second_process_finds_the_kernel_in_the_cache(tmp_path):

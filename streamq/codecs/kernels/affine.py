@@ -11,6 +11,7 @@ from numba import float32, float64, int32, uint8, uint16, uint32
 from streamq.codecs.kernels.bitstream import spread, squeeze
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
 from streamq.codecs.kernels.floats import (
+    BF16,
     F32,
     STEP,
     from_sort_keys,
@@ -20,6 +21,7 @@ from streamq.codecs.kernels.floats import (
     narrow,
     prefetch_step,
     store_one,
+    store_pairs,
     store_run,
 )
 from streamq.codecs.kernels.simd import (
@@ -174,7 +176,12 @@ def decoder(kind: int, bits: int, group_size: int, target: int) -> Kernel:
             for offset in range(0, group_size, STEP):
                 index = group * group_size + offset
                 stream = load(packed, (index >> 3) * bits, uint8, step_bytes)
-                codes = convert(spread(restride(stream, bits, 8), bits), int32)
-                store_run(decoded, index, convert(codes, float32) * scale + bias, target)
+                if bits == 4 and target == BF16:  # Most sources. Each byte is a pair already.
+                    pairs = convert(stream, int32)
+                    even, odd = convert(pairs & 15, float32), convert(pairs >> 4, float32)
+                    store_pairs(decoded, index, even * scale + bias, odd * scale + bias)
+                else:
+                    codes = convert(spread(restride(stream, bits, 8), bits), int32)
+                    store_run(decoded, index, convert(codes, float32) * scale + bias, target)
 
     return decode

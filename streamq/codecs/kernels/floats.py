@@ -128,6 +128,11 @@ def load_factor(data: Any, index: int, kind: int) -> Any:
 
 
 @inlined
+def _round_top_half(bits: Any) -> Any:
+    return bits + 0x7FFF + ((bits >> 16) & 1)
+
+
+@inlined
 def narrow(values: Any, kind: int) -> Any:
     """Round to `kind`, ties to even. Gives the stored bit patterns and the values they mean."""
     bits = bitcast(values, uint32)
@@ -136,7 +141,7 @@ def narrow(values: Any, kind: int) -> Any:
     if kind == F16:
         halves = _narrow_to_half(values)
         return convert(halves, uint32), _widen_half(halves)
-    top = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    top = _round_top_half(bits) >> 16
     return top, bitcast(top << 16, float32)
 
 
@@ -161,3 +166,17 @@ def store_exact_run(data: Any, index: int, values: Any, kind: int) -> None:
 def store_run(data: Any, index: int, values: Any, kind: int) -> None:
     """Store any number of values as F32 or BF16, ties to even."""
     store_exact_run(data, index, narrow(values, kind)[1], kind)
+
+
+@inlined
+def store_exact_pairs(data: Any, index: int, even: Any, odd: Any) -> None:
+    """Store the top half of each word as BF16. Unlike a run, no value moves between lanes."""
+    store(data, 2 * index, (bitcast(even, uint32) >> 16) | (bitcast(odd, uint32) & 0xFFFF0000))
+
+
+@inlined
+def store_pairs(data: Any, index: int, even: Any, odd: Any) -> None:
+    """Store the values at even and at odd places as BF16, ties to even."""
+    store_exact_pairs(
+        data, index, _round_top_half(bitcast(even, uint32)), _round_top_half(bitcast(odd, uint32))
+    )

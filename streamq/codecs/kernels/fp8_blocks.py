@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from numba import intp, uint8
+from numba import float32, intp, uint8
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
-from streamq.codecs.kernels.floats import BF16, F32, RUN, load_factor, store_run
-from streamq.codecs.kernels.minifloats import widen_e4m3
+from streamq.codecs.kernels.floats import BF16, F32, STEP, load_factor, store_pairs, store_run
+from streamq.codecs.kernels.minifloats import E4M3_GAIN, load_e4m3_pairs, widen_e4m3
 from streamq.codecs.kernels.simd import load
+
+_INFINITY = float("inf")
 
 
 @specialized(READ, READ, WRITE, intp, intp, intp, intp)
@@ -24,10 +26,12 @@ def block_decoder() -> Kernel:
             for block in range(across):
                 scale = load_factor(scales, first_scale + block, F32)
                 end = min(index + width, row_end)
-                while index + RUN <= end:
-                    values = widen_e4m3(load(codes, index, uint8, RUN)) * scale
-                    store_run(decoded, index, values, BF16)
-                    index += RUN
+                factor = scale * float32(E4M3_GAIN)  # Exact, unless it overflows.
+                if abs(factor) < _INFINITY:
+                    while index + STEP <= end:
+                        even, odd = load_e4m3_pairs(codes, index)
+                        store_pairs(decoded, index, even * factor, odd * factor)
+                        index += STEP
                 while index < end:
                     value = widen_e4m3(load(codes, index, uint8, 1)) * scale
                     store_run(decoded, index, value, BF16)

@@ -9,6 +9,7 @@ from streamq.codecs.kernels.floats import F16, RUN, widen
 from streamq.codecs.kernels.simd import bitcast, convert, load, store
 from streamq.codecs.kernels.vector_type import maximum
 
+E4M3_GAIN = 2.0**8  # From the bias of fp16 to that of E4M3.
 _HALF_RUN = RUN // 2
 
 
@@ -29,11 +30,22 @@ def round_to_code(sizes: Any, bits: int) -> Any:
 
 
 @inlined
-def widen_e4m3(codes: Any) -> Any:
+def _widen_fields(fields: Any) -> Any:
     """As fp16 with the same fields, which has the same subnormals and only another bias."""
-    fields = convert(codes, uint16) << 7
     # The sum moves the sign up one bit, or else fills the exponent of a NaN.
-    return widen(fields + ((fields + 0x80) & 0x4000), F16) * 2.0**8
+    return widen(fields + ((fields + 0x80) & 0x4000), F16)
+
+
+@inlined
+def widen_e4m3(codes: Any) -> Any:
+    return _widen_fields(convert(codes, uint16) << 7) * E4M3_GAIN
+
+
+@inlined
+def load_e4m3_pairs(codes: Any, index: int) -> Any:
+    """A step of values over `E4M3_GAIN`: those at even places, and those at odd places."""
+    pairs = load(codes, index, uint16, RUN)
+    return _widen_fields((pairs << 7) & 0x7F80), _widen_fields((pairs >> 1) & 0x7F80)
 
 
 @inlined
