@@ -35,6 +35,10 @@ class UnencodableError(Exception):
         self.value = value
 
 
+class VanishingError(UnencodableError):
+    """The value is too small for any scale, as are too many others."""
+
+
 class Codec(ABC):
     name: str
     version: int  # Rises whenever the same input would give other bytes.

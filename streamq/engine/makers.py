@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from streamq.codecs import CODECS
-from streamq.codecs.codec import ErrorSums, UnencodableError
+from streamq.codecs.codec import ErrorSums, UnencodableError, VanishingError
 from streamq.codecs.unpacking import refuse_non_finite_codes
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, widen
@@ -71,9 +71,14 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
             f"{self.cut.position(fault.index)}"
         )
         if math.isfinite(fault.value):
+            cause = f"too large for the scales of {self.codec}"
+            if isinstance(fault, VanishingError):
+                cause = (
+                    f"too small for the scales of {self.codec}, which would turn its group and "
+                    "others to zeros"
+                )
             return InputError(
-                f"{found}, too large for the scales of {self.codec}. Give this tensor another "
-                "codec with --rule, and add --restart."
+                f"{found}, {cause}. Give this tensor another codec with --rule, and add --restart."
             )
         return InputError(
             f"{found}. The checkpoint is damaged, or its training diverged. Replace the file "
