@@ -19,6 +19,8 @@ _SCALE_ENDINGS = (".weight_scale_inv", ".weight_scale", ".scales", "_scales", "_
 # They serve activations or restate a shape, so the weights decode without them.
 _UNNEEDED = (".weight_shape", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
+_SCALE_DTYPES = {"mxfp4": EXPONENT_DTYPES, "mxfp8": EXPONENT_DTYPES, "nvfp4": ("F8_E4M3", "U8")}
+
 
 class _UnreadableError(Exception):
     pass
@@ -81,7 +83,9 @@ def _finder(block: dict[str, Any]) -> Callable[[Tensors, dict[str, Any]], Iterat
 def _refuse_leftovers(rest: Tensors, declared: bool) -> None:
     """Codes or scales that were taken for weights would give a model of noise."""
     for name, tensor in rest.items():
-        if declared and (tensor.dtype in ("F8_E4M3", "F8_E5M2") or name.endswith("_packed")):
+        is_packed = tensor.dtype in ("U8", "U32") and name.endswith(".weight")
+        is_fp8 = tensor.dtype in ("F8_E4M3", "F8_E5M2")
+        if declared and (is_packed or is_fp8 or name.endswith("_packed")):
             raise _UnreadableError(f"{name} has no scales that the config explains")
         for ending in filter(name.endswith, _SCALE_ENDINGS):
             stem = name.removesuffix(ending)
@@ -95,18 +99,17 @@ def _first(tensors: Tensors, *names: str) -> StoredTensor | None:
 
 
 def _grouped(name: str, shape: Shape, packing: Grouped, *parts: StoredTensor) -> PackedTensor:
+    if len(shape) < 2 or not math.prod(shape):
+        raise _UnreadableError(f"{parts[0].name} is not a matrix")
     tensor, codec = packed(name, shape, packing, *parts), CODECS[packing.codec]
     expected = codec.parts(packing.repacked_dtype(tensor), shape)
     wanted = 2 if isinstance(packing, SymmetricIntegers) else len(expected)
-    allowed = QUANTIZABLE if len(expected) == 3 else (*EXPONENT_DTYPES, "F8_E4M3")
     if (
-        len(shape) < 2
-        or not math.prod(shape)
-        or shape[-1] % codec.block
+        shape[-1] % codec.block
         or len(parts) != wanted
         or parts[0].size != byte_size(expected[0].dtype, expected[0].shape)
         or any(p.shape != expected[1].shape or p.dtype != parts[1].dtype for p in parts[1:])
-        or parts[1].dtype not in allowed
+        or parts[1].dtype not in _SCALE_DTYPES.get(codec.name, QUANTIZABLE)
     ):
         found = ", ".join(f"{part.name} {part.dtype} {list(part.shape)}" for part in parts)
         raise _UnreadableError(f"these do not make a {codec.name} tensor: {found}")
@@ -137,7 +140,8 @@ def _fp8_tensor(
         isinstance(size, list) and len(size) == 2 and all(type(n) is int and n > 0 for n in size)
     ):
         raise _UnreadableError(f"the block size {size!r:.40} is not two positive numbers")
-    packing = Fp8Blocks(size[0], size[1], powers_of_two or scales.dtype in EXPONENT_DTYPES)
+    rows, columns = map(min, size, codes.shape[-2:])
+    packing = Fp8Blocks(rows, columns, powers_of_two or scales.dtype in EXPONENT_DTYPES)
     expected = packing.scale_shape(codes.shape)
     fits = [n for n in scales.shape if n != 1] == [n for n in expected if n != 1]
     if not fits or scales.dtype not in (*QUANTIZABLE, *EXPONENT_DTYPES):
@@ -228,8 +232,11 @@ def _mlx(tensors: Tensors, block: dict[str, Any]) -> Iterator[PackedTensor]:
         if codes.dtype != "U32" or f"{module}.scales" not in tensors:
             continue
         own = block[module] if isinstance(block.get(module), dict) else block
-        mode, bits = own.get("mode", "affine"), own.get("bits")
-        codec = f"affine-{bits}-g{own.get('group_size')}" if mode == "affine" else str(mode)
+        # What is left out, or null as in mlx-lm's mixed presets, is MLX's default for the mode.
+        own = {key: own[key] for key in ("mode", "bits", "group_size") if own.get(key) is not None}
+        mode = own.get("mode", "affine")
+        bits, group = own.get("bits", 8 if mode == "mxfp8" else 4), own.get("group_size", 64)
+        codec = f"affine-{bits}-g{group}" if mode == "affine" else str(mode)
         if codec not in CODECS or type(bits) is not int or bits < 1:
             raise _UnreadableError(f"{module} is stored as {codec}")
         if f"{module}.global_scale" in tensors:
