@@ -14,11 +14,16 @@ from streamq.planning.options import settings_from
 
 
 def generated(source, name, **options):
-    return json.loads(api._plan(source, None, settings_from(**options), False).files.generated[name])
+    return json.loads(
+        api._plan(source, None, settings_from(**options), False).files.generated[name]
+    )
 
 
 def test_every_axquant_record_is_honoured(tmp_path):
-    source, path = recipe_models.deepseek_v4_flash(tmp_path / "v4"), published("axquant-execution.json")
+    source, path = (
+        recipe_models.deepseek_v4_flash(tmp_path / "v4"),
+        published("axquant-execution.json"),
+    )
     plan = run_json("plan", source, "--recipe", path, "--memory", "512MiB", "--strict")
     assert plan["unmatched_rules"] == plan["fallbacks"] == []
 
@@ -48,7 +53,9 @@ def test_the_jang_config_is_reproduced(by_name, tmp_path):
     source, path = recipe_models.nemotron_lightning(tmp_path / "n"), published("jang-config.json")
     given = json.loads(path.read_text())
     ours = generated(source, "jang_config.json", recipe="JANG_2L" if by_name else path)
-    differing = {key for key, value in ours["quantization"].items() if given["quantization"][key] != value}
+    differing = {
+        key for key, value in ours["quantization"].items() if given["quantization"][key] != value
+    }
     assert differing == {"method", "quantization_method", "quantization_backend"}
     assert len(ours["quantization"]["tensor_quantization_manifest"]) == 173
     assert ours["quantization"]["actual_bits"] == 3.73

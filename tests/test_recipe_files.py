@@ -78,12 +78,20 @@ def test_axquant_leaves_alone_what_it_does_not_list(shared_model, tmp_path):
         (axquant({Q0: {"bits": "4"}}), r"records\[0\].bits"),
         (axquant({Q0: {"method": "hqq"}}), "hqq"),
         (axquant({}) | {"schema_version": "axquant.plan.v1"}, "its schema is"),
-        (axquant({}) | {"records": [axquant({Q0: {"bits": n}})["records"][0] for n in (4, 8)]}, "both"),
+        (
+            axquant({}) | {"records": [axquant({Q0: {"bits": n}})["records"][0] for n in (4, 8)]},
+            "both",
+        ),
         ({"format": "jang", "quantization": {"profile": "JANG_9Z"}}, "JANG_9Z"),
         (JANG | {"weight_format": "mxtq"}, "weight_format mxtq"),
         *(
             ({"quantization": {"profile": "JANG_2L", option: value}}, f"sets {option},")
-            for option, value in {"hadamard_rotation": True, "expert_prune_keep": 96, "split_gate_bits": 4, "n2_down_bits": 3}.items()
+            for option, value in {
+                "hadamard_rotation": True,
+                "expert_prune_keep": 96,
+                "split_gate_bits": 4,
+                "n2_down_bits": 3,
+            }.items()
         ),
         ("version = 2\nnew = 1", "Upgrade streamq"),
         ({"format": "streamq-manifest", "version": 99, "settings": {}}, "Upgrade streamq"),
@@ -123,13 +131,19 @@ KEYS = "bits group_size mode quantization profile block_size records schema_vers
 WORDS = ["jang", "JANG_2L", "affine", "axquant.quantizer-execution.v1", "streamq-manifest", "a.{1-"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.sampled_from([0, 4, 64, 4.0, *WORDS]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS + WORDS), inner, max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(KEYS + WORDS), inner, max_size=4)
+    ),
     max_leaves=10,
 )
 
 
 @settings(max_examples=300)
-@given(st.sampled_from([{}, BLOCK, JANG, axquant({Q0: {}})]), st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2))
+@given(
+    st.sampled_from([{}, BLOCK, JANG, axquant({Q0: {}})]),
+    st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2),
+)
 def test_only_our_errors_come_out(tmp_path_factory, base, change):
     path = tmp_path_factory.getbasetemp() / "fuzzed"
     path.write_text(json.dumps(base | change))
@@ -139,7 +153,14 @@ def test_only_our_errors_come_out(tmp_path_factory, base, change):
         assert str(path) in str(error)
 
 
-@given(st.sets(st.lists(st.sampled_from(["a", "w1", "0", "1", "2", "3", "10", "01"]), min_size=1, max_size=6).map(".".join), max_size=60))
+@given(
+    st.sets(
+        st.lists(
+            st.sampled_from(["a", "w1", "0", "1", "2", "3", "10", "01"]), min_size=1, max_size=6
+        ).map(".".join),
+        max_size=60,
+    )
+)
 def test_folded_names_expand_to_exactly_themselves(names):
     folded = number_sets.fold(names)
     assert sorted(name for each in folded for name in number_sets.expand(each)) == sorted(names)
@@ -161,5 +182,7 @@ def test_folded_names_expand_to_exactly_themselves(names):
     ],
 )
 def test_patterns_match_whole_parts_of_a_name(pattern, matched):
-    names = [f"model.layers.{rest}_proj.weight" for rest in ("1.mlp.up", "12.mlp.up", "2.mlp.gate_up")]
+    names = [
+        f"model.layers.{rest}_proj.weight" for rest in ("1.mlp.up", "12.mlp.up", "2.mlp.gate_up")
+    ]
     assert names_matching(pattern, [*names, "a" * 199]) == [names[index] for index in matched]

@@ -34,14 +34,24 @@ codec = "MXFP4"
 
 
 def test_later_wins_and_explain_says_so(shared_model, tmp_path):
-    options = {"recipe": ["mixed_2_6", recipe_file(tmp_path, TOML)], "rule": ["q_proj=3", f"{Q1}=copy"]}
+    options = {
+        "recipe": ["mixed_2_6", recipe_file(tmp_path, TOML)],
+        "rule": ["q_proj=3", f"{Q1}=copy"],
+    }
     codecs = codecs_of(shared_model, **options)
     assert [codecs[name] for name in (Q0, Q1, DOWN0, DOWN1, "model.embed_tokens")] == [
         *("affine-3-g64", "copy", "affine-8-g64", "mxfp4", "affine-2-g64")
     ]
-    [found] = streamq.plan(shared_model, explain="layers.1.mlp.experts.3.down_proj", **options).explanations
+    [found] = streamq.plan(
+        shared_model, explain="layers.1.mlp.experts.3.down_proj", **options
+    ).explanations
     assert found.sources == ["model.layers.1.mlp.experts.{0-11}.down_proj.weight"]
-    assert [rule.codec for rule in found.rules] == ["mxfp4", "affine-8-g64", "affine-6-g64", "affine-5-g32"]
+    assert [rule.codec for rule in found.rules] == [
+        "mxfp4",
+        "affine-8-g64",
+        "affine-6-g64",
+        "affine-5-g32",
+    ]
     assert found.reason == "rule 2 of the recipe (name down_proj, layers 1)"
 
 
@@ -57,14 +67,21 @@ def test_bits_and_group_size_change_only_the_default(options, rest, shared_model
 def test_a_recipe_for_separate_experts_fits_fused_ones(tmp_path):
     source = generate(tmp_path / "fused", experts=3, fused=True, headers_only=True)
     codecs = codecs_of(source, rule="layers.0.mlp.experts.{0-2}.up_proj=8")
-    assert [name for name, codec in codecs.items() if codec == "affine-8-g64"] == [DOWN0.replace("down", "up")]
+    assert [name for name, codec in codecs.items() if codec == "affine-8-g64"] == [
+        DOWN0.replace("down", "up")
+    ]
 
 
 def test_the_experts_of_a_stack_need_one_codec(shared_model, tmp_path):
-    with pytest.raises(streamq.InputError, match=f"{DOWN0}.*expert 10 gets affine-8.*expert 0 gets affine-4"):
+    with pytest.raises(
+        streamq.InputError, match=f"{DOWN0}.*expert 10 gets affine-8.*expert 0 gets affine-4"
+    ):
         streamq.quantize(shared_model, tmp_path / "out", rule="experts.10.down_proj=8")
     assert not looks_finished(tmp_path / "out")
-    assert codecs_of(shared_model, rule=["experts.10.down_proj=8", "down_proj=6"])[DOWN0] == "affine-6-g64"
+    assert (
+        codecs_of(shared_model, rule=["experts.10.down_proj=8", "down_proj=6"])[DOWN0]
+        == "affine-6-g64"
+    )
     apart = codecs_of(shared_model, to="safetensors", rule="experts.10.down_proj=8")
     assert sum(codec == "affine-8-g64" for codec in apart.values()) == 2
 
@@ -98,7 +115,9 @@ def test_what_the_runtime_cannot_take_is_reported(shared_model, tmp_path):
 
 def test_a_manifest_repeats_its_run_and_a_repair_needs_no_recipe(shared_model, tmp_path):
     path, first = recipe_file(tmp_path, TOML), tmp_path / "first"
-    streamq.quantize(shared_model, first, recipe=path, rule="lm_head=6", emit="axquant", shard_size="200KB")
+    streamq.quantize(
+        shared_model, first, recipe=path, rule="lm_head=6", emit="axquant", shard_size="200KB"
+    )
     path.unlink()
     good = contents(first)
     streamq.quantize(shared_model, tmp_path / "again", recipe=first / "streamq-manifest.json")
@@ -124,7 +143,15 @@ def test_resuming_refuses_another_recipe_but_not_a_moved_one(shared_model, tmp_p
 RULES = st.builds(
     "{}={}".format,
     st.sampled_from(
-        ["layers.0", "layers.{1,3}", "layers.2.*.k_proj", "mlp.gate", "layers.1.mlp.gate", "up_proj", "*"]
+        [
+            "layers.0",
+            "layers.{1,3}",
+            "layers.2.*.k_proj",
+            "mlp.gate",
+            "layers.1.mlp.gate",
+            "up_proj",
+            "*",
+        ]
         + [f"role:{role}" for role in (Role.HEAD, Role.EXPERT_DOWN, Role.ATTENTION_Q)]
     ),
     st.sampled_from(["copy", "2", "8-g128", "nvfp4"]),
@@ -133,7 +160,9 @@ RULES = st.builds(
 
 @pytest.fixture(scope="module")
 def headers(tmp_path_factory):
-    return generate(tmp_path_factory.mktemp("headers") / "m", layers=4, experts=2, headers_only=True)
+    return generate(
+        tmp_path_factory.mktemp("headers") / "m", layers=4, experts=2, headers_only=True
+    )
 
 
 @settings(max_examples=40)
@@ -152,7 +181,12 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
     assert any("repacked without loss as mxfp4" in note for note in plan.notes)
     assert not plan.warnings
     codecs = codecs_of(source, rule=[f"{DOWN0}=4", f"{Q0}=copy"])
-    assert [codecs[name] for name in (DOWN0, DOWN1, Q0, Q1)] == ["affine-4-g64", "mxfp4", "copy", "mxfp8"]
+    assert [codecs[name] for name in (DOWN0, DOWN1, Q0, Q1)] == [
+        "affine-4-g64",
+        "mxfp4",
+        "copy",
+        "mxfp8",
+    ]
     [warning] = streamq.plan(source, rule=f"{DOWN0}=4").warnings
     assert "adds both bytes and error" in warning
     assert not streamq.plan(source, bits=3).warnings
@@ -181,7 +215,9 @@ def test_a_jang_config_says_what_ran_and_carries_runtime_sections(shared_model, 
         "mtp": {"artifact_available": True},
     }
     output = tmp_path / "out"
-    result = streamq.quantize(shared_model, output, recipe=recipe_file(tmp_path, given), emit="axquant")
+    result = streamq.quantize(
+        shared_model, output, recipe=recipe_file(tmp_path, given), emit="axquant"
+    )
     assert any("mse" in warning and "runs as rtn" in warning for warning in result.warnings)
     written = json.loads((output / "jang_config.json").read_text())
     assert written["quantization"]["quantization_method"] == "rtn"
@@ -191,14 +227,27 @@ def test_a_jang_config_says_what_ran_and_carries_runtime_sections(shared_model, 
     stored = raw_tensors(output)
     assert written["runtime"]["total_weight_bytes"] == sum(len(t["data"]) for t in stored.values())
     for name in ("jang_config.json", "axquant_quantizer_execution.json", "config.json"):
-        assert codecs_of(shared_model, recipe=output / name) == codecs_of(shared_model, recipe="JANG_2L")
-    assert not {"jang_config.json", "axquant_quantizer_execution.json"} & {*streamq.plan(output).files}
+        assert codecs_of(shared_model, recipe=output / name) == codecs_of(
+            shared_model, recipe="JANG_2L"
+        )
+    assert not {"jang_config.json", "axquant_quantizer_execution.json"} & {
+        *streamq.plan(output).files
+    }
 
 
 def test_the_commands(shared_model, tmp_path):
     assert "JANG_2L" in run("recipe", "--list").stdout
     run("recipe", expect=2)
-    printed = run("recipe", shared_model, "--recipe", "mixed_3_6", "--rule", "model.norm=8", "--rule", "lm_head=8")
+    printed = run(
+        "recipe",
+        shared_model,
+        "--recipe",
+        "mixed_3_6",
+        "--rule",
+        "model.norm=8",
+        "--rule",
+        "lm_head=8",
+    )
     path = recipe_file(tmp_path, printed.stdout)
     explained = run("plan", shared_model, "--recipe", path, "--explain", "lm_head").stdout
     assert "winner    affine-8-g64: rule" in explained

@@ -36,23 +36,32 @@ def jang_logits(folder):
 def test_a_published_recipe_runs_on_a_tiny_model(family, form, recipe, widths, tmp_path):
     model, output = tiny(family, tmp_path / "source", form), tmp_path / "out"
     streamq.quantize(model.folder, tmp_path / "plain", bits=16)
-    assert relative_error(model.runtime_logits(tmp_path / "plain"), model.reference_logits()) <= 1e-4
+    assert (
+        relative_error(model.runtime_logits(tmp_path / "plain"), model.reference_logits()) <= 1e-4
+    )
     streamq.quantize(model.folder, output, recipe=published(recipe), emit="axquant")
     logits = model.runtime_logits(output)
     assert relative_error(logits, model.decoded_logits(output)) <= 1e-5
-    done = axquant_loading.load_quantizer_execution_manifest(output / "axquant_quantizer_execution.json")
+    done = axquant_loading.load_quantizer_execution_manifest(
+        output / "axquant_quantizer_execution.json"
+    )
     assert done.schema_version == "axquant.quantizer-execution.v1"
     assert {record.bits for record in done.records} == widths
     if family == "nemotron_h":
         assert relative_error(jang_logits(output), mlx_logits(output)) <= 1e-6
         kept, source = streamq.open(output), streamq.open(model.folder)
         expert = source["mtp.layers.1.mixer.experts.10.up_proj.weight"].compute()
-        assert relative_error(kept["mtp.layers.1.mixer.switch_mlp.fc1.weight"][10].compute(), expert) < 0.11
+        assert (
+            relative_error(kept["mtp.layers.1.mixer.switch_mlp.fc1.weight"][10].compute(), expert)
+            < 0.11
+        )
 
 
 def test_repacked_codes_run_in_mlx_vlm(tmp_path):
     model, output = tiny("deepseek_v4", tmp_path / "source", "native"), tmp_path / "out"
-    lossless = [f"{name}={codec}" for name, codec in codecs_of(model.folder).items() if "mxfp" in codec]
+    lossless = [
+        f"{name}={codec}" for name, codec in codecs_of(model.folder).items() if "mxfp" in codec
+    ]
     assert {rule[-5:] for rule in lossless} == {"mxfp4", "mxfp8"}
     streamq.quantize(model.folder, output, bits=16, rule=lossless)
     assert relative_error(model.runtime_logits(output), model.reference_logits()) <= 1e-4
@@ -61,24 +70,44 @@ def test_repacked_codes_run_in_mlx_vlm(tmp_path):
 def test_axquant_reads_mxfp4_and_fallbacks(tmp_path):
     source, output = generate(tmp_path / "source", "llama", width=100), tmp_path / "out"
     streamq.quantize(source, output, rule="q_proj=mxfp4", emit="axquant")
-    done = axquant_loading.load_quantizer_execution_manifest(output / "axquant_quantizer_execution.json")
-    assert {(r.method.value, r.fallback) for r in done.records} == {("affine", False), ("mxfp4", False), ("bf16", True)}
+    done = axquant_loading.load_quantizer_execution_manifest(
+        output / "axquant_quantizer_execution.json"
+    )
+    assert {(r.method.value, r.fallback) for r in done.records} == {
+        ("affine", False),
+        ("mxfp4", False),
+        ("bf16", True),
+    }
 
 
 @pytest.mark.parametrize("preset", mlx_mixed.DESCRIPTIONS)
 def test_a_mixed_preset_gives_mlx_lm_s_bytes(preset, tmp_path):
     source = generate(tmp_path / "source", layers=9, experts=2)
-    mlx_lm.convert(str(source), str(tmp_path / "theirs"), quantize=True, q_group_size=64, quant_predicate=preset)
+    mlx_lm.convert(
+        str(source),
+        str(tmp_path / "theirs"),
+        quantize=True,
+        q_group_size=64,
+        quant_predicate=preset,
+    )
     streamq.quantize(source, tmp_path / "ours", recipe=preset)
     assert raw_tensors(tmp_path / "ours") == raw_tensors(tmp_path / "theirs")
 
 
 @pytest.mark.parametrize(("family", "experts"), [("llama", 0), ("qwen3_moe", 8), ("mixtral", 256)])
 def test_profiles_give_jang_s_widths(family, experts, tmp_path):
-    source = generate(tmp_path / "source", family, layers=6, experts=experts, width=256, headers_only=True)
-    shapes = {name: array.shape for name, array in streamq.open(source).items() if "experts" not in name}
+    source = generate(
+        tmp_path / "source", family, layers=6, experts=experts, width=256, headers_only=True
+    )
+    shapes = {
+        name: array.shape for name, array in streamq.open(source).items() if "experts" not in name
+    }
     shapes |= {name: (256, 128) for name in streamq.open(source) if name not in shapes}
-    blocks = [(n, math.prod(s) // 64) for n, s in sorted(shapes.items()) if len(s) > 1 and ".gate." not in n]
+    blocks = [
+        (n, math.prod(s) // 64)
+        for n, s in sorted(shapes.items())
+        if len(s) > 1 and ".gate." not in n
+    ]
     for profile in jang_profiles.DESCRIPTIONS:
         if profile in jang_allocate.JANG_PROFILES:
             theirs = jang_allocate.allocate_bits_profile_compact(blocks, profile, experts)
@@ -88,11 +117,21 @@ def test_profiles_give_jang_s_widths(family, experts, tmp_path):
             found.name
             for found in streamq.plan(source, recipe=profile, explain="*").explanations
             for name in [found.sources[0].replace(f"{{0-{experts - 1}}}", "0")]
-            if found.codec != (f"affine-{theirs[name]}-g{128 if experts > 150 else 64}" if name in theirs else "copy")
+            if found.codec
+            != (
+                f"affine-{theirs[name]}-g{128 if experts > 150 else 64}"
+                if name in theirs
+                else "copy"
+            )
         ]
         # To meet an average, JANG lowers single experts, which no runtime can load; we lower stacks.
-        assert not [name for name in differing if not (profile.endswith("K") and "switch_mlp" in name)], profile
-    assert set(jang_profiles.DESCRIPTIONS) == {*jang_allocate.JANG_PROFILES, *jang_allocate.JANG_K_TARGETS}
+        assert not [
+            name for name in differing if not (profile.endswith("K") and "switch_mlp" in name)
+        ], profile
+    assert set(jang_profiles.DESCRIPTIONS) == {
+        *jang_allocate.JANG_PROFILES,
+        *jang_allocate.JANG_K_TARGETS,
+    }
 
 
 def test_jang_does_not_shift_norms_again(tmp_path):

@@ -163,7 +163,7 @@ def _fp8(tensors: Tensors, block: dict[str, Any]) -> Iterator[PackedTensor]:
                 raise _UnreadableError(f"{name} has no scales")
         elif codes.dtype == "F8_E4M3":
             yield _fp8_tensor(codes, scales, size, powers_of_two)
-        elif block.get("expert_dtype") == "fp4":
+        elif block.get("expert_dtype", "fp4") == "fp4":  # DeepSeek-V4's first config omits it.
             yield _fp4(name, codes, scales)
         else:
             raise _UnreadableError(f"{name} is {codes.dtype}, but expert_dtype is not fp4")

@@ -1,0 +1,92 @@
+"""What generic rules and family files refuse. runtimes/ checks what they accept."""
+
+import numpy as np
+import pytest
+from generate_checkpoint import generate
+from support.files import edit_json, edit_tensors
+from support.recipes import recipe_file
+
+import streamq
+from streamq.models.family import family_names
+from streamq.models.user_family import parse_family
+
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+BASE = 'extends = ["qwen3_moe"]\n'
+
+
+@pytest.fixture
+def unknown(model):
+    edit_json(model / "config.json", lambda config: config.update(model_type="mystery"))
+    return model
+
+
+def test_generic_rules_give_the_family_s_own_tensors(unknown, shared_model):
+    generic, known = streamq.plan(unknown), streamq.plan(shared_model)
+    assert sorted(map(str, generic.groups)) == sorted(map(str, known.groups))
+    with pytest.raises(streamq.InputError, match="untested"):
+        streamq.plan(unknown, strict=True)
+
+
+def without(*prefixes):
+    return lambda tensors: [
+        tensors.pop(name) for name in list(tensors) if name.startswith(prefixes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (without(EXPERT), "incomplete"),
+        (without("model.layers.1.mlp.experts.11."), "incomplete"),
+        (without("model.layers.0."), "no tensor under layers.0"),
+        (without("lm_head"), "no lm_head"),
+        (lambda t: t.update({"model.layers.2.x.weight": t[EXPERT]}), "beyond num_hidden_layers"),
+        (lambda t: t.update({"model.table": np.ones((4000, 128), np.float32)}), "unconventional"),
+        (
+            lambda t: t.update(
+                {"model.layers.0.moe.experts.gate_up_proj": np.ones((2, 128, 64), np.float32)}
+            ),
+            "not laid out",
+        ),
+    ],
+)
+def test_generic_rules_do_not_guess(change, cause, unknown):
+    edit_tensors(unknown, change)
+    with pytest.raises(streamq.InputError, match=f"{cause}.*--family"):
+        streamq.plan(unknown)
+
+
+@pytest.mark.parametrize("family", family_names())
+def test_a_file_may_extend_any_family(family):
+    assert parse_family(f'extends = ["{family}"]', "file").weights
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("extends = ", "not a family file"),
+        ("version = 2", "Upgrade streamq"),
+        ('extends = ["../x"]', "extends is not"),
+        (BASE + 'module = "os"', "can only be inherited"),
+        (BASE + "expert = 1", "unknown field `expert`"),
+        (BASE + 'drop = { "(" = "why" }', "not a regular expression"),
+        (BASE + '[weights.x]\nrole = "linear"', "neither names nor fused"),
+        (BASE + '[weights.router]\nnames = ["a.{layer.real}.b"]', "must hold nothing in braces"),
+        (
+            BASE
+            + '[weights.expert_up]\nmlx = "model.layers.{layer}.mlp.switch_mlp.gate_proj.weight"',
+            "two weights",
+        ),
+        (BASE + '[weights.router]\nshape = ["experts"]', "experts is missing"),
+        (BASE + "weights.router = false", "is not a tensor of this family"),
+    ],
+)
+def test_a_bad_family_file_is_explained(text, cause, unknown, tmp_path):
+    with pytest.raises(streamq.InputError, match=cause):
+        streamq.plan(unknown, family=recipe_file(tmp_path, text))
+
+
+def test_a_family_file_must_use_each_value_once(tmp_path):
+    source = generate(tmp_path / "fused", experts=2, fused=True)
+    with pytest.raises(streamq.InputError, match="exactly once"):
+        streamq.plan(source, family=recipe_file(tmp_path, BASE + "[weights.expert_up]\nhalf = 0"))
