@@ -13,6 +13,7 @@ import streamq
 from streamq.api import status
 from streamq.codecs.affine import Affine
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine import tasks
 from streamq.engine.state import lease
 from streamq.engine.state.lock import locked
 
@@ -162,3 +163,25 @@ def test_a_run_whose_output_was_replaced_does_not_publish(shared_model, tmp_path
     with pytest.raises(streamq.StreamqError):
         streamq.quantize(shared_model, output, progress=take_over)
     assert not (output / "zarr.json").exists()
+
+
+def test_a_source_swapped_in_mid_run_and_swapped_back_leaves_no_trace(
+    shared_model, any_output, tmp_path, monkeypatch
+):
+    def point_at(model):
+        latest.unlink(missing_ok=True)
+        latest.symlink_to(model)
+
+    def swap(stage, done, total):
+        if done > total / 2:
+            point_at(tuned)
+
+    latest = tmp_path / "latest"
+    tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)
+    point_at(shared_model)
+    monkeypatch.setattr(tasks, "MOST_PIECES_IN_TASK", 4)
+    with pytest.raises(streamq.StreamqError, match="changed while it was being read"):
+        streamq.quantize(latest, any_output, workers=1, progress=swap)
+    point_at(shared_model)
+    streamq.quantize(latest, any_output)
+    assert streamq.verify(any_output, source=shared_model).ok

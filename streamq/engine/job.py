@@ -5,7 +5,7 @@ removing it is the one step that finishes the job.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -159,7 +159,7 @@ class Job:
 
         files = weight_file_records(self.work)
         draft.add_files(recorded_files(self.work, files))
-        self._refuse_changed_source()
+        self._refuse_changed_source(self.stamps)
         manifest = self.work.manifest(receipts, files)
 
         fence.check()
@@ -188,19 +188,20 @@ class Job:
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
             for batch in batches(pieces, lambda piece: piece.size, runner.task_bytes)
         )
-        with Journal(self.output, record.folder) as journal:
+        # Receipts must be true of the recorded stamps: a file that is swapped may be swapped back.
+        with Journal(self.output, record.folder, self._refuse_changed_source) as journal:
 
             def collect(made: Made) -> None:
                 receipts.update((receipt.piece, receipt) for receipt in made.receipts)
-                journal.add(made.receipts, made.unsynced)
+                journal.add(made.receipts, made.unsynced, made.source_files)
                 stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
             runner.run(tasks, collect)
 
-    def _refuse_changed_source(self) -> None:
+    def _refuse_changed_source(self, names: Iterable[str]) -> None:
         source = self.work.source
-        for name, stamp in self.stamps.items():
-            if getattr(source.stat(name), "stamp", None) != stamp:
+        for name in sorted(self.stamps.keys() & names):
+            if getattr(source.stat(name), "stamp", None) != self.stamps[name]:
                 raise StreamqError(
                     f"{source.locate(name)} changed while it was being read. Run the same command "
                     "again: it checks the work so far against the file as it is now."

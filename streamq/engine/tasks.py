@@ -52,6 +52,7 @@ def consecutive(staged: Span, slots: Sequence[Slot]) -> tuple[Slot, ...]:
 class Made(NamedTuple):
     receipts: list[Receipt]
     unsynced: set[str]
+    source_files: set[str]
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class MakePieces:
         if self.sync and self.fence:
             self.fence.folder.sync(written)
             written = set()
-        return Made(receipts, written)
+        return Made(receipts, written, {span.file for piece in self.pieces for span in piece.reads})
 
 
 class Hashed(NamedTuple):

@@ -5,7 +5,7 @@ Each run writes segments of its own, so nothing is ever appended to a torn line.
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import TracebackType
@@ -53,16 +53,22 @@ def read_journal(folder: Folder, job_folder: str) -> Receipts:
 
 
 class Journal:
-    """Syncs data and appends receipts in the background. On exit it commits all that it holds."""
+    """Syncs data and appends receipts in the background. On exit it commits all that it holds.
 
-    def __init__(self, folder: Folder, job_folder: str) -> None:
-        self._folder, self._job_folder = folder, job_folder
+    `check_source` gets the files that receipts were read from, and raises to keep those out.
+    """
+
+    def __init__(
+        self, folder: Folder, job_folder: str, check_source: Callable[[set[str]], None]
+    ) -> None:
+        self._folder, self._job_folder, self._check_source = folder, job_folder, check_source
         existing = _segments(folder, job_folder)
         self._segment = int(existing[-1].removeprefix(_PREFIX)) + 1 if existing else 1
         self._length = 0
         self._changed = threading.Condition()
         self._receipts: list[Receipt] = []
         self._unsynced: set[str] = set()
+        self._read: set[str] = set()
         self._waiting_since: list[float] = []  # For the batch in commit, and for the next.
         self._closing = False
         self._failure: BaseException | None = None
@@ -82,13 +88,14 @@ class Journal:
         if self._failure and kind is None:
             raise self._failure
 
-    def add(self, receipts: list[Receipt], unsynced: Iterable[str]) -> None:
+    def add(self, receipts: list[Receipt], unsynced: Iterable[str], read: Iterable[str]) -> None:
         with self._changed:
             if not self._receipts:
                 self._waiting_since.append(time.monotonic())
                 self._changed.notify_all()
             self._receipts += receipts
             self._unsynced.update(unsynced)
+            self._read.update(read)
             self._changed.wait_for(lambda: self._failure or not self._is_behind())
             if self._failure:
                 raise self._failure
@@ -104,9 +111,11 @@ class Journal:
                     self._changed.wait_for(lambda: self._receipts or self._closing)
                     receipts, self._receipts = self._receipts, []
                     unsynced, self._unsynced = self._unsynced, set()
+                    read, self._read = self._read, set()
                 if not receipts:
                     return
                 due = time.monotonic() + pause
+                self._check_source(read)
                 self._folder.sync(unsynced)
                 self._append(b"".join(map(_line, receipts)))
                 with self._changed:
