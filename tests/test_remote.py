@@ -131,3 +131,15 @@ def test_a_cluster_reads_and_writes_s3(prefix, reference, tmp_path):
         streamq.quantize(f"{prefix}/model", f"{prefix}/out.zarr", client=cluster.client)
         streamq.export(f"{prefix}/out.zarr", tmp_path / "out", client=cluster.client)
     assert contents(tmp_path / "out") == contents(reference)
+
+
+@pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
+def test_an_etag_vouches_only_for_its_own_url(earlier, model, tmp_path):
+    tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)
+    for file in (*model.iterdir(), *tuned.iterdir()):
+        os.utime(file, (1e9, 1e9))
+    with serving(WebServer(tmp_path)) as port:
+        earlier(f"http://127.0.0.1:{port}/model", tmp_path / "out")
+        with pytest.raises(streamq.InputError, match="holds other values"):
+            streamq.quantize(f"http://127.0.0.1:{port}/tuned", tmp_path / "out")
+        assert streamq.quantize(f"http://127.0.0.1:{port}/model", tmp_path / "out").pieces_resumed

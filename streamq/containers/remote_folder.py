@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
+from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.errors import InputError, StreamqError
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 RETRY_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime")
+_VERSIONED_BY_CONTENT = ("s3", "s3a", "hf")
 
 
 class RemoteFolder(Folder):
@@ -82,23 +84,35 @@ class RemoteFolder(Folder):
 
     def stat(self, name: str) -> Entry | None:
         try:
-            return _entry(self._attempt(name, lambda fs, path: fs.info(path)))
+            return self._entry(name, self._attempt(name, lambda fs, path: fs.info(path)))
         except FileNotFoundError:
             return None
 
     def list(self, subfolder: str = "") -> dict[str, Entry]:
         def children(filesystem: Any, path: str) -> dict[str, Entry]:
             own = filesystem._strip_protocol(path).rstrip("/")
-            return {
-                info["name"].rstrip("/").rpartition("/")[2]: _entry(info)
+            found = {
+                info["name"].rstrip("/").rpartition("/")[2]: info
                 for info in sorted(filesystem.ls(path, detail=True), key=lambda i: i["name"])
                 if info["name"].rstrip("/") != own
             }
+            above = f"{subfolder}/" if subfolder else ""
+            return {name: self._entry(above + name, info) for name, info in found.items()}
 
         try:
             return self._attempt(subfolder, children)
         except FileNotFoundError:
             return {}
+
+    def _entry(self, name: str, info: dict[str, Any]) -> Entry:
+        size = info.get("size") or 0
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        # With no version to go by, the stamp is empty and is never trusted.
+        stamp = f"{size}:{version}" if version else ""
+        if stamp and self.protocol not in _VERSIONED_BY_CONTENT:
+            # A web server's ETag is often just a size and a time, which two models can share.
+            stamp += ":" + checksum(f"{self.locate(name)}{self._query}".encode(errors="replace"))
+        return Entry(size, stamp, version, info["type"] == "directory")
 
     def read(self, span: Span) -> Bytes:
         def fetch(filesystem: Any, path: str) -> bytes:
@@ -171,10 +185,3 @@ def _http_status(error: BaseException) -> int | None:
 
 def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
-
-
-def _entry(info: dict[str, Any]) -> Entry:
-    size = info.get("size") or 0
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    # With no version to go by, the stamp is empty and is never trusted.
-    return Entry(size, f"{size}:{version}" if version else "", version, info["type"] == "directory")
