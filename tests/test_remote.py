@@ -143,3 +143,31 @@ def test_an_etag_vouches_only_for_its_own_url(earlier, model, tmp_path):
         with pytest.raises(streamq.InputError, match="holds other values"):
             streamq.quantize(f"http://127.0.0.1:{port}/tuned", tmp_path / "out")
         assert streamq.quantize(f"http://127.0.0.1:{port}/model", tmp_path / "out").pieces_resumed
+
+
+def test_a_file_of_unknown_size_is_not_copied_as_an_empty_one(shared_model, tmp_path):
+    server = WebServer(shared_model)
+
+    class Streaming(server.RequestHandlerClass):
+        def send_header(self, name, value):
+            if name != "Content-Length" or not self.path.endswith("tokenizer.json"):
+                super().send_header(name, value)
+
+    server.RequestHandlerClass = Streaming
+    with serving(server) as port, pytest.raises(streamq.InputError, match=r"json: .* its size"):
+        streamq.quantize(f"http://127.0.0.1:{port}/", tmp_path / "out")
+
+
+def test_forbidden_means_absent_only_beside_files_that_are_served(model, reference, tmp_path):
+    server = WebServer(tmp_path)
+
+    class Bucket(server.RequestHandlerClass):
+        def send_error(self, code):
+            super().send_error(403)
+
+    server.RequestHandlerClass = Bucket
+    with serving(server) as port:
+        streamq.quantize(f"http://127.0.0.1:{port}/model", tmp_path / "out")
+        with pytest.raises(streamq.InputError, match="access was refused"):
+            streamq.plan(f"http://127.0.0.1:{port}/private")
+    assert contents(tmp_path / "out") == contents(reference)

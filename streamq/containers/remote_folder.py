@@ -20,6 +20,10 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-
 _VERSIONED_BY_CONTENT = ("s3", "s3a", "hf")
 
 
+class RefusedError(InputError):
+    """The server would not let us in."""
+
+
 class RemoteFolder(Folder):
     def __init__(self, url: str) -> None:
         self.protocol = url.partition("://")[0].lower()
@@ -68,7 +72,7 @@ class RemoteFolder(Folder):
                 if isinstance(cause, FileNotFoundError) or status in (404, 416):
                     raise FileNotFoundError(2, "No such file", self.locate(name)) from None
                 if _is_refusal(cause) or status in (401, 403):
-                    raise InputError(
+                    raise RefusedError(
                         f"{self.locate(name)}: access was refused ({type(cause).__name__}). "
                         "Check the URL, and the credentials on this host."
                     ) from None
@@ -105,6 +109,12 @@ class RemoteFolder(Folder):
             return {}
 
     def _entry(self, name: str, info: dict[str, Any]) -> Entry:
+        is_folder = info["type"] == "directory"
+        if info.get("size") is None and not is_folder:
+            raise InputError(
+                f"{self.locate(name)}: the server does not give its size, so it cannot be read by "
+                "byte ranges. Download the model and give its folder instead."
+            )
         size = info.get("size") or 0
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         # With no version to go by, the stamp is empty and is never trusted.
@@ -112,7 +122,7 @@ class RemoteFolder(Folder):
         if stamp and self.protocol not in _VERSIONED_BY_CONTENT:
             # A web server's ETag is often just a size and a time, which two models can share.
             stamp += ":" + checksum(f"{self.locate(name)}{self._query}".encode(errors="replace"))
-        return Entry(size, stamp, version, info["type"] == "directory")
+        return Entry(size, stamp, version, is_folder)
 
     def read(self, span: Span) -> Bytes:
         def fetch(filesystem: Any, path: str) -> bytes:

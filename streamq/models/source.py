@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from streamq.containers.folder import Entry, Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, is_url, local_path
-from streamq.containers.remote_folder import RemoteFolder
+from streamq.containers.remote_folder import RefusedError, RemoteFolder
 from streamq.errors import InputError
 from streamq.models import hub
 from streamq.models.side_files import TEMPLATE_FOLDERS, USUAL_NAMES
@@ -31,8 +31,7 @@ class Source:
 
     def listing(self) -> dict[str, Entry]:
         if isinstance(self.folder, RemoteFolder) and self.folder.is_http:
-            probed = {name: self._probe(name) for name in USUAL_NAMES}
-            return {name: entry for name, entry in probed.items() if entry}
+            return self._probe()
         entries = self.folder.list()
         for subfolder in TEMPLATE_FOLDERS:
             if subfolder in entries and entries.pop(subfolder).is_folder:
@@ -40,11 +39,17 @@ class Source:
                 entries |= {f"{subfolder}/{name}": entry for name, entry in inside.items()}
         return entries
 
-    def _probe(self, name: str) -> Entry | None:
-        try:
-            return self.folder.stat(name)
-        except InputError:  # Buckets and signed URLs answer "forbidden" for what is not there.
-            return None
+    def _probe(self) -> dict[str, Entry]:
+        entries, refusals = {}, []
+        for name in USUAL_NAMES:
+            try:
+                if entry := self.folder.stat(name):
+                    entries[name] = entry
+            except RefusedError as refusal:  # Buckets and signed URLs forbid what is not there.
+                refusals.append(refusal)
+        if refusals and not entries and not self.only_file:
+            raise refusals[0]
+        return entries
 
 
 def find_source(
