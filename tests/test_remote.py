@@ -171,3 +171,10 @@ def test_forbidden_means_absent_only_beside_files_that_are_served(model, referen
         with pytest.raises(streamq.InputError, match="access was refused"):
             streamq.plan(f"http://127.0.0.1:{port}/private")
     assert contents(tmp_path / "out") == contents(reference)
+
+
+@pytest.mark.parametrize("url", ["http://[::1/m", "http://127.0.0.1:99999/m", "s3://[/m.zarr"])
+def test_a_malformed_url_is_refused_at_once(url):
+    for command in (streamq.plan, streamq.verify):
+        with pytest.raises(streamq.InputError, match="no valid host or port"):
+            command(url)

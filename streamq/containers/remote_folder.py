@@ -30,6 +30,13 @@ class RemoteFolder(Folder):
         self.is_http = self.protocol in ("http", "https")
         base, mark, query = url.partition("?") if self.is_http else (url, "", "")
         self.url, self._query = base.rstrip("/"), mark + query
+        try:
+            parts = urlsplit(url)
+            is_sound = not self.is_http or (parts.hostname and parts.port != 0)
+        except ValueError:
+            is_sound = False
+        if not is_sound:  # The URL is not shown, since a password in it could not be told apart.
+            raise InputError(f"The {self.protocol}:// URL has no valid host or port. Check it.")
 
     def locate(self, name: str = "") -> str:
         # Leave out any password or signature: messages end up in logs.
