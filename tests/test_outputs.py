@@ -199,3 +199,30 @@ def test_too_little_disk_is_refused_with_both_numbers(shared_model, any_output, 
     with pytest.raises(streamq.StreamqError, match=f"needs {needed:,} bytes.*1,234 are free"):
         streamq.quantize(shared_model, any_output)
     assert not any_output.exists()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "model-00001-of-00007.safetensors"]
+)
+def test_a_name_that_a_job_will_write_or_once_wrote_is_not_yet_its_own(
+    name, restart, shared_model, tmp_path
+):
+    output = tmp_path / "out"
+    streamq.quantize(shared_model, output, shard_size="100KB")
+    assert (output / "model-00001-of-00007.safetensors").exists()
+    interrupt(shared_model, output, restart=True)
+    (output / name).write_text("mine")
+    with pytest.raises(streamq.InputError, match=f"(?s)did not write.*{name}"):
+        streamq.quantize(shared_model, output, restart=restart)
+    assert (output / name).read_text() == "mine"
+
+
+def test_a_file_that_comes_in_mid_run_is_not_replaced(shared_model, reference, tmp_path):
+    mine = tmp_path / "out/tokenizer.json"
+    with pytest.raises(streamq.InputError, match=r"(?s)did not write.*tokenizer"):
+        streamq.quantize(shared_model, mine.parent, progress=lambda *_: mine.write_text("mine"))
+    assert mine.rename(tmp_path / "kept").read_text() == "mine"
+    result = streamq.quantize(shared_model, mine.parent)
+    assert result.pieces_resumed == result.pieces
+    assert contents(mine.parent) == contents(reference)

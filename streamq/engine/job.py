@@ -13,7 +13,12 @@ from msgspec.structs import replace
 from streamq.containers.checksums import checksum
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.makers import Piece
-from streamq.engine.ownership import refuse_foreign_files, refuse_overlap, remove_owned
+from streamq.engine.ownership import (
+    refuse_foreign_files,
+    refuse_overlap,
+    refuse_taken_names,
+    remove_owned,
+)
 from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state import job_record
@@ -146,7 +151,8 @@ class Job:
         if record.cleared:
             return record
         remove_owned(self.output, record.inherited)
-        inherited = record.inherited - record.owned
+        # The old job's late tasks may still add chunks, but no other file.
+        inherited = Owned(arrays=(record.inherited - record.owned).arrays)
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
@@ -163,6 +169,8 @@ class Job:
         manifest = self.work.manifest(receipts, files)
 
         fence.check()
+        if not self.store.has_file_per_part:
+            refuse_taken_names(self.output, record.owned.files)
         remove_owned(self.output, record.inherited)  # Again, after the old job's late tasks.
         write_record(self.output, replace(record, publishing=True))
         draft.publish(manifest)
@@ -224,8 +232,9 @@ def recorded_files(work: Work, records: list[FileRecord]) -> Iterator[tuple[str,
 
 def _owned_by(earlier: JobRecord | Finished | None) -> Owned:
     if isinstance(earlier, JobRecord):
+        # Until they are published, the runtime's files lie in the work folder. One of the same
+        # name outside it is someone else's.
+        written = earlier.owned if earlier.publishing or earlier.owned.arrays else Owned()
         # What may still be loadable goes last, and so is removed first.
-        if earlier.cleared:
-            return earlier.inherited + earlier.owned
-        return earlier.owned + earlier.inherited
+        return earlier.inherited + written if earlier.cleared else written + earlier.inherited
     return earlier.store.owned() if earlier else Owned()

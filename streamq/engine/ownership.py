@@ -44,10 +44,20 @@ def refuse_foreign_files(output: Folder, owned: Owned) -> None:
             raise InputError(f"The output {root} exists and is not a folder. Choose another path.")
     known = _Known(owned)
     if foreign := list(known.strangers(output, "")):
-        raise InputError(
-            f"{output.locate()} holds files that streamq did not write:{bulleted(foreign, 5)}"
-            "Choose a new or empty folder, or move them away."
-        )
+        raise _not_ours(output, foreign, "Choose a new or empty folder, or move them away.")
+
+
+def refuse_taken_names(output: Folder, names: Iterable[str]) -> None:
+    """A job may run for hours, and publishing would replace a file that came meanwhile."""
+    if taken := [name for name in names if output.stat(name)]:
+        cure = "Move them away, then run the same command again; finished work is kept."
+        raise _not_ours(output, taken, cure)
+
+
+def _not_ours(output: Folder, names: list[str], cure: str) -> InputError:
+    return InputError(
+        f"{output.locate()} holds files that streamq did not write:{bulleted(names, 5)}{cure}"
+    )
 
 
 class _Known:
