@@ -226,3 +226,16 @@ def test_a_file_that_comes_in_mid_run_is_not_replaced(shared_model, reference, t
     result = streamq.quantize(shared_model, mine.parent)
     assert result.pieces_resumed == result.pieces
     assert contents(mine.parent) == contents(reference)
+
+
+def test_a_linked_work_folder_is_never_tidied(shared_model, any_output, tmp_path):
+    streamq.quantize(shared_model, any_output)
+    mine = tmp_path / "scratch/job-1/log"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    (any_output / ".streamq-work").symlink_to(tmp_path / "scratch")
+    with pytest.raises(streamq.InputError, match="is a link"):
+        streamq.quantize(shared_model, any_output)
+    with pytest.raises(streamq.InputError, match="is a link"):
+        streamq.verify(any_output, source=shared_model, repair=True)
+    assert mine.exists()

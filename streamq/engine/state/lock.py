@@ -44,6 +44,11 @@ class Fence:
 @contextmanager
 def locked(folder: Folder) -> Iterator[Fence]:
     """On exit the work folder is removed, unless it holds the record of an unfinished job."""
+    if isinstance(folder, LocalFolder) and (folder.root / WORK).is_symlink():
+        raise InputError(
+            f"{folder.locate(WORK)} is a link, and streamq neither writes nor deletes through "
+            "one. Remove the link."
+        )
     is_new = folder.stat("") is None if isinstance(folder, LocalFolder) else False
     with ExitStack() as stack:
         if is_new:
