@@ -185,3 +185,22 @@ def test_a_source_swapped_in_mid_run_and_swapped_back_leaves_no_trace(
     point_at(shared_model)
     streamq.quantize(latest, any_output)
     assert streamq.verify(any_output, source=shared_model).ok
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 9)])
+@pytest.mark.parametrize("name", ["lm_head.weight/c.1.0", "lm_head.scales/zarr.json", "zarr.json"])
+def test_a_store_that_lost_a_file_is_not_called_finished(
+    name, harm, shared_model, small_pieces, tmp_path
+):
+    streamq.quantize(shared_model, tmp_path / "out.zarr")
+    assert streamq.quantize(shared_model, tmp_path / "out.zarr").already_finished
+    harm(tmp_path / "out.zarr" / name)
+    with pytest.raises(streamq.StreamqError, match=f"(?s)has changed since.*- {name}: "):
+        streamq.quantize(shared_model, tmp_path / "out.zarr")
+
+
+def test_a_file_in_mid_repair_is_not_called_finished(shared_model, reference, tmp_path):
+    output = shutil.copytree(reference, tmp_path / "out")
+    LocalFolder(output).write_at("model.safetensors", 0, bytes(8))
+    with pytest.raises(streamq.StreamqError, match="its header is damaged"):
+        streamq.quantize(shared_model, output)

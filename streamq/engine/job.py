@@ -116,7 +116,7 @@ class Job:
 
     def _confirm(self, finished: Finished) -> Outcome:
         self._refuse_changes(self.work.changes_since(finished.manifest, self.runner), "finished")
-        if problems := [f"{name}: {why}" for name, why in finished.size_problems().items()]:
+        if problems := [f"{name}: {why}" for name, why in finished.evident_problems().items()]:
             raise StreamqError(
                 f"{self.output.locate()} was finished, but has changed since:{bulleted(problems)}"
                 "Mend it with `streamq verify OUT --source SRC --repair`, or add --restart."

@@ -1,9 +1,10 @@
 """Opens a finished output, of either kind, from its manifest."""
 
+import functools
 from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
-from streamq.containers.folder import Folder, MissingBytesError, Span
+from streamq.containers.folder import Entry, Folder, MissingBytesError, Span
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import damaged
 from streamq.engine.state.job_record import RECORD
@@ -51,11 +52,29 @@ class Finished:
         problems = {}
         for file in self.manifest.files:
             place, size = self.store.place_of(file.name), self.stored_size(file)
-            if (entry := self.store.folder.stat(place)) is None:
-                problems[place] = "it is missing"
-            elif entry.size != size:
-                problems[place] = f"expected {size:,} bytes, found {entry.size:,}"
+            if problem := _size_problem(self.store.folder.stat(place), size):
+                problems[place] = problem
         return problems
+
+    def evident_problems(self) -> dict[str, str]:
+        """All that shows without reading a weight."""
+        store, problems = self.store, self.size_problems()
+        for file in self.manifest.files:
+            # A repair blanks a header until the file is whole again.
+            if file.header_size and self.intact_bytes(file) is None:
+                problems.setdefault(store.place_of(file.name), "its header is damaged")
+        listing = functools.lru_cache(maxsize=8)(store.folder.list)
+        for name, size in store.own_file_sizes():
+            subfolder, _, bare = name.rpartition("/")
+            if problem := _size_problem(listing(subfolder).get(bare), size):
+                problems[name] = problem
+        return problems
+
+
+def _size_problem(entry: Entry | None, size: int) -> str | None:
+    if entry is None:
+        return "it is missing"
+    return None if entry.size == size else f"expected {size:,} bytes, found {entry.size:,}"
 
 
 def store_kind(folder: Folder) -> type[Store]:

@@ -35,6 +35,9 @@ class RuntimeFiles(Store):
     def own_metadata(self) -> Iterator[tuple[str, bytes]]:
         return iter(())
 
+    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
+        return iter(())
+
     def owned(self) -> Owned:
         return Owned((*self.weight_files, *self.files[:-1], MANIFEST, *self.files[-1:]))
 

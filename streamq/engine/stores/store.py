@@ -46,6 +46,10 @@ class Store(ABC):
         """Files that the container itself needs."""
 
     @abstractmethod
+    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
+        """Of the files that the manifest does not list, a few subfolders at a time."""
+
+    @abstractmethod
     def owned(self) -> Owned: ...
 
     @abstractmethod

@@ -62,6 +62,16 @@ class ZarrArrays(Store):
         attributes = {"streamq_store_version": VERSION, "streamq": self.settings.as_note()}
         yield METADATA, zarr_store.group_metadata(attributes, self._arrays())
 
+    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
+        sizes = {name: len(metadata) for name, metadata in self.own_metadata()}
+        for index, tensor in enumerate(self.layout.tensors):
+            for part in tensor.parts:
+                name = f"{self.paths[part.name]}/{METADATA}"
+                yield name, sizes.pop(name)
+            for number in self.layout.numbers(index):
+                yield from ((slot.file, slot.size + slot.padding) for slot in self.slots(number))
+        yield from sizes.items()
+
     def owned(self) -> Owned:
         files = map(self.place_of, (*self.weight_files, *self.files))
         return Owned((*files, MANIFEST, METADATA), tuple(self.paths.values()))
