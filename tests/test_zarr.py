@@ -103,3 +103,19 @@ def test_a_task_that_outlives_its_run_cannot_overwrite_a_chunk(tmp_path):
         with pytest.raises(streamq.StreamqError, match="taken it over"):
             write(old, 1)
     assert (tmp_path / "a/c.0").read_bytes() == b"\2"
+
+
+def test_a_renamed_store_is_still_resumed_and_repaired_as_one(store, shared_model, tmp_path):
+    interrupt(shared_model, tmp_path / "s.zarr")
+    moved = (tmp_path / "s.zarr").rename(tmp_path / "moved")
+    assert streamq.quantize(shared_model, moved).pieces_resumed
+    (moved / "zarr.json").unlink()
+    repaired = streamq.verify(moved, source=shared_model, repair=True).repaired
+    assert [damage.file for damage in repaired] == ["zarr.json"]
+    assert contents(moved) == contents(store)
+
+
+def test_a_root_that_zarr_left_does_not_make_a_store(shared_model, tmp_path):
+    streamq.quantize(shared_model, tmp_path / "out")
+    zarr.open_group(tmp_path / "out")
+    assert streamq.verify(tmp_path / "out").ok

@@ -1,17 +1,18 @@
 """Opens a finished output, of either kind, from its manifest."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Entry, Folder, MissingBytesError, Span
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import damaged
-from streamq.engine.state.job_record import RECORD
+from streamq.engine.state.job_record import RECORD, read_record
 from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, read_manifest
 from streamq.engine.stores.runtime_files import RuntimeFiles
 from streamq.engine.stores.store import Store
-from streamq.engine.stores.zarr_arrays import ZarrArrays
+from streamq.engine.stores.zarr_arrays import ZarrArrays, header_place
 from streamq.errors import InputError, StreamqError
 from streamq.planning.layout import Layout
 from streamq.planning.memory import MemoryNeeds, memory_needs
@@ -77,17 +78,29 @@ def _size_problem(entry: Entry | None, size: int) -> str | None:
     return None if entry.size == size else f"expected {size:,} bytes, found {entry.size:,}"
 
 
-def store_kind(folder: Folder) -> type[Store]:
+def store_kind(folder: Folder, weight_files: Sequence[str] = ()) -> type[Store]:
     """By name, or by content for a store that has been renamed."""
-    is_zarr = folder.locate().lower().endswith(".zarr") or folder.stat(METADATA)
+    is_zarr = folder.locate().lower().endswith(".zarr") or _holds_arrays(folder, weight_files)
     return ZarrArrays if is_zarr else RuntimeFiles
+
+
+def _holds_arrays(folder: Folder, weight_files: Sequence[str]) -> bool:
+    if record := read_record(folder):
+        return bool(record.owned.arrays)
+    # A root proves least: it may be lost, and `zarr.open` leaves one in any folder.
+    for name in weight_files[:2]:
+        if folder.stat(name):
+            return False
+        if folder.stat(header_place(name)):
+            return True
+    return folder.stat(METADATA) is not None
 
 
 def with_manifest(folder: Folder, manifest: Manifest) -> Finished:
     weight_files = [file.name for file in manifest.files if file.header_size]
     files = [file.name for file in manifest.files if not file.header_size]
     layout = Layout(manifest.outputs)
-    store = store_kind(folder)(folder, layout, manifest.settings, weight_files, files)
+    store = store_kind(folder, weight_files)(folder, layout, manifest.settings, weight_files, files)
     return Finished(manifest, store)
 
 

@@ -30,4 +30,5 @@ def writable_folder(location: Location) -> Folder:
 
 def new_store(folder: Folder, work: Work) -> Store:
     weight_files = [file.name for file in work.weight_files]
-    return store_kind(folder)(folder, work.layout, work.settings, weight_files, work.file_names)
+    kind = store_kind(folder, weight_files)
+    return kind(folder, work.layout, work.settings, weight_files, work.file_names)

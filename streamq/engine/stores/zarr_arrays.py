@@ -23,6 +23,10 @@ _FILES = "files"
 _DISK_BLOCK = 4096
 
 
+def header_place(weight_file: str) -> str:
+    return f"{_FILES}/{weight_file}.header"
+
+
 class ZarrArrays(Store):
     kind = "a zarr store"
     has_file_per_part = True
@@ -48,7 +52,7 @@ class ZarrArrays(Store):
         )
 
     def place_of(self, file: str) -> str:
-        return f"{_FILES}/{file}" + (".header" if file in self.weight_files else "")
+        return header_place(file) if file in self.weight_files else f"{_FILES}/{file}"
 
     def _arrays(self) -> Iterator[tuple[str, bytes]]:
         for tensor in self.layout.tensors:
