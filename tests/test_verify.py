@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from generate_checkpoint import generate
-from support.files import contents, flip_bit, manifest_of
+from support.files import contents, edit_json, flip_bit, manifest_of
 from support.interrupting import interrupt
 
 import streamq
@@ -127,3 +127,15 @@ def test_what_is_not_a_finished_output_never_verifies(shared_model, any_output):
     interrupt(shared_model, any_output)
     with pytest.raises(streamq.StreamqError, match="unfinished"):
         streamq.verify(any_output)
+
+
+def test_a_new_manifest_does_not_bring_in_an_edited_config(model, any_output):
+    streamq.quantize(model, any_output)
+    flip_bit(any_output / MANIFEST, 5000)
+    before = contents(any_output)
+    edit_json(model / "config.json", lambda config: config.update(rope_theta=5.0))
+    with pytest.raises(streamq.StreamqError, match=r"(?s)which is right.*config\.json"):
+        streamq.verify(any_output, source=model, repair=True)
+    assert contents(any_output) == before
+    next(any_output.rglob("config.json")).unlink()
+    assert streamq.verify(any_output, source=model, repair=True).ok

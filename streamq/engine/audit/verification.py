@@ -24,7 +24,7 @@ from streamq.engine.stores.finished import (
     store_kind,
     with_manifest,
 )
-from streamq.errors import InputError, StreamqError
+from streamq.errors import InputError, StreamqError, bulleted
 from streamq.planning.plan import Plan
 from streamq.planning.settings import Settings
 from streamq.results import Damage, Verification
@@ -122,10 +122,29 @@ class Verifier:
             found = with_manifest(self.output, decode_manifest(data, self.output))
             # With no manifest, only the weights can show that this is the right source.
             if not find_damage(found, runner).pieces:
+                _refuse_disputed_files(found)
                 self.output.replace(MANIFEST, data, WORK)
                 self.output.sync([MANIFEST])
                 return found
         raise StreamqError(
             f"{self.output.locate(MANIFEST)} cannot be made again: the weights are damaged too, "
             "or come from another source. Delete the output, and quantize again."
+        )
+
+
+def _refuse_disputed_files(found: Finished) -> None:
+    """With no manifest to judge, a file unlike the source's may be the better of the two."""
+    folder = found.store.folder
+    disputed = [
+        place
+        for file in found.manifest.files
+        if not file.header_size
+        and folder.stat(place := found.store.place_of(file.name))
+        and found.intact_bytes(file) is None
+    ]
+    if disputed:
+        raise StreamqError(
+            f"{folder.locate(MANIFEST)} cannot be made again: these files differ from what this "
+            f"source gives, and nothing shows which is right:{bulleted(disputed)}Give the source "
+            "as it was quantized, or move them away to have them made from this one."
         )
