@@ -119,3 +119,11 @@ def test_a_root_that_zarr_left_does_not_make_a_store(shared_model, tmp_path):
     streamq.quantize(shared_model, tmp_path / "out")
     zarr.open_group(tmp_path / "out")
     assert streamq.verify(tmp_path / "out").ok
+
+
+def test_a_task_that_outlives_its_run_does_not_bring_back_a_moved_store(tmp_path):
+    with locked(LocalFolder(tmp_path / "s.zarr")) as fence:
+        (tmp_path / "s.zarr").rename(tmp_path / "moved.zarr")
+        with pytest.raises(FileNotFoundError):
+            Chunks(fence).write([Slot("a/c.0", 0, 1)], [np.array([1], np.uint8)])
+    assert not (tmp_path / "s.zarr").exists()

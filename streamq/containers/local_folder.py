@@ -100,8 +100,13 @@ class LocalFolder(Folder):
     def make_folder(self, subfolder: str) -> None:
         (self.root / subfolder).mkdir(parents=True, exist_ok=True)
 
+    def _make_parents(self, name: str) -> None:
+        """Never the root: a late task must not bring back an output that was moved or deleted."""
+        for parent in reversed(Path(name).parents[:-1]):
+            (self.root / parent).mkdir(exist_ok=True)
+
     def create(self, name: str, data: Buffer) -> bool:
-        self.make_folder(name.rpartition("/")[0])
+        self._make_parents(name)
         try:
             with self.opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
                 write_fully(descriptor, 0, data)
@@ -121,7 +126,7 @@ class LocalFolder(Folder):
         self.move(temporary, name)
 
     def move(self, name: str, new_name: str) -> None:
-        self.make_folder(new_name.rpartition("/")[0])
+        self._make_parents(new_name)
         (self.root / name).replace(self.root / new_name)
 
     def remove(self, names: Iterable[str]) -> None:
