@@ -139,3 +139,16 @@ def test_a_new_manifest_does_not_bring_in_an_edited_config(model, any_output):
     assert contents(any_output) == before
     next(any_output.rglob("config.json")).unlink()
     assert streamq.verify(any_output, source=model, repair=True).ok
+
+
+def test_a_repair_that_fails_does_no_further_harm(output, shared_model, monkeypatch):
+    damage_scales(output)
+    before, encode = contents(output), Affine.encode
+
+    def differently(self, data, dtype, parts):
+        return encode(self, data, dtype, [parts[0], parts[2], parts[1]])
+
+    monkeypatch.setattr(Affine, "encode", differently)
+    with pytest.raises(streamq.StreamqError, match="cannot be made again"):
+        streamq.verify(output, source=shared_model, repair=True)
+    assert contents(output) == before

@@ -64,7 +64,7 @@ def repair(
         assert isinstance(folder, LocalFolder)
         sink = InPlace(folder)
         for file in in_place:
-            _open_for_patching(folder, file)
+            _open_for_patching(folder, file, is_framed=file.name not in findings.files)
 
     checked = _OnlyExpected(sink, {p.writes: finished.checksums(p.number) for p in pieces}, folder)
     _make(work, pieces, checked, fence, runner, "repairing")
@@ -79,12 +79,15 @@ def repair(
     folder.sync(touched)
 
 
-def _open_for_patching(folder: LocalFolder, file: FileRecord) -> None:
+def _open_for_patching(folder: LocalFolder, file: FileRecord, is_framed: bool) -> None:
+    """`is_framed` says that the file's size and header are right."""
     if (folder.root / file.name).is_symlink():
         raise InputError(
             f"{folder.locate(file.name)} is a link, and streamq does not write through one. "
             "Replace it with a copy of the file, and repair again."
         )
+    if is_framed:  # Each patch only makes it better, even if the repair then fails.
+        return
     # The header comes back last, so a repair that is killed leaves no loadable file with holes.
     if folder.stat(file.name):
         folder.write_at(file.name, 0, bytes(8))

@@ -61,7 +61,7 @@ class Finished:
         """All that shows without reading a weight."""
         store, problems = self.store, self.size_problems()
         for file in self.manifest.files:
-            # A repair blanks a header until the file is whole again.
+            # A repair may blank a header until the file is whole again.
             if file.header_size and self.intact_bytes(file) is None:
                 problems.setdefault(store.place_of(file.name), "its header is damaged")
         listing = functools.lru_cache(maxsize=8)(store.folder.list)
