@@ -152,3 +152,13 @@ def test_a_repair_that_fails_does_no_further_harm(output, shared_model, monkeypa
     with pytest.raises(streamq.StreamqError, match="cannot be made again"):
         streamq.verify(output, source=shared_model, repair=True)
     assert contents(output) == before
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_repair_never_writes_through_a_link(link, output, shared_model, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    (output / "model.safetensors").unlink()
+    link(tmp_path / "mine", output / "model.safetensors")
+    with pytest.raises(streamq.InputError, match="is a link"):
+        streamq.verify(output, source=shared_model, repair=True)
+    assert (tmp_path / "mine").read_text() == "mine"

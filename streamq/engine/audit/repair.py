@@ -81,7 +81,8 @@ def repair(
 
 def _open_for_patching(folder: LocalFolder, file: FileRecord, is_framed: bool) -> None:
     """`is_framed` says that the file's size and header are right."""
-    if (folder.root / file.name).is_symlink():
+    path = folder.root / file.name
+    if path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1):
         raise InputError(
             f"{folder.locate(file.name)} is a link, and streamq does not write through one. "
             "Replace it with a copy of the file, and repair again."
