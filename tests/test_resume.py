@@ -2,6 +2,8 @@ import errno
 import fcntl
 import os
 import shutil
+import socket
+import sys
 import threading
 
 import pytest
@@ -204,3 +206,16 @@ def test_a_file_in_mid_repair_is_not_called_finished(shared_model, reference, tm
     LocalFolder(output).write_at("model.safetensors", 0, bytes(8))
     with pytest.raises(streamq.StreamqError, match="its header is damaged"):
         streamq.quantize(shared_model, output)
+
+
+def test_a_live_lease_holds_in_a_container_of_the_same_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    folder = LocalFolder(tmp_path)
+    with monkeypatch.context() as container:
+        container.setattr(os, "getpid", lambda: 2**22 + 1)  # No process here has it.
+        other = socket.gethostname() if sys.platform == "linux" else "elsewhere"
+        container.setattr(lease, "_this_host", lambda: other)
+        with lease.leased(folder):
+            container.undo()
+            with pytest.raises(lease.HeldError), lease.leased(folder):
+                pass

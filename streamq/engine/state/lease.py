@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -34,6 +35,14 @@ class _Holder(msgspec.Struct):
     renewals: int = 0
 
 
+def _this_host() -> str:
+    """Where our process ids hold. Containers and cloned machines share names, but not those."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
+    return socket.gethostname()
+
+
 def _leases(folder: Folder) -> list[str]:
     return sorted(f"{WORK}/{name}" for name in folder.list(WORK) if name.startswith(_PREFIX))
 
@@ -48,7 +57,7 @@ def _read(folder: Folder, name: str) -> bytes | None:
 def _died_here(lease: bytes) -> bool:
     try:
         holder = msgspec.json.decode(lease, type=_Holder)
-        here = holder.host == socket.gethostname()
+        here = holder.host == _this_host()
         return here and psutil.Process(holder.pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
@@ -79,7 +88,7 @@ def leased(folder: Folder) -> Iterator[None]:
         raise HeldError
     number = int(dead[-1].rpartition("-")[2]) + 1 if dead else 1
     name = f"{WORK}/{_PREFIX}{number:08}"
-    holder = _Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
+    holder = _Holder(_this_host(), os.getpid(), uuid.uuid4().hex)
     claim = msgspec.json.encode(holder)
     # Our own first attempt may have created it, if only the reply was lost.
     if not folder.create(name, claim) and _read(folder, name) != claim:
