@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from collections import namedtuple
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from generate_checkpoint import generate
 from safetensors.numpy import save_file
+from support.commands import COMMAND
 from support.files import INDEX, contents, load_tensors, manifest_of, raw_tensors
 from support.interrupting import interrupt
 
@@ -239,3 +241,10 @@ def test_a_linked_work_folder_is_never_tidied(shared_model, any_output, tmp_path
     with pytest.raises(streamq.InputError, match="is a link"):
         streamq.verify(any_output, source=shared_model, repair=True)
     assert mine.exists()
+
+
+def test_a_job_runs_with_stderr_closed(shared_model, reference, tmp_path):
+    command = [*COMMAND, "quantize", shared_model, tmp_path / "out", "--json"]
+    printed = subprocess.check_output(["sh", "-c", '"$@" 2>&-', "sh", *command])
+    assert json.loads(printed)["pieces"]
+    assert contents(tmp_path / "out") == contents(reference)

@@ -63,5 +63,12 @@ class _Bar(ProgressDisplay):
             self._bar = None
 
 
+class _Silent(ProgressDisplay):
+    def _draw(self, text: str, done: int, total: int, is_new: bool) -> None:
+        pass
+
+
 def progress_display() -> ProgressDisplay:
+    if not sys.stderr:  # It was closed, as by `2>&-`.
+        return _Silent()
     return _Bar() if sys.stderr.isatty() else ProgressDisplay()
