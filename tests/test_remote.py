@@ -131,3 +131,50 @@ def test_a_cluster_reads_and_writes_s3(prefix, reference, tmp_path):
         streamq.quantize(f"{prefix}/model", f"{prefix}/out.zarr", client=cluster.client)
         streamq.export(f"{prefix}/out.zarr", tmp_path / "out", client=cluster.client)
     assert contents(tmp_path / "out") == contents(reference)
+
+
+@pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
+def test_an_etag_vouches_only_for_its_own_url(earlier, model, tmp_path):
+    tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)
+    for file in (*model.iterdir(), *tuned.iterdir()):
+        os.utime(file, (1e9, 1e9))
+    with serving(WebServer(tmp_path)) as port:
+        earlier(f"http://127.0.0.1:{port}/model", tmp_path / "out")
+        with pytest.raises(streamq.InputError, match="holds other values"):
+            streamq.quantize(f"http://127.0.0.1:{port}/tuned", tmp_path / "out")
+        assert streamq.quantize(f"http://127.0.0.1:{port}/model", tmp_path / "out").pieces_resumed
+
+
+def test_a_file_of_unknown_size_is_not_copied_as_an_empty_one(shared_model, tmp_path):
+    server = WebServer(shared_model)
+
+    class Streaming(server.RequestHandlerClass):
+        def send_header(self, name, value):
+            if name != "Content-Length" or not self.path.endswith("tokenizer.json"):
+                super().send_header(name, value)
+
+    server.RequestHandlerClass = Streaming
+    with serving(server) as port, pytest.raises(streamq.InputError, match=r"json: .* its size"):
+        streamq.quantize(f"http://127.0.0.1:{port}/", tmp_path / "out")
+
+
+def test_forbidden_means_absent_only_beside_files_that_are_served(model, reference, tmp_path):
+    server = WebServer(tmp_path)
+
+    class Bucket(server.RequestHandlerClass):
+        def send_error(self, code):
+            super().send_error(403)
+
+    server.RequestHandlerClass = Bucket
+    with serving(server) as port:
+        streamq.quantize(f"http://127.0.0.1:{port}/model", tmp_path / "out")
+        with pytest.raises(streamq.InputError, match="access was refused"):
+            streamq.plan(f"http://127.0.0.1:{port}/private")
+    assert contents(tmp_path / "out") == contents(reference)
+
+
+@pytest.mark.parametrize("url", ["http://[::1/m", "http://127.0.0.1:99999/m", "s3://[/m.zarr"])
+def test_a_malformed_url_is_refused_at_once(url):
+    for command in (streamq.plan, streamq.verify):
+        with pytest.raises(streamq.InputError, match="no valid host or port"):
+            command(url)

@@ -2,6 +2,8 @@ import errno
 import fcntl
 import os
 import shutil
+import socket
+import sys
 import threading
 
 import pytest
@@ -13,6 +15,7 @@ import streamq
 from streamq.api import status
 from streamq.codecs.affine import Affine
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine import tasks
 from streamq.engine.state import lease
 from streamq.engine.state.lock import locked
 
@@ -162,3 +165,57 @@ def test_a_run_whose_output_was_replaced_does_not_publish(shared_model, tmp_path
     with pytest.raises(streamq.StreamqError):
         streamq.quantize(shared_model, output, progress=take_over)
     assert not (output / "zarr.json").exists()
+
+
+def test_a_source_swapped_in_mid_run_and_swapped_back_leaves_no_trace(
+    shared_model, any_output, tmp_path, monkeypatch
+):
+    def point_at(model):
+        latest.unlink(missing_ok=True)
+        latest.symlink_to(model)
+
+    def swap(stage, done, total):
+        if done > total / 2:
+            point_at(tuned)
+
+    latest = tmp_path / "latest"
+    tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)
+    point_at(shared_model)
+    monkeypatch.setattr(tasks, "MOST_PIECES_IN_TASK", 4)
+    with pytest.raises(streamq.StreamqError, match="changed while it was being read"):
+        streamq.quantize(latest, any_output, workers=1, progress=swap)
+    point_at(shared_model)
+    streamq.quantize(latest, any_output)
+    assert streamq.verify(any_output, source=shared_model).ok
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 9)])
+@pytest.mark.parametrize("name", ["lm_head.weight/c.1.0", "lm_head.scales/zarr.json", "zarr.json"])
+def test_a_store_that_lost_a_file_is_not_called_finished(
+    name, harm, shared_model, small_pieces, tmp_path
+):
+    streamq.quantize(shared_model, tmp_path / "out.zarr")
+    assert streamq.quantize(shared_model, tmp_path / "out.zarr").already_finished
+    harm(tmp_path / "out.zarr" / name)
+    with pytest.raises(streamq.StreamqError, match=f"(?s)has changed since.*- {name}: "):
+        streamq.quantize(shared_model, tmp_path / "out.zarr")
+
+
+def test_a_file_in_mid_repair_is_not_called_finished(shared_model, reference, tmp_path):
+    output = shutil.copytree(reference, tmp_path / "out")
+    LocalFolder(output).write_at("model.safetensors", 0, bytes(8))
+    with pytest.raises(streamq.StreamqError, match="its header is damaged"):
+        streamq.quantize(shared_model, output)
+
+
+def test_a_live_lease_holds_in_a_container_of_the_same_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    folder = LocalFolder(tmp_path)
+    with monkeypatch.context() as container:
+        container.setattr(os, "getpid", lambda: 2**22 + 1)  # No process here has it.
+        other = socket.gethostname() if sys.platform == "linux" else "elsewhere"
+        container.setattr(lease, "_this_host", lambda: other)
+        with lease.leased(folder):
+            container.undo()
+            with pytest.raises(lease.HeldError), lease.leased(folder):
+                pass

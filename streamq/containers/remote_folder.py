@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
+from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.errors import InputError, StreamqError
@@ -16,6 +17,11 @@ Result = TypeVar("Result")
 
 RETRY_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime")
+_VERSIONED_BY_CONTENT = ("s3", "s3a", "hf")
+
+
+class RefusedError(InputError):
+    """The server would not let us in."""
 
 
 class RemoteFolder(Folder):
@@ -24,6 +30,13 @@ class RemoteFolder(Folder):
         self.is_http = self.protocol in ("http", "https")
         base, mark, query = url.partition("?") if self.is_http else (url, "", "")
         self.url, self._query = base.rstrip("/"), mark + query
+        try:
+            parts = urlsplit(url)
+            is_sound = not self.is_http or (parts.hostname and parts.port != 0)
+        except ValueError:
+            is_sound = False
+        if not is_sound:  # The URL is not shown, since a password in it could not be told apart.
+            raise InputError(f"The {self.protocol}:// URL has no valid host or port. Check it.")
 
     def locate(self, name: str = "") -> str:
         # Leave out any password or signature: messages end up in logs.
@@ -66,7 +79,7 @@ class RemoteFolder(Folder):
                 if isinstance(cause, FileNotFoundError) or status in (404, 416):
                     raise FileNotFoundError(2, "No such file", self.locate(name)) from None
                 if _is_refusal(cause) or status in (401, 403):
-                    raise InputError(
+                    raise RefusedError(
                         f"{self.locate(name)}: access was refused ({type(cause).__name__}). "
                         "Check the URL, and the credentials on this host."
                     ) from None
@@ -82,23 +95,41 @@ class RemoteFolder(Folder):
 
     def stat(self, name: str) -> Entry | None:
         try:
-            return _entry(self._attempt(name, lambda fs, path: fs.info(path)))
+            return self._entry(name, self._attempt(name, lambda fs, path: fs.info(path)))
         except FileNotFoundError:
             return None
 
     def list(self, subfolder: str = "") -> dict[str, Entry]:
         def children(filesystem: Any, path: str) -> dict[str, Entry]:
             own = filesystem._strip_protocol(path).rstrip("/")
-            return {
-                info["name"].rstrip("/").rpartition("/")[2]: _entry(info)
+            found = {
+                info["name"].rstrip("/").rpartition("/")[2]: info
                 for info in sorted(filesystem.ls(path, detail=True), key=lambda i: i["name"])
                 if info["name"].rstrip("/") != own
             }
+            above = f"{subfolder}/" if subfolder else ""
+            return {name: self._entry(above + name, info) for name, info in found.items()}
 
         try:
             return self._attempt(subfolder, children)
         except FileNotFoundError:
             return {}
+
+    def _entry(self, name: str, info: dict[str, Any]) -> Entry:
+        is_folder = info["type"] == "directory"
+        if info.get("size") is None and not is_folder:
+            raise InputError(
+                f"{self.locate(name)}: the server does not give its size, so it cannot be read by "
+                "byte ranges. Download the model and give its folder instead."
+            )
+        size = info.get("size") or 0
+        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+        # With no version to go by, the stamp is empty and is never trusted.
+        stamp = f"{size}:{version}" if version else ""
+        if stamp and self.protocol not in _VERSIONED_BY_CONTENT:
+            # A web server's ETag is often just a size and a time, which two models can share.
+            stamp += ":" + checksum(f"{self.locate(name)}{self._query}".encode(errors="replace"))
+        return Entry(size, stamp, version, is_folder)
 
     def read(self, span: Span) -> Bytes:
         def fetch(filesystem: Any, path: str) -> bytes:
@@ -171,10 +202,3 @@ def _http_status(error: BaseException) -> int | None:
 
 def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
-
-
-def _entry(info: dict[str, Any]) -> Entry:
-    size = info.get("size") or 0
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    # With no version to go by, the stamp is empty and is never trusted.
-    return Entry(size, f"{size}:{version}" if version else "", version, info["type"] == "directory")

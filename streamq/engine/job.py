@@ -5,7 +5,7 @@ removing it is the one step that finishes the job.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,7 +13,12 @@ from msgspec.structs import replace
 from streamq.containers.checksums import checksum
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.makers import Piece
-from streamq.engine.ownership import refuse_foreign_files, refuse_overlap, remove_owned
+from streamq.engine.ownership import (
+    refuse_foreign_files,
+    refuse_overlap,
+    refuse_taken_names,
+    remove_owned,
+)
 from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state import job_record
@@ -111,7 +116,7 @@ class Job:
 
     def _confirm(self, finished: Finished) -> Outcome:
         self._refuse_changes(self.work.changes_since(finished.manifest, self.runner), "finished")
-        if problems := [f"{name}: {why}" for name, why in finished.size_problems().items()]:
+        if problems := [f"{name}: {why}" for name, why in finished.evident_problems().items()]:
             raise StreamqError(
                 f"{self.output.locate()} was finished, but has changed since:{bulleted(problems)}"
                 "Mend it with `streamq verify OUT --source SRC --repair`, or add --restart."
@@ -146,7 +151,8 @@ class Job:
         if record.cleared:
             return record
         remove_owned(self.output, record.inherited)
-        inherited = record.inherited - record.owned
+        # The old job's late tasks may still add chunks, but no other file.
+        inherited = Owned(arrays=(record.inherited - record.owned).arrays)
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
@@ -159,10 +165,12 @@ class Job:
 
         files = weight_file_records(self.work)
         draft.add_files(recorded_files(self.work, files))
-        self._refuse_changed_source()
+        self._refuse_changed_source(self.stamps)
         manifest = self.work.manifest(receipts, files)
 
         fence.check()
+        if not self.store.has_file_per_part:
+            refuse_taken_names(self.output, record.owned.files)
         remove_owned(self.output, record.inherited)  # Again, after the old job's late tasks.
         write_record(self.output, replace(record, publishing=True))
         draft.publish(manifest)
@@ -188,19 +196,20 @@ class Job:
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
             for batch in batches(pieces, lambda piece: piece.size, runner.task_bytes)
         )
-        with Journal(self.output, record.folder) as journal:
+        # Receipts must be true of the recorded stamps: a file that is swapped may be swapped back.
+        with Journal(self.output, record.folder, self._refuse_changed_source) as journal:
 
             def collect(made: Made) -> None:
                 receipts.update((receipt.piece, receipt) for receipt in made.receipts)
-                journal.add(made.receipts, made.unsynced)
+                journal.add(made.receipts, made.unsynced, made.source_files)
                 stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
             runner.run(tasks, collect)
 
-    def _refuse_changed_source(self) -> None:
+    def _refuse_changed_source(self, names: Iterable[str]) -> None:
         source = self.work.source
-        for name, stamp in self.stamps.items():
-            if getattr(source.stat(name), "stamp", None) != stamp:
+        for name in sorted(self.stamps.keys() & names):
+            if getattr(source.stat(name), "stamp", None) != self.stamps[name]:
                 raise StreamqError(
                     f"{source.locate(name)} changed while it was being read. Run the same command "
                     "again: it checks the work so far against the file as it is now."
@@ -223,8 +232,9 @@ def recorded_files(work: Work, records: list[FileRecord]) -> Iterator[tuple[str,
 
 def _owned_by(earlier: JobRecord | Finished | None) -> Owned:
     if isinstance(earlier, JobRecord):
+        # Until they are published, the runtime's files lie in the work folder. One of the same
+        # name outside it is someone else's.
+        written = earlier.owned if earlier.publishing or earlier.owned.arrays else Owned()
         # What may still be loadable goes last, and so is removed first.
-        if earlier.cleared:
-            return earlier.inherited + earlier.owned
-        return earlier.owned + earlier.inherited
+        return earlier.inherited + written if earlier.cleared else written + earlier.inherited
     return earlier.store.owned() if earlier else Owned()

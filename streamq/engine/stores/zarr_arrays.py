@@ -23,6 +23,10 @@ _FILES = "files"
 _DISK_BLOCK = 4096
 
 
+def header_place(weight_file: str) -> str:
+    return f"{_FILES}/{weight_file}.header"
+
+
 class ZarrArrays(Store):
     kind = "a zarr store"
     has_file_per_part = True
@@ -48,7 +52,7 @@ class ZarrArrays(Store):
         )
 
     def place_of(self, file: str) -> str:
-        return f"{_FILES}/{file}" + (".header" if file in self.weight_files else "")
+        return header_place(file) if file in self.weight_files else f"{_FILES}/{file}"
 
     def _arrays(self) -> Iterator[tuple[str, bytes]]:
         for tensor in self.layout.tensors:
@@ -61,6 +65,16 @@ class ZarrArrays(Store):
         yield from ((f"{path}/{METADATA}", metadata) for path, metadata in self._arrays())
         attributes = {"streamq_store_version": VERSION, "streamq": self.settings.as_note()}
         yield METADATA, zarr_store.group_metadata(attributes, self._arrays())
+
+    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
+        sizes = {name: len(metadata) for name, metadata in self.own_metadata()}
+        for index, tensor in enumerate(self.layout.tensors):
+            for part in tensor.parts:
+                name = f"{self.paths[part.name]}/{METADATA}"
+                yield name, sizes.pop(name)
+            for number in self.layout.numbers(index):
+                yield from ((slot.file, slot.size + slot.padding) for slot in self.slots(number))
+        yield from sizes.items()
 
     def owned(self) -> Owned:
         files = map(self.place_of, (*self.weight_files, *self.files))
