@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -209,3 +210,19 @@ def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path_factory, edi
     for place, byte in edits:
         data[place] = byte
     assert header_problem(tmp_path_factory.getbasetemp(), bytes(data)) != ""
+
+
+def test_side_files_that_only_stand_in_are_all_named(model, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 11422654\n"
+    (model / "tokenizer.json").write_text(pointer)
+    (model / "merges.txt").symlink_to(tmp_path / "gone")
+    message = refusal(model, tmp_path)
+    assert "tokenizer.json: it is a Git LFS pointer" in message
+    assert "merges.txt: it is a link to nothing" in message
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")
+def test_a_file_whose_name_is_not_text_is_left_out(model, tmp_path):
+    (model / os.fsdecode(b"n\xff.txt")).write_text("notes")
+    streamq.quantize(model, tmp_path / "out")
+    assert not list((tmp_path / "out").glob("n*.txt"))

@@ -127,3 +127,12 @@ def test_a_task_that_outlives_its_run_does_not_bring_back_a_moved_store(tmp_path
         with pytest.raises(FileNotFoundError):
             Chunks(fence).write([Slot("a/c.0", 0, 1)], [np.array([1], np.uint8)])
     assert not (tmp_path / "s.zarr").exists()
+
+
+def test_resuming_redoes_a_chunk_that_has_grown(shared_model, tmp_path):
+    store = tmp_path / "out.zarr"
+    interrupt(shared_model, store)
+    for chunk in store.glob("*/c.*"):
+        chunk.write_bytes(chunk.read_bytes() + b"x")
+    streamq.quantize(shared_model, store)
+    assert streamq.verify(store).ok

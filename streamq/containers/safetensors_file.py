@@ -9,6 +9,7 @@ from streamq.containers.dtypes import ITEM_SIZES, Shape, byte_size
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
 
+LFS_POINTER = b"version https://git-lfs"
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 _MOST_DIMENSIONS = 32
 
@@ -75,7 +76,7 @@ def _header_text(folder: Folder, file: str, size: int) -> bytes:
     if size < 10:
         raise BadFileError(f"it is {'truncated' if size else 'empty'}: found {size} bytes")
     start = folder.read(Span(file, 0, min(size, 256))).tobytes()
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         expected = start.partition(b"\nsize ")[2].strip()
         sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
         raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")

@@ -158,7 +158,7 @@ class Job:
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
-        drop_lost_pieces(self.output, draft, receipts, self.runner)
+        drop_lost_pieces(self.store, draft, receipts, self.runner)
         resumed = len(receipts)
         self._make_pieces(record, draft, receipts, fence)
         draft.finish_weights(receipts, self.runner)

@@ -1,12 +1,11 @@
 """Decides which of an interrupted job's receipts can be trusted."""
 
-from streamq.containers.folder import Folder
 from streamq.engine.conversion import changed_tensor
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import JobRecord
 from streamq.engine.state.receipt import Receipts
-from streamq.engine.stores.store import Draft
+from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import consecutive
 from streamq.engine.work import Work
 
@@ -36,7 +35,7 @@ def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Ru
     return [changed_tensor(name) for name in sorted(changed)]
 
 
-def drop_lost_pieces(output: Folder, draft: Draft, receipts: Receipts, runner: Runner) -> None:
+def drop_lost_pieces(store: Store, draft: Draft, receipts: Receipts, runner: Runner) -> None:
     """Keep only receipts whose bytes are there: a disk may lose what it claimed to have synced."""
 
     def places(number: int) -> tuple[Slot, ...]:
@@ -49,4 +48,5 @@ def drop_lost_pieces(output: Folder, draft: Draft, receipts: Receipts, runner: R
 
     total = sum(slot.size for number in receipts for slot in draft.slots(number))
     stage = runner.stage("checking earlier work", total)
-    runner.hash_pieces(stage, output, ((n, places(n)) for n in sorted(receipts)), compare)
+    pieces = ((number, places(number)) for number in sorted(receipts))
+    runner.hash_pieces(stage, store.folder, pieces, compare, store.has_file_per_part)

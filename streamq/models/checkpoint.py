@@ -16,7 +16,7 @@ from streamq.models.packings.detection import (
     unpack_tensors,
     without_quantization,
 )
-from streamq.models.side_files import CONFIG, INDEX, is_side_file
+from streamq.models.side_files import CONFIG, INDEX, is_side_file, unusable_side_files
 from streamq.models.source import Source
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-0*(\d{1,5})\.safetensors)")
@@ -69,6 +69,8 @@ def read_as_stored(source: Source) -> Checkpoint:
     entries, tensors, formats, problems = _read_headers(source.folder, files)
     if index is not None and not problems:
         problems = _index_mismatches(index, tensors)
+    side_files = {name: entry for name, entry in listing.items() if is_side_file(name, entry)}
+    problems += unusable_side_files(source.folder, side_files)
     if problems:
         raise InputError(
             f"{source.locate()} cannot be used:{bulleted(problems, most=200)}"
@@ -77,7 +79,6 @@ def read_as_stored(source: Source) -> Checkpoint:
     if not tensors:
         raise InputError(f"{source.locate()} holds no tensors. Check the path.")
 
-    side_files = {name: entry for name, entry in listing.items() if is_side_file(name, entry)}
     used = {*entries, *side_files, CONFIG, INDEX}
     ignored = [name for name in listing if name not in used and not name.startswith(".")]
     config = read_json_object(source.folder, CONFIG) if CONFIG in listing else None

@@ -1,8 +1,10 @@
 """Which of a model's other files travel with its weights."""
 
 import re
+from collections.abc import Iterator
 
-from streamq.containers.folder import Entry
+from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.safetensors_file import LFS_POINTER
 from streamq.sizes import MiB
 
 CONFIG = "config.json"
@@ -32,6 +34,7 @@ USUAL_NAMES = (
 )
 
 _LARGEST = 128 * MiB
+_LARGEST_POINTER = 256
 _WANTED = re.compile(
     r".*\.(json|jsonl|txt|model|model\.v\d+|jinja|py|tiktoken|md)|.*(licen[cs]e|notice|copying).*",
     re.IGNORECASE,
@@ -47,7 +50,21 @@ _ABOUT_OLD_WEIGHTS = re.compile(
 def is_side_file(name: str, entry: Entry) -> bool:
     return (
         not entry.is_folder
+        and name.isprintable()  # Bytes that are not UTF-8 cannot go into a manifest.
         and entry.size <= _LARGEST
         and bool(_WANTED.fullmatch(name))
         and not _ABOUT_OLD_WEIGHTS.fullmatch(name)
     )
+
+
+def unusable_side_files(folder: Folder, entries: dict[str, Entry]) -> Iterator[str]:
+    """A model with a stand-in for its tokenizer would look finished, and not load."""
+    for name, entry in entries.items():
+        if entry.size >= _LARGEST_POINTER:
+            continue
+        if folder.stat(name) is None:
+            yield f"{name}: it is a link to nothing"
+        elif entry.size and folder.read(Span(name, 0, entry.size)).tobytes().startswith(
+            LFS_POINTER
+        ):
+            yield f"{name}: it is a Git LFS pointer (run `git lfs pull`)"
