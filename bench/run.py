@@ -10,6 +10,7 @@ import cluster_costs
 import jobs
 import kernels
 import psutil
+import recipes
 import scale
 import sources
 
@@ -17,6 +18,7 @@ BENCHMARKS = {
     "kernels": kernels.run,
     "jobs": jobs.run,
     "sources": sources.run,
+    "recipes": recipes.run,
     "scale": scale.run,
     "cluster": cluster_costs.run,
 }

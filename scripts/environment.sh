@@ -18,6 +18,10 @@ use_environment() {
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing streamq${extras:+[$extras]} into .venv"
     pip install --quiet --editable ".${extras:+[$extras]}"
+    if [[ $extras == *runtimes* ]]; then
+      # Only its DeepSeek-V4 model is run, which needs none of its audio and server packages.
+      pip install --quiet --no-deps mlx-vlm==0.8.6
+    fi
     cp pyproject.toml "$stamp"
   fi
 }

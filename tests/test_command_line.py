@@ -113,5 +113,5 @@ def test_the_public_names():
     code = "import streamq; print(*sorted(n for n in streamq.__all__ if getattr(streamq, n)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
         *("InputError", "JobResult", "PlanSummary", "StreamqError", "Verification", "__version__"),
-        *("export", "open", "plan", "quantize", "verify"),
+        *("dequantize", "export", "open", "plan", "quantize", "verify"),
     ]

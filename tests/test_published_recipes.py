@@ -53,6 +53,10 @@ def test_the_jang_config_is_reproduced(by_name, tmp_path):
     source, path = recipe_models.nemotron_lightning(tmp_path / "n"), published("jang-config.json")
     given = json.loads(path.read_text())
     ours = generated(source, "jang_config.json", recipe="JANG_2L" if by_name else path)
+    for config in (given, ours):
+        # Of a stack, JANG names the expert that it read last, which depends on the source's shards.
+        for entry in config["quantization"]["tensor_quantization_manifest"].values():
+            entry["source_tensor"] = re.sub(r"experts\.\d+", "experts.N", entry["source_tensor"])
     differing = {
         key for key, value in ours["quantization"].items() if given["quantization"][key] != value
     }

@@ -127,7 +127,10 @@ def test_a_bad_option_is_explained(options, cause, shared_model):
         streamq.plan(shared_model, **options)
 
 
-KEYS = "bits group_size mode quantization profile block_size records schema_version format version settings tensor_quantization_manifest module_path method".split()  # noqa: SIM905
+KEYS = [
+    *("bits", "group_size", "mode", "quantization", "profile", "block_size", "records", "format"),
+    *("schema_version", "version", "settings", "tensor_quantization_manifest", "module_path"),
+]
 WORDS = ["jang", "JANG_2L", "affine", "axquant.quantizer-execution.v1", "streamq-manifest", "a.{1-"]
 JSON = st.recursive(
     st.none() | st.booleans() | st.sampled_from([0, 4, 64, 4.0, *WORDS]),

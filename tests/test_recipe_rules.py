@@ -126,7 +126,7 @@ def test_a_manifest_repeats_its_run_and_a_repair_needs_no_recipe(shared_model, t
         streamq.plan(shared_model, recipe=["mixed_3_6", first / "streamq-manifest.json"])
     for name in ("streamq-manifest.json", "axquant_quantizer_execution.json"):
         flip_bit(first / name, 900)
-    assert streamq.verify(first, source=shared_model, repair=True).ok
+        assert streamq.verify(first, source=shared_model, repair=True).repaired
     assert contents(first) == good
 
 

@@ -77,6 +77,10 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def logic(self) -> FamilyLogic:
         return _logic(self.module)
 
+    def renamed(self, name: str) -> str:
+        other = next(filter(name.startswith, self.renames), None)
+        return name if other is None else self.renames[other] + name.removeprefix(other)
+
 
 @functools.cache
 def _logic(module: str | None) -> FamilyLogic:

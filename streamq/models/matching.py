@@ -88,7 +88,7 @@ class _Matcher:
             self._take_unknown(stored, name, _NOT_IN_CONFIG)
 
     def _usual_name(self, name: str) -> str:
-        name = _renamed(self.family, name)
+        name = self.family.renamed(name)
         prefix = self.family.prediction_prefix
         if self.prediction_layers and prefix and name.startswith(prefix):
             number, _, rest = name.removeprefix(prefix).partition(".")
@@ -162,16 +162,9 @@ class _Matcher:
         return weights
 
 
-def _renamed(family: Family, name: str) -> str:
-    for other, usual in family.renames.items():
-        if name.startswith(other):
-            return usual + name.removeprefix(other)
-    return name
-
-
 def _forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
     if is_mlx:
-        return {_renamed(family, family.mlx.prefix + spec.mlx_name): _Form(Spelling.MLX, spec.half)}
+        return {family.renamed(family.mlx.prefix + spec.mlx_name): _Form(Spelling.MLX, spec.half)}
     return (
         dict.fromkeys(spec.names, _Form(Spelling.OWN, spec.half))
         | dict.fromkeys(spec.fused, _Form(Spelling.FUSED, spec.half))

@@ -75,12 +75,14 @@ def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
     if spec.per_expert and not (family.experts and spec.mlx and layer):
         return "is an expert's, so it needs {layer}, mlx (its stacked name), and the key experts"
     own = layer + ["expert"] * spec.per_expert
-    expected = dict.fromkeys(spec.names, own) | dict.fromkeys((*spec.fused, spec.mlx_name), layer)
+    expected = dict.fromkeys(spec.names, own) | dict.fromkeys(
+        (*spec.fused, *spec.half_of, spec.mlx_name), layer
+    )
     for name, fields in expected.items():
         if _fields(name) != fields:
             wanted = " then ".join(f"{{{field}}}" for field in fields) or "nothing"
             return f"has the name {name}, which must hold {wanted} in braces"
-    if spec.fused and not spec.shape:
+    if (spec.fused or spec.half_of) and not spec.shape:
         return "is fused, so it needs a shape"
     if (spec.half is not None and not spec.fused) or (spec.interleaved and spec.half is None):
         return "has half without fused, or interleaved without half"

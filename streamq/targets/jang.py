@@ -122,7 +122,7 @@ def _quantization(decisions: Sequence[Decision], files: Files, request: Request)
         bits += math.prod(tensor.shape) * codec.bits
         named = list(zip(("weight", "scales", "biases"), parts, strict=True))
         entries[module_of(tensor.name)] = {
-            # Of a stack, JANG names the expert that sorts last.
+            # Of a stack, JANG names one expert: mostly the one that sorts last.
             "source_tensor": max(weight.stored.name for weight in tensor.weights),
             "bits": codec.bits,
             "group_size": codec.block,

@@ -21,8 +21,6 @@ from support.files import edit_json, load_tensors
 from tiny_moe_models import CASES, as_published, saved
 
 import streamq
-from streamq.targets import TARGETS
-from streamq.targets.bf16 import Bf16Target
 
 
 @pytest.fixture
@@ -59,11 +57,10 @@ def test_our_output_as_a_source(case, save_model, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["glm", "qwen", "qwen wrapped, fused", "gemma moe wrapped"])
-def test_our_output_goes_back_to_transformers(case, save_model, monkeypatch, tmp_path):
-    monkeypatch.setitem(TARGETS, "bf16", Bf16Target())
+def test_our_output_goes_back_to_transformers(case, save_model, tmp_path):
     model, source = save_model(case)
     streamq.quantize(source, tmp_path / "mlx", bits=16)
-    streamq.quantize(tmp_path / "mlx", tmp_path / "back", to="bf16")
+    streamq.dequantize(tmp_path / "mlx", tmp_path / "back")
     found = torch_logits(load_in_torch(tmp_path / "back"))
     assert relative_error(found, torch_logits(model)) <= 1e-5
 

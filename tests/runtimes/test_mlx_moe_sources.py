@@ -12,6 +12,8 @@ from support import quantized_sources
 from support.files import edit_json, edit_tensors, manifest_of
 from tiny_moe_models import as_published, saved, with_published_names
 
+import streamq
+
 
 @pytest.fixture
 def save_model(shared_model, tmp_path):
@@ -86,9 +88,13 @@ def test_quantized_sources(case, requantize, lossless, save_model, small_pieces,
     for tensor in model.parameters():
         tensor.data.copy_(tensor.bfloat16())  # Decoding gives BF16.
     check_layout(model, source, tmp_path / "plain")
+    streamq.dequantize(source, tmp_path / "bf16")
+    decoded = type(model).from_pretrained(tmp_path / "bf16", dtype=torch.float32)
+    torch.testing.assert_close(text_weights(decoded), text_weights(model), rtol=0, atol=0)
 
     check_packing(model, source, tmp_path / "default")
-    if expert_codecs(tmp_path / "default") == {lossless}:
+    assert expert_codecs(tmp_path / "default") == {lossless or "affine-4-g64"}
+    if lossless:
         torch.testing.assert_close(expert_weights(model), exact, rtol=0, atol=0)
     check_packing(model, source, tmp_path / "three bits", bits=3)
 

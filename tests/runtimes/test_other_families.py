@@ -29,10 +29,10 @@ extends = ["qwen3_moe"]
 name = "olmoe"
 aliases = { intermediate_size = "moe_intermediate_size" }
 
-[weights.q_norm]
+[weights.attention_q_norm]
 shape = ["hidden_size"]
 
-[weights.k_norm]
+[weights.attention_k_norm]
 shape = ["num_key_value_heads*head_dim"]
 """
 

@@ -11,8 +11,6 @@ from safetensors.numpy import load_file
 from support.files import edit_json
 
 import streamq
-from streamq.targets import TARGETS
-from streamq.targets.bf16 import Bf16Target
 from streamq.targets.mlx import MlxTarget
 
 NO_PREDICTION = {"num_nextn_predict_layers": 0}
@@ -81,9 +79,8 @@ def test_our_output_is_a_source_again(published, tmp_path):
 
 
 def test_dequantizing_restores_the_published_tensors(published, tmp_path, monkeypatch):
-    monkeypatch.setitem(TARGETS, "bf16", Bf16Target())
     streamq.quantize(published.folder, tmp_path / "mlx", bits=16)
-    streamq.quantize(tmp_path / "mlx", tmp_path / "back", to="bf16")
+    streamq.dequantize(tmp_path / "mlx", tmp_path / "back")
     source = load_file(published.folder / "model.safetensors")
     back = load_file(tmp_path / "back" / "model.safetensors")
     assert all("mtp." in name or "eh_proj" in name for name in source.keys() - back.keys())

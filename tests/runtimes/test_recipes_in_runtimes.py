@@ -1,6 +1,5 @@
 """Recipes and presets, held against the tools whose formats they are."""
 
-import json
 import math
 
 import numpy as np
@@ -10,6 +9,7 @@ from oracles import TOKENS, mlx_lm, mlx_logits, mx, relative_error
 from recipe_families import tiny
 from support.files import raw_tensors
 from support.recipes import codecs_of, published
+from tiny_moe_models import saved
 
 import streamq
 from streamq.recipes.presets import jang_profiles, mlx_mixed
@@ -82,7 +82,7 @@ def test_axquant_reads_mxfp4_and_fallbacks(tmp_path):
 
 @pytest.mark.parametrize("preset", mlx_mixed.DESCRIPTIONS)
 def test_a_mixed_preset_gives_mlx_lm_s_bytes(preset, tmp_path):
-    source = generate(tmp_path / "source", layers=9, experts=2)
+    source = generate(tmp_path / "source", "mixtral", layers=9, experts=2)
     mlx_lm.convert(
         str(source),
         str(tmp_path / "theirs"),
@@ -124,7 +124,7 @@ def test_profiles_give_jang_s_widths(family, experts, tmp_path):
                 else "copy"
             )
         ]
-        # To meet an average, JANG lowers single experts, which no runtime can load; we lower stacks.
+        # To meet an average, JANG lowers single experts; a stack can only move as one.
         assert not [
             name for name in differing if not (profile.endswith("K") and "switch_mlp" in name)
         ], profile
@@ -134,10 +134,13 @@ def test_profiles_give_jang_s_widths(family, experts, tmp_path):
     }
 
 
-def test_jang_does_not_shift_norms_again(tmp_path):
-    from moe_models import saved
-
-    source, output = saved(tmp_path / "source", "qwen3_5_moe"), tmp_path / "out"
+@pytest.mark.parametrize("case", ["qwen", "gemma moe", "gpt-oss", "deepseek", "glm"])
+def test_jang_reads_other_families_as_mlx_lm_does(case, shared_model, tmp_path):
+    """It would shift Qwen's norms a second time, unless told."""
+    (_, source), output = saved(tmp_path / "source", shared_model, case), tmp_path / "out"
     streamq.quantize(source, output, recipe="JANG_3K")
-    assert json.loads((output / "config.json").read_text())["jang_norms_pre_shifted"]
-    assert relative_error(jang_logits(output), mlx_logits(output)) <= 1e-6
+    found, (model, _) = jang_logits(output), mlx_lm.load(str(output))
+    if case == "deepseek":
+        model.set_dtype(mx.bfloat16)  # As JANG's loader does for latent attention.
+    model.set_dtype(mx.float32)
+    assert relative_error(found, np.array(model(mx.array(TOKENS)))) <= 1e-6
