@@ -1,0 +1,78 @@
+"""The types that pack blocks of 32 or 256 values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamq.codecs.codec import Part
+from streamq.codecs.ggml.codec import GgmlCodec
+from streamq.codecs.ggml.layouts import LAYOUTS
+from streamq.codecs.ggml.moves import bit_moves
+from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
+from streamq.codecs.ggml.tiling import whole_tiles
+from streamq.codecs.kernels.ggml.geometry import LANES, Plan
+from streamq.containers.dtypes import Bytes, Floats, Shape
+
+# Beside the most important column of its group, none counts for less than this. Fits stay well
+# conditioned, and a column that calibration never saw active is not thrown away.
+_LEAST_IMPORTANCE = 2.0**-13
+
+
+class BlockCodec(GgmlCodec):
+    version = 1
+
+    def __init__(self, type_name: str) -> None:
+        self._layout = layout = LAYOUTS[type_name]
+        self._geometry = geometry = layout.geometry
+        super().__init__(type_name, layout.type_id, geometry.block, geometry.block_bytes)
+        self.takes_importance = type_name in WEIGHTED
+        self.description = (
+            f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
+            f"{self.block_bytes} bytes are a block of {self.block} values. "
+            f"gguf.dequantize(part, gguf.GGMLQuantizationType.{type_name}) decodes it."
+        )
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        *rows, columns = shape
+        return (Part("", "U8", (*rows, columns // self.block * self.block_bytes)),)
+
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+        if len(parts) != 1 or parts[0].size % self.block_bytes:
+            raise ValueError(f"{self.name} needs one part of whole {self.block_bytes}-byte blocks")
+        from streamq.codecs.kernels.ggml.decoder import block_decoder
+
+        kernel, moves = block_decoder(self._layout.family), bit_moves(self._layout, packing=False)
+        blocks = parts[0].size // self.block_bytes
+        values = np.empty(blocks * self.block, np.float32)
+        for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks):
+            kernel(source, target, self._geometry, moves)
+        return values
+
+    def _run_encoder(
+        self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
+    ) -> list[tuple[float, float]]:
+        from streamq.codecs.kernels.floats import KINDS
+        from streamq.codecs.kernels.ggml.encoder import block_encoder
+
+        search = (PLAIN if importance is None else WEIGHTED)[self.type_name]
+        weights = np.empty(0, np.uint8) if importance is None else self._weights(importance)
+        settings = (
+            self._geometry,
+            bit_moves(self._layout, packing=True),
+            Plan(search.fits, float(search.emphasis), float(search.reach), importance is not None),
+            np.array(search.starts, np.float32).reshape(len(search.starts), -1),
+            np.array(search.steps, np.float32).reshape(len(search.steps), -1),
+        )
+        kernel = block_encoder(self._layout.family)
+        return [
+            kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
+            for first, source, target in whole_tiles(data, out, out.size // self.block_bytes)
+        ]
+
+    def _weights(self, importance: Floats) -> Bytes:
+        """Relative to each group's largest, and repeated so that a tile can start anywhere."""
+        groups = importance.astype(np.float32).reshape(-1, self._geometry.group)
+        most = groups.max(axis=1, keepdims=True)
+        shares = np.divide(groups, most, out=np.ones_like(groups), where=most > 0)
+        shares = np.maximum(shares, _LEAST_IMPORTANCE)
+        return np.resize(shares, importance.size + LANES * self.block).view(np.uint8)

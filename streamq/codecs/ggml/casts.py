@@ -1,0 +1,34 @@
+"""The types that are plain floats."""
+
+from collections.abc import Sequence
+
+from streamq.codecs.codec import Part
+from streamq.codecs.ggml.codec import GgmlCodec
+from streamq.codecs.ggml.tiling import whole_tiles
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
+
+CAST_IDS = {"F32": 0, "F16": 1, "BF16": 30}
+
+
+class Cast(GgmlCodec):
+    version = 1
+
+    def __init__(self, type_name: str) -> None:
+        super().__init__(type_name, CAST_IDS[type_name], 1, ITEM_SIZES[type_name])
+        self.description = f"The source's values as {type_name}, rounded to nearest, ties to even."
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        return (Part("", self.type_name, shape),)
+
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+        return widen(parts[0], self.type_name)
+
+    def _run_encoder(
+        self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
+    ) -> list[tuple[float, float]]:
+        from streamq.codecs.kernels.floats import KINDS
+        from streamq.codecs.kernels.ggml.casts import caster
+
+        kernel = caster(KINDS[dtype], KINDS[self.type_name])
+        runs = whole_tiles(data, out, out.size // self.block_bytes)
+        return [kernel(source, target) for _, source, target in runs]

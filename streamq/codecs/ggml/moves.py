@@ -1,0 +1,39 @@
+"""Turns a layout into the table of bit moves that packs or unpacks a tile."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamq.codecs.ggml.layouts import Layout
+from streamq.codecs.kernels.ggml.geometry import CHUNK
+
+_Place = tuple[int, int]  # A row, and a bit in it.
+
+
+def _pieces(layout: Layout) -> Iterator[tuple[_Place, _Place, int]]:
+    """Each run of bits: its place in a field, its place in a word, and its length."""
+    size = layout.geometry.block_bytes
+    gap = -size % CHUNK  # Chunks line up with the block's end, so the first is partly unused.
+    for plane in layout.planes:
+        per_byte = 8 // plane.bits
+        for i in range(plane.count):
+            byte = plane.byte + plane.stride * (i // (plane.stride * per_byte)) + i % plane.stride
+            bit = plane.first_bit + plane.bits * (i // plane.stride % per_byte)
+            word, within = divmod(byte if byte < CHUNK - gap else byte + gap, 4)
+            yield (plane.field + i, plane.shift), (word, 8 * within + bit), plane.bits
+
+
+@functools.cache
+def bit_moves(layout: Layout, packing: bool) -> NDArray[np.uint32]:
+    """Columns: source row, shift right, shift left, mask, mask of earlier bits, target row."""
+    pieces = sorted(
+        (word, field, bits) if packing else (field, word, bits)
+        for field, word, bits in _pieces(layout)
+    )
+    moves: list[tuple[int, ...]] = []
+    for (target, to_bit), (source, from_bit), bits in pieces:
+        earlier = 2**32 - 1 if moves and moves[-1][-1] == target else 0
+        moves.append((source, from_bit, to_bit, (2**bits - 1) << to_bit, earlier, target))
+    return np.array(moves, np.uint32)

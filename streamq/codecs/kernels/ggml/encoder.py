@@ -1,0 +1,109 @@
+"""The encoder of every block type: read a tile, search for grids, round to codes, pack."""
+
+from typing import Any
+
+from numba import float32, float64, types
+
+from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
+from streamq.codecs.kernels.floats import F32
+from streamq.codecs.kernels.ggml.centered_search import choose_centered
+from streamq.codecs.kernels.ggml.geometry import (
+    CENTERED,
+    LANES,
+    MICROSCALED,
+    NONLINEAR,
+    OFFSET,
+    Plan,
+)
+from streamq.codecs.kernels.ggml.grids import (
+    centered_grid,
+    microscaled_grid,
+    offset_grid,
+    reciprocal,
+)
+from streamq.codecs.kernels.ggml.lanes import ROW, row
+from streamq.codecs.kernels.ggml.levels import nearest_e2m1, nearest_nonlinear, nearest_uniform
+from streamq.codecs.kernels.ggml.microscaled_search import choose_microscaled
+from streamq.codecs.kernels.ggml.offset_search import choose_offset
+from streamq.codecs.kernels.ggml.tiles import (
+    FIELD_BYTES,
+    GEOMETRY,
+    MOVES,
+    WORD_BYTES,
+    read_values,
+    write_blocks,
+)
+from streamq.codecs.kernels.simd import (
+    convert,
+    fold_sum,
+    lane,
+    multiply_add,
+    prefetch,
+    scratch,
+    splat,
+    store,
+)
+
+_PLAN = types.NamedTuple((types.int64, types.float64, types.float64, types.boolean), Plan)
+_TABLE = types.Array(types.float32, 2, "C", readonly=True)
+
+_FAMILIES = {
+    CENTERED: (choose_centered, centered_grid, nearest_uniform),
+    OFFSET: (choose_offset, offset_grid, nearest_uniform),
+    NONLINEAR: (choose_centered, centered_grid, nearest_nonlinear),
+    MICROSCALED: (choose_microscaled, microscaled_grid, nearest_e2m1),
+}
+
+
+@specialized(READ, WRITE, types.int64, READ, types.int64, GEOMETRY, MOVES, _PLAN, _TABLE, _TABLE)
+def block_encoder(family: int) -> Kernel:
+    """The kernel takes whole tiles, and returns the sums of squared errors and squared values.
+
+    `importance` is float32: a row's entries, then a tile's worth more as they repeat. The source
+    starts at value `start` of a tensor.
+    """
+    choose, stored_grid, nearest = _FAMILIES[family]
+
+    def encode(
+        source: Any,
+        out: Any,
+        kind: int,
+        importance: Any,
+        start: int,
+        geometry: Any,
+        moves: Any,
+        plan: Any,
+        starts: Any,
+        steps: Any,
+    ) -> tuple[float, float]:
+        tile, weights, words = scratch(FIELD_BYTES), scratch(FIELD_BYTES), scratch(WORD_BYTES)
+        block, size = geometry.block, geometry.block_bytes
+        row_bytes = LANES * (4 if kind == F32 else 2)
+        total_error = total_energy = splat(0.0, float64, LANES)
+        for number in range(out.size // (LANES * size)):
+            index = number * LANES * block
+            read_values(source, index, block, kind, tile)
+            if plan.weighted:
+                column = (start + index) % (importance.size // 4 - LANES * block)
+                read_values(importance, column, block, F32, weights)
+            choose(tile, weights, geometry, plan, starts, steps, nearest)
+
+            # Codes come from the grids as they are stored, and take the place of the values.
+            error = energy = splat(0.0, float32, LANES)
+            for group in range(block // geometry.group):
+                scale, offset = stored_grid(tile, group, geometry)
+                inverse = reciprocal(scale)
+                for at in range(group * geometry.group, (group + 1) * geometry.group):
+                    prefetch(source, ((number + 2) * block + at) * row_bytes)
+                    value = row(tile, at)
+                    code, level = nearest(value - offset, inverse, geometry)
+                    store(tile, ROW * at, code)
+                    miss = multiply_add(level, scale, offset) - value
+                    error = multiply_add(miss, miss, error)
+                    energy = multiply_add(value, value, energy)
+            total_error = total_error + convert(error, float64)
+            total_energy = total_energy + convert(energy, float64)
+            write_blocks(tile, words, moves, out, number * LANES * size, size)
+        return lane(fold_sum(total_error, 1), 0), lane(fold_sum(total_energy, 1), 0)
+
+    return encode
