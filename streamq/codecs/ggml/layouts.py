@@ -17,14 +17,14 @@ from streamq.codecs.kernels.ggml.geometry import (
 
 
 class Plane(NamedTuple):
-    """`bits` bits, from bit `shift` up, of `count` fields that follow one another.
+    """`bits` bits, from bit `shift` up, of a run of `fields` fields.
 
     They fill the low bits of `stride` bytes from `byte` on, then the next bits of the same bytes,
     and move on to further bytes once those are full.
     """
 
-    field: int
-    count: int
+    first: int
+    fields: int
     byte: int
     bits: int
     stride: int

@@ -17,6 +17,7 @@ from streamq.codecs.kernels.ggml.tiles import (
 )
 from streamq.codecs.kernels.simd import scratch, store
 
+_QUAD_BYTES = 4 * ROW
 _FAMILIES = {
     CENTERED: (centered_grid, uniform_level),
     OFFSET: (offset_grid, uniform_level),
@@ -31,15 +32,17 @@ def block_decoder(family: int) -> Kernel:
     stored_grid, level_of = _FAMILIES[family]
 
     def decode(packed: Any, out: Any, geometry: Any, moves: Any) -> None:
-        tile, words = scratch(FIELD_BYTES), scratch(WORD_BYTES)
-        block, size = geometry.block, geometry.block_bytes
+        tile, words, values = scratch(FIELD_BYTES), scratch(WORD_BYTES), scratch(_QUAD_BYTES)
+        block, size, group_words = geometry.block, geometry.block_bytes, geometry.group // 4
         for number in range(packed.size // (LANES * size)):
             read_blocks(packed, number * LANES * size, size, moves, words, tile)
             for group in range(block // geometry.group):
                 scale, offset = stored_grid(tile, group, geometry)
-                for at in range(group * geometry.group, (group + 1) * geometry.group):
-                    store(tile, ROW * at, level_of(bits_row(tile, at), geometry) * scale + offset)
-            for at in range(0, block, 4):
-                write_rows(tile, at, out, 4 * (number * LANES * block + at), 4 * block)
+                for word in range(group * group_words, (group + 1) * group_words):
+                    codes = bits_row(tile, word)
+                    for byte in range(4):
+                        level = level_of(codes >> (8 * byte), geometry)
+                        store(values, ROW * byte, level * scale + offset)
+                    write_rows(values, 0, out, 4 * (number * LANES * block + 4 * word), 4 * block)
 
     return decode

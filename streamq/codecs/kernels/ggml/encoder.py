@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float32, float64, types
+from numba import float32, float64, types, uint32
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
 from streamq.codecs.kernels.floats import F32
@@ -77,7 +77,7 @@ def block_encoder(family: int) -> Kernel:
         steps: Any,
     ) -> tuple[float, float]:
         tile, weights, words = scratch(FIELD_BYTES), scratch(FIELD_BYTES), scratch(WORD_BYTES)
-        block, size = geometry.block, geometry.block_bytes
+        block, size, group_words = geometry.block, geometry.block_bytes, geometry.group // 4
         row_bytes = LANES * (4 if kind == F32 else 2)
         total_error = total_energy = splat(0.0, float64, LANES)
         for number in range(out.size // (LANES * size)):
@@ -93,14 +93,17 @@ def block_encoder(family: int) -> Kernel:
             for group in range(block // geometry.group):
                 scale, offset = stored_grid(tile, group, geometry)
                 inverse = reciprocal(scale)
-                for at in range(group * geometry.group, (group + 1) * geometry.group):
-                    prefetch(source, ((number + 2) * block + at) * row_bytes)
-                    value = row(tile, at)
-                    code, level = nearest(value - offset, inverse, geometry)
-                    store(tile, ROW * at, code)
-                    miss = multiply_add(level, scale, offset) - value
-                    error = multiply_add(miss, miss, error)
-                    energy = multiply_add(value, value, energy)
+                for word in range(group * group_words, (group + 1) * group_words):
+                    codes = splat(0, uint32, LANES)
+                    for byte in range(4):
+                        prefetch(source, ((number + 2) * block + 4 * word + byte) * row_bytes)
+                        value = row(tile, 4 * word + byte)
+                        code, level = nearest(value - offset, inverse, geometry)
+                        codes = (codes >> 8) | (code << 24)
+                        miss = multiply_add(level, scale, offset) - value
+                        error = multiply_add(miss, miss, error)
+                        energy = multiply_add(value, value, energy)
+                    store(tile, ROW * word, codes)
             total_error = total_error + convert(error, float64)
             total_energy = total_energy + convert(energy, float64)
             write_blocks(tile, words, moves, out, number * LANES * size, size)

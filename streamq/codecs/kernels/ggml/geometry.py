@@ -8,7 +8,8 @@ CHUNK = 16  # Bytes of each block that are transposed at once.
 # Families: how a code becomes a level, and whether an offset is added to scale * level.
 CENTERED, OFFSET, NONLINEAR, MICROSCALED = range(4)
 
-# The rows of an unpacked tile. Each holds one field of every block, in its low bits.
+# The rows of an unpacked tile. Each holds a field of every block in its low bits, or four codes,
+# one in each byte. Until they are encoded, values fill the rows before the sub-scales.
 CODES, SUB_SCALES, SUB_OFFSETS, BLOCK_SCALE, BLOCK_OFFSET, FIELDS = 0, 256, 272, 288, 289, 290
 
 

@@ -5,18 +5,31 @@
 
 from typing import Any
 
-from numba import float32, int32, uint32
+from numba import float32, int32, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
+from streamq.codecs.kernels.floats import F16, widen
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.minifloats import round_to_code
-from streamq.codecs.kernels.simd import absolute, bitcast, convert, multiply_add, select, splat
+from streamq.codecs.kernels.simd import (
+    absolute,
+    bitcast,
+    convert,
+    multiply_add,
+    round_to_even,
+    splat,
+)
 from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _ROUNDER = 3 << 22  # As a float, adding it rounds to even and leaves the integer in the low bits.
 _ROUNDER_BITS = 0x4B400000
-_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+# Polynomials vectorize on every CPU, and a table of 16 does not. Highest power first.
+# Of code - 8, this one rounds to exactly IQ4's levels:
+# -127 -104 -83 -65 -49 -35 -22 -10 1 13 25 38 53 69 89 113.
+_LEVEL = (1.58604586e-3, 8.1839792e-2, -1.68122022e-2, 11.4398107, 1.43298854)
+# This one rounds to code - 8. It misses the midpoints by little: 0.35% more squared error.
+_CODE = (8.4685235e-11, 3.2274512e-11, -2.7552329e-6, -4.7578361e-6, 8.5212258e-2, -0.11256043)
 
 
 @inlined
@@ -44,26 +57,23 @@ def uniform_level(code: Any, geometry: Any) -> Any:
 
 
 @inlined
-def _look_up(code: Any, table: Any) -> Any:
-    level = splat(table[0], float32, LANES)
-    for n in range(1, 16):
-        level = select((code & 15) == n, table[n], level)
-    return level
+def _polynomial(coefficients: Any, x: Any) -> Any:
+    result = splat(coefficients[0], float32, LANES)
+    for coefficient in coefficients[1:]:
+        result = multiply_add(result, x, coefficient)
+    return result
 
 
 @inlined
 def nearest_nonlinear(value: Any, inverse: Any, _geometry: Any) -> Any:
-    scaled = value * inverse
-    code, level = splat(0, uint32, LANES), splat(_NONLINEAR[0], float32, LANES)
-    for n in range(1, 16):
-        above = scaled > (_NONLINEAR[n - 1] + _NONLINEAR[n]) / 2
-        code, level = select(above, n, code), select(above, _NONLINEAR[n], level)
-    return code, level
+    scaled = minimum(maximum(value * inverse, -127.0), 113.0)
+    code = _polynomial(_CODE, scaled) + (_ROUNDER + 8)
+    return bitcast(code, uint32), round_to_even(_polynomial(_LEVEL, code - (_ROUNDER + 8)))
 
 
 @inlined
 def nonlinear_level(code: Any, _geometry: Any) -> Any:
-    return _look_up(code, _NONLINEAR)
+    return round_to_even(_polynomial(_LEVEL, integer_of(code, -8, 7, 8)))
 
 
 @inlined
@@ -76,4 +86,5 @@ def nearest_e2m1(value: Any, inverse: Any, _geometry: Any) -> Any:
 
 @inlined
 def e2m1_level(code: Any, _geometry: Any) -> Any:
-    return _look_up(code, _DOUBLED_E2M1)
+    """Through fp16 with the same fields. The addition turns -0 into 0, as ggml has it."""
+    return widen(convert(((code & 7) << 9) | ((code & 8) << 12), uint16), F16) * 2.0**15 + 0.0

@@ -58,15 +58,14 @@ def choose_offset(
             peak = maximum(absolute(low), high)
             total, moment = weigh(tile, weights, group * size, size, peak, plan)
         scale, offset = (high - low) / geometry.high, low
-        gain, pivot = zero - INFINITY, zero + geometry.high / 2
+        gain, pivot, per_range = zero - INFINITY, zero + geometry.high / 2, reciprocal(high - low)
         for n in range(plan.fits):
-            tried, base = scale, offset
             if n < len(starts):
-                tried = (high - low) * (float32(1.0) / (starts[n, 1] - starts[n, 0]))
-                base = low - tried * starts[n, 0]
-            sums = level_sums(
-                tile, weights, group * size, reciprocal(tried), base, geometry, nearest
-            )
+                span = starts[n, 1] - starts[n, 0]
+                inverse, base = per_range * span, low - (high - low) * (starts[n, 0] / span)
+            else:
+                inverse, base = reciprocal(scale), offset
+            sums = level_sums(tile, weights, group * size, inverse, base, geometry, nearest)
             fit = _refit(sums, total, moment, groups > 1)
             better = fit[2] > gain
             scale, offset = select(better, fit[0], scale), select(better, fit[1], offset)

@@ -50,7 +50,7 @@ def write_rows(tile: Any, first: int, out: Any, offset: int, stride: int) -> Non
 
 @inlined
 def _move_bits(source: Any, target: Any, moves: Any) -> None:
-    """Build each row of `target` from bits of `source`, as `Layout` lists them."""
+    """Build each row of `target` from bits of `source`, as `bit_moves` lists them."""
     bits = splat(0, uint32, LANES)
     for n in range(moves.shape[0]):
         moved = bits_row(source, moves[n, 0]) >> moves[n, 1] << moves[n, 2]
