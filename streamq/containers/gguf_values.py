@@ -1,0 +1,160 @@
+"""Typed GGUF metadata values."""
+
+import enum
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+
+class Kind(enum.IntEnum):
+    U8 = 0
+    I8 = 1
+    U16 = 2
+    I16 = 3
+    U32 = 4
+    I32 = 5
+    F32 = 6
+    BOOL = 7
+    STRING = 8
+    ARRAY = 9
+    U64 = 10
+    I64 = 11
+    F64 = 12
+
+
+_CODES = {
+    Kind.U8: "B",
+    Kind.I8: "b",
+    Kind.U16: "H",
+    Kind.I16: "h",
+    Kind.U32: "I",
+    Kind.I32: "i",
+    Kind.F32: "f",
+    Kind.BOOL: "?",
+    Kind.U64: "Q",
+    Kind.I64: "q",
+    Kind.F64: "d",
+}
+FIXED_SIZES = {kind: struct.calcsize(f"<{code}") for kind, code in _CODES.items()}
+LENGTH = struct.Struct("<Q")
+ARRAY_START = struct.Struct("<IQ")
+
+
+class Value(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Held as the file holds it, so that it round-trips exactly and costs nothing until used."""
+
+    kind: Kind
+    encoded: bytes
+
+    @property
+    def item_kind(self) -> Kind | None:
+        return Kind(ARRAY_START.unpack_from(self.encoded)[0]) if self.kind == Kind.ARRAY else None
+
+    @property
+    def count(self) -> int:
+        """The length of an array, without decoding it; 1 for anything else."""
+        return ARRAY_START.unpack_from(self.encoded)[1] if self.kind == Kind.ARRAY else 1
+
+    @property
+    def value(self) -> Any:
+        """An int, float, bool, str or list, decoded anew each time."""
+        return _decode(self.kind, 1, self.encoded, 0)[0][0]
+
+    def __repr__(self) -> str:
+        if self.item_kind is None:
+            return f"<{self.kind.name} {self.value!r}>"
+        shown = self.value if self.count <= 8 else f"[{self.count:,} items]"
+        return f"<array of {self.item_kind.name} {shown}>"
+
+
+def _decode(kind: int, count: int, data: bytes, at: int) -> tuple[list[Any], int]:
+    items: list[Any] = []
+    if kind == Kind.STRING:
+        for _ in range(count):
+            start = at + LENGTH.size
+            at = start + LENGTH.unpack_from(data, at)[0]
+            # Some vocabularies hold bytes that are not UTF-8.
+            items.append(data[start:at].decode(errors="surrogateescape"))
+    elif kind == Kind.ARRAY:
+        for _ in range(count):
+            item_kind, length = ARRAY_START.unpack_from(data, at)
+            inner, at = _decode(item_kind, length, data, at + ARRAY_START.size)
+            items.append(inner)
+    else:
+        items += struct.unpack_from(f"<{count}{_CODES[Kind(kind)]}", data, at)
+        at += count * FIXED_SIZES[Kind(kind)]
+    return items, at
+
+
+def _encode(kind: Kind, items: list[Any]) -> bytes:
+    if kind == Kind.STRING:
+        texts = (item.encode(errors="surrogateescape") for item in items)
+        return b"".join([LENGTH.pack(len(text)) + text for text in texts])
+    if kind == Kind.ARRAY:
+        return b"".join(item.encoded for item in items)
+    try:
+        return struct.pack(f"<{len(items)}{_CODES[kind]}", *items)
+    except (struct.error, OverflowError):
+        shown = repr(items[0]) if len(items) == 1 else "an item of the array"
+        raise ValueError(f"{shown} cannot be stored as {kind.name}") from None
+
+
+def scalar(kind: Kind, item: float | str) -> Value:
+    """Like every constructor here, raises ValueError for a number that does not fit."""
+    return Value(kind, _encode(kind, [item]))
+
+
+def array(kind: Kind, items: Iterable[Any]) -> Value:
+    """The items are plain, except that those of an array of arrays are `Value`s."""
+    listed = list(items)
+    return Value(Kind.ARRAY, ARRAY_START.pack(kind, len(listed)) + _encode(kind, listed))
+
+
+def u16(item: int) -> Value:
+    return scalar(Kind.U16, item)
+
+
+def u32(item: int) -> Value:
+    return scalar(Kind.U32, item)
+
+
+def i32(item: int) -> Value:
+    return scalar(Kind.I32, item)
+
+
+def u64(item: int) -> Value:
+    return scalar(Kind.U64, item)
+
+
+def f32(item: float) -> Value:
+    return scalar(Kind.F32, item)
+
+
+def boolean(item: bool) -> Value:
+    return scalar(Kind.BOOL, item)
+
+
+def string(item: str) -> Value:
+    return scalar(Kind.STRING, item)
+
+
+def u32s(items: Iterable[int]) -> Value:
+    return array(Kind.U32, items)
+
+
+def i32s(items: Iterable[int]) -> Value:
+    return array(Kind.I32, items)
+
+
+def f32s(items: Iterable[float]) -> Value:
+    return array(Kind.F32, items)
+
+
+def booleans(items: Iterable[bool]) -> Value:
+    return array(Kind.BOOL, items)
+
+
+def strings(items: Iterable[str]) -> Value:
+    return array(Kind.STRING, items)
