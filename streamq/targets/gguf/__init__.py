@@ -1,0 +1,1 @@
+"""The GGUF target, for llama.cpp."""

@@ -1,0 +1,81 @@
+"""Chooses among a model's tokenizer files, and assembles the keys."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from streamq.containers.gguf_values import Value, boolean, f32s, i32s, string, strings
+from streamq.errors import InputError
+from streamq.targets.gguf.tokenizer import plain_lists, pre_tokenizers
+from streamq.targets.gguf.tokenizer.chat_templates import template_metadata
+from streamq.targets.gguf.tokenizer.files import TokenizerFiles
+from streamq.targets.gguf.tokenizer.sentencepiece_model import SENTENCEPIECE, read_sentencepiece
+from streamq.targets.gguf.tokenizer.special_tokens import special_metadata
+from streamq.targets.gguf.tokenizer.tokenizer_json import TOKENIZER_JSON, read_tokenizer_json
+from streamq.targets.gguf.tokenizer.vocabulary import BYTE_TOKENS, TokenType, Vocabulary
+
+_NO_SCORE = -1000.0  # For tokens that no merge makes.
+
+
+def tokenizer_metadata(
+    read: Callable[[str], bytes | None],
+    names: Collection[str],
+    config: dict[str, Any],
+    vocab_size: int,
+    pre: str | None,
+    place: str,
+) -> tuple[dict[str, Value], list[str]]:
+    """Every `tokenizer.*` key, and warnings.
+
+    `read` gives any of the side files in `names`, `vocab_size` is the number of rows in the
+    embedding, `pre` is the user's name for the pre-tokenizer, and `place` is for messages.
+    """
+    files = TokenizerFiles(read, names, place)
+    vocabulary = _vocabulary(files, gemma4=str(config.get("model_type")).startswith("gemma4"))
+    vocabulary.fit(vocab_size, files)
+    if vocabulary.model == "gpt2":
+        pre = pre_tokenizers.choose(vocabulary.pre, pre, vocabulary.file, files)
+    else:
+        if pre is not None:
+            files.warnings.append("--pre-tokenizer has no effect: it is only for a byte BPE.")
+        if not set(vocabulary.tokens.values()).issuperset(BYTE_TOKENS):
+            files.warnings.append(
+                f"{files.locate(vocabulary.file)} lacks a token for some bytes, so llama.cpp "
+                "cannot tokenize characters outside its vocabulary."
+            )
+        pre = "gemma4" if vocabulary.model == "gemma4" else "default"
+
+    ids = range(vocab_size)
+    keys = {
+        "model": string(vocabulary.model),
+        "pre": string(pre),
+        "tokens": strings(map(vocabulary.tokens.__getitem__, ids)),
+        "token_type": i32s(vocabulary.types.get(index, TokenType.NORMAL) for index in ids),
+        "add_space_prefix": boolean(vocabulary.space_prefix),
+    }
+    if vocabulary.scores is not None:
+        keys["scores"] = f32s(vocabulary.scores.get(index, _NO_SCORE) for index in ids)
+    if vocabulary.merges is not None:
+        keys["merges"] = strings(vocabulary.merges)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    metadata |= special_metadata(vocabulary, files, config) | template_metadata(files)
+    return metadata, list(dict.fromkeys(files.warnings))
+
+
+def _vocabulary(files: TokenizerFiles, gemma4: bool) -> Vocabulary:
+    if TOKENIZER_JSON in files.names:
+        return read_tokenizer_json(files, gemma4)
+    if SENTENCEPIECE in files.names:
+        vocabulary = read_sentencepiece(files)
+        vocabulary.add(files.added_tokens(), files)
+        if files.config.add_prefix_space is not None:
+            vocabulary.space_prefix = files.config.add_prefix_space
+        return vocabulary
+    if plain_lists.TIKTOKEN in files.names:
+        return plain_lists.read_tiktoken(files)
+    if plain_lists.VOCAB in files.names and plain_lists.MERGES in files.names:
+        return plain_lists.read_vocab_and_merges(files)
+    raise InputError(
+        f"{files.place} has no tokenizer, and a GGUF file must hold one. Put the model's "
+        f"{TOKENIZER_JSON} (or {SENTENCEPIECE}, {plain_lists.TIKTOKEN}, or {plain_lists.VOCAB} "
+        f"and {plain_lists.MERGES}) and tokenizer_config.json beside the weights."
+    )

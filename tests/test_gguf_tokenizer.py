@@ -1,0 +1,195 @@
+"""The `tokenizer.*` keys: special tokens, templates, and files that are odd or bad."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from support.tokenizer_files import (
+    CHAT_TEMPLATE,
+    write_byte_bpe,
+    write_gemma4,
+    write_sentencepiece,
+    write_tiktoken,
+)
+from support.tokenizer_keys import metadata_of
+
+from streamq.errors import InputError
+
+
+@pytest.fixture
+def bpe(tmp_path):
+    return write_byte_bpe(tmp_path)
+
+
+def keys_of(folder, *arguments, **options):
+    metadata, warnings = metadata_of(folder, *arguments, **options)
+    short = {key.removeprefix("tokenizer.").removeprefix("ggml."): v for key, v in metadata.items()}
+    return {key: value.value for key, value in short.items()}, "\n".join(warnings)
+
+
+def update(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_types_and_padding(bpe):
+    keys, warnings = keys_of(bpe, size=520)
+    types = dict(zip(keys["tokens"], keys["token_type"], strict=True))
+    assert len(types) == 520
+    assert [types[text] for text in ("a", "<|stop|>", "<think>", "[PAD519]")] == [1, 3, 4, 5]
+    assert (keys["add_bos_token"], keys["add_eos_token"], warnings) == (True, False, "")
+
+
+def test_a_vocabulary_larger_than_the_model(bpe):
+    size = keys_of(bpe)[0]["tokens"].index("<think>")
+    assert "'<think>', lie beyond" in keys_of(bpe, size=size)[1]
+    with pytest.raises(InputError, match="only 300 tokens"):
+        keys_of(bpe, size=300)
+
+
+def test_gemma4_shows_its_channels(tmp_path):
+    keys, _ = keys_of(write_gemma4(tmp_path))
+    types = dict(zip(keys["tokens"], keys["token_type"], strict=True))
+    assert [types[text] for text in ("<turn|>", "<|channel>", "<0x0A>")] == [3, 4, 6]
+    assert (keys["model"], keys["bos_token_id"], keys["eos_token_id"]) == ("gemma4", 2, 1)
+
+
+def test_several_eos_ids(bpe):
+    (bpe / "generation_config.json").write_text('{"eos_token_id": [1, 41, 42], "pad_token_id": -1}')
+    keys, warnings = keys_of(bpe, {"text_config": {"eos_token_id": [40, 9999]}})
+    assert [keys[f"{role}_token_id"] for role in ("eos", "eot", "eom")] == [1, 40, 41]
+    assert "padding_token_id" not in keys
+    assert "9999, which is outside" in warnings
+    assert f"further EOS tokens {[keys['tokens'][42]]}" in warnings
+    with pytest.raises(InputError, match="eos_token_id = 'two'"):
+        keys_of(bpe, {"eos_token_id": "two"})
+
+
+@pytest.mark.parametrize(("name", "adds"), [("LlamaTokenizerFast", True), ("GPT2Tokenizer", False)])
+def test_add_bos_counts_only_for_classes_that_heed_it(name, adds, tmp_path):
+    folder = write_byte_bpe(tmp_path, "deepseek-v3")
+    update(folder / "tokenizer_config.json", add_bos_token=True, tokenizer_class=name)
+    keys, warnings = keys_of(folder)
+    assert (keys["add_bos_token"], "does the opposite" in warnings) == (adds, not adds)
+
+
+def test_chat_templates(bpe):
+    assert keys_of(bpe)[0]["chat_template"] == CHAT_TEMPLATE
+    named = [{"name": "default", "template": "A"}, {"name": "tool-use", "template": "B"}]
+    update(bpe / "tokenizer_config.json", chat_template=named)
+    keys, _ = keys_of(bpe)
+    assert (keys["chat_template"], keys["chat_template.tool_use"]) == ("A", "B")
+    update(bpe / "tokenizer_config.json", chat_template=None)
+    assert "chat_template" not in keys_of(bpe)[0]
+    (bpe / "chat_template.json").write_text('{"chat_template": "C"}')
+    assert keys_of(bpe)[0]["chat_template"] == "C"
+    (bpe / "chat_template.jinja").write_text("D")
+    (bpe / "additional_chat_templates").mkdir()
+    (bpe / "additional_chat_templates/rag.jinja").write_text("E")
+    keys, _ = keys_of(bpe)
+    assert [keys[f"chat_template{end}"] for end in ("", "s", ".rag")] == ["D", ["rag"], "E"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{1,3}", "{1,2}"),
+        ('"Isolated"', '"Contiguous"'),
+        ('"normalizer": null', '"normalizer": {"type": "Lowercase"}'),
+        ('"add_prefix_space": false', '"add_prefix_space": true'),
+        ('"use_regex": false', '"use_regex": true'),
+    ],
+)
+def test_an_unknown_pre_tokenizer_is_never_guessed(old, new, bpe):
+    path = bpe / "tokenizer.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match="--pre-tokenizer NAME"):
+        keys_of(bpe)
+    keys, warnings = keys_of(bpe, pre="qwen2")
+    assert (keys["pre"], warnings) == ("qwen2", "")
+
+
+def test_a_doubtful_name_is_used_with_a_warning(bpe):
+    assert "nearest name is 'gpt-2'" in keys_of(bpe, pre="GPT2")[1]
+    assert "matches llama-bpe" in keys_of(bpe, pre="qwen2")[1]
+
+
+def test_tiktoken_without_its_pattern(tmp_path):
+    write_tiktoken(tmp_path)
+    with pytest.raises(InputError, match="--pre-tokenizer NAME"):
+        keys_of(tmp_path, without=["tokenization_kimi.py"])
+
+
+def test_other_sentencepiece_models(tmp_path):
+    loose = write_sentencepiece(tmp_path, byte_fallback=False, remove_extra_whitespaces=True)
+    assert all(cause in keys_of(loose)[1] for cause in ("normalizes text", "lacks a token"))
+    with pytest.raises(InputError, match="another kind than BPE"):
+        keys_of(write_sentencepiece(tmp_path, model_type="unigram"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("config.json", "{}", "has no tokenizer"),
+        ("tokenizer.json", "", "empty"),
+        ("tokenizer.json", '{"model": {"vocab"', "malformed"),
+        ("tokenizer.json", '{"model": {"type": "WordPiece", "vocab": {}}}', "WordPiece"),
+        ("tokenizer.model", "version https://git-lfs.github.com/spec/v1", "LFS pointer"),
+        ("tokenizer.model", "IQ== 0\n", "not a whole SentencePiece"),
+        ("tiktoken.model", "IQ== 0\nIg==", "line 2"),
+        ("tiktoken.model", "IQ== 0\nIg== 0", "share the id 0"),
+    ],
+)
+def test_bad_files(name, data, cause, tmp_path):
+    (tmp_path / name).write_text(data)
+    with pytest.raises(InputError, match=cause):
+        keys_of(tmp_path)
+
+
+def test_a_token_with_two_ids(bpe):
+    (bpe / "added_tokens.json").write_text('{"a": 515}')
+    with pytest.raises(InputError, match="'a' is both token"):
+        keys_of(bpe, size=520)
+
+
+def test_a_damaged_sentencepiece_model_raises_nothing_but_input_errors(tmp_path):
+    path = write_sentencepiece(tmp_path) / "tokenizer.model"
+    good, chance = path.read_bytes(), random.Random(0)
+    for _ in range(150):
+        at = chance.randrange(len(good))
+        path.write_bytes(good[:at] + chance.randbytes(1) + chance.choice([good[at + 1 :], b""]))
+        try:
+            metadata_of(tmp_path)
+        except InputError as error:
+            assert "tokenizer.model" in str(error)
+
+
+def places(value):
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    for key in keys[:12]:
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("write", [write_byte_bpe, write_gemma4])
+def test_a_wrong_value_anywhere_raises_nothing_but_input_errors(write, tmp_path):
+    path = write(tmp_path) / "tokenizer.json"
+    document, chance = json.loads(path.read_text()), random.Random(0)
+    for holder, key in list(places(document)):
+        good = holder[key]
+        for wrong in chance.sample([None, -1, 2**40, "x", [], {}, [[]]], 2):
+            holder[key] = wrong
+            path.write_text(json.dumps(document))
+            try:
+                metadata_of(tmp_path)
+            except InputError as error:
+                assert str(tmp_path) in str(error)
+        holder[key] = good
+
+
+def test_no_tokenizer_library_is_imported():
+    libraries = {"gguf", "sentencepiece", "tokenizers", "torch", "transformers"}
+    code = f"import sys, streamq.targets.gguf.tokenizer; assert not {libraries} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
