@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.locations import Location, folder_at
+from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.inspection import inspect_output, inspect_source
 from streamq.engine.audit.status import job_status
 from streamq.engine.audit.verification import Verifier
@@ -24,7 +25,7 @@ from streamq.models.source import Source, download, find_source
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
-from streamq.planning.options import settings_from
+from streamq.planning.order import Order, order_from, repeated_order
 from streamq.planning.plan import Plan, make_plan
 from streamq.planning.remarks import source_notes
 from streamq.planning.settings import Settings
@@ -59,6 +60,13 @@ def quantize(
     rule: str | Sequence[str] = (),
     family: Location | None = None,
     emit: str | Sequence[str] = (),
+    imatrix: Location | None = None,
+    tensor_type: str | Sequence[str] = (),
+    tensor_type_file: Location | Sequence[Location] = (),
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    pre_tokenizer: str | None = None,
     revision: str | None = None,
     strict: bool = False,
     restart: bool = False,
@@ -71,11 +79,11 @@ def quantize(
 ) -> JobResult:
     """Quantize `source` into `output`, continuing an interrupted job if there is one."""
     started = time.monotonic()
-    settings = settings_from(to, bits, group_size, method, shard_size, recipe, rule, family, emit)
+    order = order_from(locals())
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
-        planned = _plan(source, revision, settings, strict)
+        planned = _plan(source, revision, order, strict)
         checkpoint = planned.model.checkpoint
         needs_download = checkpoint.source.needs_download
         needs = planned.memory_needs(
@@ -85,7 +93,7 @@ def quantize(
             if needs_download:  # Only now, when all that can be refused from headers has been.
                 Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
                 local = download(checkpoint.source, revision, checkpoint.needed_files)
-                planned = make_plan(read_checkpoint(local), settings, strict)
+                planned = make_plan(read_checkpoint(local), order.settings, strict, order.imatrix)
             work = Conversion(planned)
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     return _result(
@@ -140,6 +148,13 @@ def plan(
     rule: str | Sequence[str] = (),
     family: Location | None = None,
     emit: str | Sequence[str] = (),
+    imatrix: Location | None = None,
+    tensor_type: str | Sequence[str] = (),
+    tensor_type_file: Location | Sequence[Location] = (),
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    pre_tokenizer: str | None = None,
     revision: str | None = None,
     strict: bool = False,
     explain: str | None = None,
@@ -150,11 +165,11 @@ def plan(
     client: "Client | None" = None,
 ) -> PlanSummary:
     """What `quantize` would do, from headers alone. No output or cluster is touched."""
-    settings = settings_from(to, bits, group_size, method, shard_size, recipe, rule, family, emit)
+    order = order_from(locals())
     resources = Resources(memory, workers, scheduler, scheduler_file, client)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
-        planned = _plan(source, revision, settings, strict)
+        planned = _plan(source, revision, order, strict)
         work, origin = Conversion(planned), planned.model.checkpoint.source
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
@@ -168,19 +183,23 @@ def verify(
     source: Location | None = None,
     revision: str | None = None,
     repair: bool = False,
+    imatrix: Location | None = None,
     memory: int | str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Rehash an output. With `source`, also decode and compare, and if asked, repair."""
-    if source is None and (repair or revision):
-        raise InputError("--repair and --revision need --source, the model that was quantized.")
+    if source is None and (repair or revision or imatrix):
+        raise InputError(
+            "--repair, --revision and --imatrix need --source, the model that was quantized."
+        )
 
     def plan_source(settings: Settings, made_from: str | None) -> Plan:
         assert source is not None
-        return _plan(source, revision, settings, strict=False, default_revision=made_from)
+        order = repeated_order(settings, imatrix, encodes=repair)
+        return _plan(source, revision, order, strict=False, default_revision=made_from)
 
-    folder = folder_at(output)
+    folder = output_at(output)
     resources = Resources(memory, workers, progress=progress)
     verifier = Verifier(folder, None if source is None else plan_source, resources)
     with explained_os_errors(folder.locate()):
@@ -202,7 +221,7 @@ def export(
     """Write the runtime's own files from a zarr store, with no requantizing."""
     started = time.monotonic()
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
-    origin, folder = folder_at(store), writable_folder(output)
+    origin, folder = output_at(store), writable_folder(output)
     with explained_os_errors(folder.locate()):
         finished = open_finished(origin)
         work = Export(finished)
@@ -230,7 +249,7 @@ def inspect(path: Location, *, revision: str | None = None) -> Inspection:
 def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:
     """What the options of `quantize` come to for this source, as a short recipe to edit."""
     with explained_os_errors(os.fspath(source)):
-        planned = _plan(source, revision, settings_from(**options), strict)
+        planned = _plan(source, revision, order_from({"source": source, **options}), strict)
     folded = fold_decisions(planned.decisions, planned.settings.to)
     return RecipeText(native.write(folded), summary.warnings(planned))
 
@@ -240,7 +259,7 @@ def presets() -> Presets:
 
 
 def status(output: Location) -> Status:
-    folder = folder_at(output)
+    folder = output_at(output)
     with explained_os_errors(folder.locate()):
         return job_status(folder)
 
@@ -248,18 +267,25 @@ def status(output: Location) -> Status:
 def _plan(
     source: Location,
     revision: str | None,
-    settings: Settings,
+    order: Order,
     strict: bool,
     default_revision: str | None = None,
 ) -> Plan:
-    settings.check()
+    order.settings.check()
     checkpoint = read_checkpoint(find_source(source, revision, default_revision))
-    return make_plan(checkpoint, settings, strict)
+    return make_plan(checkpoint, order.settings, strict, order.imatrix)
 
 
 def _output_or_source(
     path: Location, revision: str | None, read: Callable[[Source], Checkpoint]
 ) -> Finished | Checkpoint:
+    if (
+        revision is None
+        and not is_url(path)
+        and isinstance(file := output_at(path), GgufOutput)
+        and is_output(file)
+    ):
+        return open_finished(file)
     source = find_source(path, revision)
     if not source.only_file and is_output(source.folder):
         return open_finished(source.folder)

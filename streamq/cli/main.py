@@ -37,8 +37,8 @@ def main() -> None:
 def quantize(as_json: bool, **arguments: Any) -> None:
     """Quantize a model, or continue an interrupted job.
 
-    SRC is a folder, a .safetensors file, a Hub id or a URL. OUT is a folder, or a zarr store if
-    its name ends in .zarr.
+    SRC is a folder, a .safetensors or .gguf file, a Hub id or a URL. OUT is a folder; or a GGUF
+    file or a zarr store, if its name ends in .gguf or .zarr.
     """
     with reporting(as_json) as report:
         from streamq import api
@@ -127,6 +127,7 @@ def status(as_json: bool, output: str) -> None:
 @click.argument("output", metavar="OUT")
 @click.option("--source", metavar="SRC", help="Also decode, and compare with this source.")
 @click.option("--repair", is_flag=True, help="Make what is damaged again. Needs --source.")
+@options.imatrix
 @options.revision
 @options.machine
 @options.as_json

@@ -33,15 +33,32 @@ restart = click.option("--restart", is_flag=True, help="Replace the job that OUT
 family = click.option("--family", metavar="FILE", help="Read the model as this file describes.")
 shard_size = _optional("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file.")
 
+imatrix = click.option("--imatrix", metavar="FILE", help="GGUF: llama.cpp's importance matrix.")
+
+_llama_cpp = _together(
+    imatrix,
+    click.option(
+        "--tensor-type", multiple=True, metavar="REGEX=TYPE", help="GGUF: the first match wins."
+    ),
+    click.option(
+        "--tensor-type-file", multiple=True, metavar="FILE", help="GGUF: a file of those."
+    ),
+    click.option("--output-tensor-type", metavar="TYPE", help="GGUF: the type of the head."),
+    click.option("--token-embedding-type", metavar="TYPE", help="GGUF: the type of the embedding."),
+    click.option("--pure", is_flag=True, help="GGUF: only the preset's base type."),
+    click.option("--pre-tokenizer", metavar="NAME", help="GGUF: llama.cpp's name for it."),
+)
+
 settings = _together(
-    _optional("--to", defaults.TARGET, "TARGET", "mlx, jang, safetensors or bf16."),
+    _optional("--to", defaults.TARGET, "TARGET", "mlx, gguf, jang, safetensors or bf16."),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
     click.option(
         "--recipe",
         multiple=True,
         metavar="FILE|NAME",
-        help="An MLX, AXQuant, JANG or streamq recipe, or a preset. A later one wins.",
+        help="A preset such as Q4_K_M, or an MLX, AXQuant, JANG, llama.cpp or streamq recipe. "
+        "A later one wins.",
     ),
     click.option(
         "--rule",
@@ -55,6 +72,7 @@ settings = _together(
     _optional("--method", defaults.METHOD, "NAME", "rtn: round to nearest, as MLX does."),
     shard_size,
     click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
+    _llama_cpp,
 )
 
 machine = _together(

@@ -3,6 +3,7 @@
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
+from streamq.codecs.ggml import GGML_CODECS
 from streamq.codecs.microscaled import MODES, Microscaled
 
 CODECS: dict[str, Codec] = {
@@ -11,5 +12,6 @@ CODECS: dict[str, Codec] = {
         COPY,
         *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES),
         *map(Microscaled, MODES),
+        *GGML_CODECS.values(),
     )
 }

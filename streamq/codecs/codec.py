@@ -44,6 +44,7 @@ class Codec(ABC):
     version: int  # Rises whenever the same input would give other bytes.
     block: int  # A row's length must be a multiple of this.
     description: str  # How to decode, for the manifest.
+    takes_importance = False
 
     @abstractmethod
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]: ...
@@ -51,6 +52,12 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         """Fill `parts` from whole blocks of values, or raise `UnencodableError`."""
+
+    def encode_weighted(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> ErrorSums:
+        """As `encode`, for whole rows, sparing the columns with the most `importance`."""
+        return self.encode(data, dtype, parts)
 
     @abstractmethod
     def decode(self, parts: Sequence[Bytes], dtype: str) -> NDArray[Any]:

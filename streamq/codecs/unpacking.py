@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from streamq.codecs.codec import Codec, UnencodableError
+from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
 from streamq.codecs.microscaled import Microscaled
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Bytes, Floats, widen
@@ -56,16 +56,18 @@ def unpack_with(codec: Codec, parts: Sequence[Bytes], dtype: str) -> Bytes:
 
 def refuse_non_finite_codes(codec: Codec, parts: Sequence[Bytes], dtype: str) -> None:
     """Raise `UnencodableError` at the first value that `codec.decode` gives as NaN or infinity."""
-    packed = _packed(codec)
-    groups = packed.count_values(parts, dtype) // packed.block
-    suspects = _suspect_groups(packed, parts, dtype)
+    if not isinstance(codec, Packed):
+        refuse_non_finite(codec.decode(parts, dtype).view(np.uint8), "F32")
+        return
+    groups = codec.count_values(parts, dtype) // codec.block
+    suspects = _suspect_groups(codec, parts, dtype)
     for start in range(0, suspects.size, _GROUPS_AT_ONCE):
         chosen = suspects[start : start + _GROUPS_AT_ONCE]
-        values = packed.decode([part.reshape(groups, -1)[chosen].ravel() for part in parts], dtype)
+        values = codec.decode([part.reshape(groups, -1)[chosen].ravel() for part in parts], dtype)
         if not (finite := np.isfinite(values)).all():
             first = int(np.argmin(finite))
-            group, offset = divmod(first, packed.block)
-            raise UnencodableError(int(chosen[group]) * packed.block + offset, float(values[first]))
+            group, offset = divmod(first, codec.block)
+            raise UnencodableError(int(chosen[group]) * codec.block + offset, float(values[first]))
 
 
 def _packed(codec: Codec) -> Packed:

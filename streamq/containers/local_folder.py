@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import mmap
 import os
 import shutil
@@ -27,12 +28,15 @@ class LocalFolder(Folder):
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root).absolute()
 
+    def path(self, name: str) -> Path:
+        return self.root / name
+
     def locate(self, name: str = "") -> str:
         return f"{self.root}/{name}" if name else str(self.root)
 
     def stat(self, name: str) -> Entry | None:
         try:
-            found = (self.root / name).stat()
+            found = self.path(name).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         # A copy can keep the size and the time, but not the inode and its change time.
@@ -41,11 +45,11 @@ class LocalFolder(Folder):
 
     def list(self, subfolder: str = "") -> dict[str, Entry]:
         try:
-            paths = sorted((self.root / subfolder).iterdir())
+            paths = sorted(self.path(subfolder).iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return {}
         # A dangling link is listed, as an empty file.
-        return {path.name: self.stat(str(path)) or Entry(0) for path in paths}
+        return {path.name: self.stat(str(Path(subfolder, path.name))) or Entry(0) for path in paths}
 
     def read(self, span: Span) -> Bytes:
         try:
@@ -63,7 +67,7 @@ class LocalFolder(Folder):
         if os.environ.get("STREAMQ_PLAIN_READS") == "1":
             return False
         if device not in _mappable_devices:
-            kind = _filesystem_of((self.root / name).resolve())
+            kind = _filesystem_of(self.path(name).resolve())
             _mappable_devices[device] = not kind.startswith(_NETWORK_FILESYSTEMS)
         return _mappable_devices[device]
 
@@ -79,7 +83,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def opened(self, name: str, flags: int) -> Iterator[int]:
-        descriptor = os.open(self.locate(name), flags, 0o666)
+        descriptor = os.open(self.path(name), flags, 0o666)
         try:
             yield descriptor
         except OSError as error:
@@ -98,12 +102,12 @@ class LocalFolder(Folder):
             os.ftruncate(descriptor, size)
 
     def make_folder(self, subfolder: str) -> None:
-        (self.root / subfolder).mkdir(parents=True, exist_ok=True)
+        self.path(subfolder).mkdir(parents=True, exist_ok=True)
 
     def _make_parents(self, name: str) -> None:
         """Never the root: a late task must not bring back an output that was moved or deleted."""
         for parent in reversed(Path(name).parents[:-1]):
-            (self.root / parent).mkdir(exist_ok=True)
+            self.path(str(parent)).mkdir(exist_ok=True)
 
     def create(self, name: str, data: Buffer) -> bool:
         self._make_parents(name)
@@ -127,20 +131,20 @@ class LocalFolder(Folder):
 
     def move(self, name: str, new_name: str) -> None:
         self._make_parents(new_name)
-        (self.root / name).replace(self.root / new_name)
+        self.path(name).replace(self.path(new_name))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            (self.root / name).unlink(missing_ok=True)
+            self.path(name).unlink(missing_ok=True)
 
     def remove_tree(self, subfolder: str) -> None:
         # A task that outlived its driver may add a file meanwhile, so go round again.
         for _ in range(3):
-            shutil.rmtree(self.root / subfolder, ignore_errors=True)
+            shutil.rmtree(self.path(subfolder), ignore_errors=True)
 
     def remove_if_empty(self, subfolder: str) -> None:
         with suppress(OSError):
-            (self.root / subfolder).rmdir()
+            self.path(subfolder).rmdir()
 
     def sync(self, names: Iterable[str]) -> None:
         folders = {""}
@@ -165,11 +169,11 @@ class LocalFolder(Folder):
 
     def used_bytes(self) -> int:
         """Blocks in use, which for a file with holes are fewer than its size."""
-        total = 0
-        for folder, _, names in os.walk(self.root):
-            for name in names:
-                with suppress(FileNotFoundError):
-                    total += Path(folder, name).lstat().st_blocks * 512
+        tops, total = [self.path(name) for name in self.list()], 0
+        inner = (Path(at, name) for top in tops for at, _, names in os.walk(top) for name in names)
+        for path in itertools.chain(tops, inner):
+            with suppress(FileNotFoundError):
+                total += path.lstat().st_blocks * 512
         return total
 
 

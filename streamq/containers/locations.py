@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import GgufOutput, is_gguf_name
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.remote_folder import RemoteFolder
 from streamq.errors import InputError
@@ -28,3 +29,13 @@ def folder_at(location: Location) -> Folder:
     if is_url(location):
         return RemoteFolder(os.fspath(location))
     return LocalFolder(local_path(location))
+
+
+def output_at(location: Location) -> Folder:
+    if (
+        not is_url(location)
+        and is_gguf_name((path := local_path(location)).name)
+        and not path.is_dir()
+    ):
+        return GgufOutput(path)
+    return folder_at(location)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
@@ -51,7 +53,12 @@ class Conversion(Work):
         cuts = weights[which].cuts(range(within, within + len(elements)))
         reads = tuple(span for cut in cuts for span in cut.spans())
         twin = cuts[1] if len(cuts) > 1 else None
-        return reads, Encode(tensor.codec, tensor.dtype, cuts[0], twin, self._repacks[index])
+        maker = Encode(tensor.codec, tensor.dtype, cuts[0], twin, self._repacks[index])
+        if rows := self.plan.importance.rows.get(tensor.name):
+            first, last = (at // math.prod(tensor.shape[-2:]) for at in (elements[0], elements[-1]))
+            column = elements.start % tensor.shape[-1]
+            maker = replace(maker, importance=tuple(rows[first : last + 1]), first_column=column)
+        return reads, maker
 
     def _bytes_read(self, weight: Weight, numbers: range) -> int:
         if weight.strides or weight.twin or weight.is_quantized:

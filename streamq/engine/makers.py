@@ -7,14 +7,16 @@ import msgspec
 import numpy as np
 
 from streamq.codecs import CODECS
-from streamq.codecs.codec import ErrorSums, UnencodableError, VanishingError
+from streamq.codecs.codec import Codec, ErrorSums, UnencodableError, VanishingError
+from streamq.codecs.ggml import repack_mxfp4
 from streamq.codecs.unpacking import refuse_non_finite_codes
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import Bytes, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
 from streamq.models.cuts import Cut
-from streamq.models.packings.packing import stored_parts
+from streamq.models.imatrix import ImatrixRow
+from streamq.models.packings.packing import PackedTensor, stored_parts
 
 
 class Slot(Span, frozen=True, array_like=True, gc=False):
@@ -29,6 +31,10 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
     cut: Cut
     twin: Cut | None = None
     repack: bool = False
+    importance: tuple[
+        ImatrixRow, ...
+    ] = ()  # One for each matrix that the piece holds or is part of.
+    first_column: int = 0
 
     @property
     def name(self) -> str:
@@ -42,10 +48,9 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         codec, own = CODECS[self.codec], self.own(data)
         try:
             if self.repack:
-                for part, repacked in zip(parts, self.cut.repacked(own, codec.block), strict=True):
-                    part[:] = repacked
-                refuse_non_finite_codes(codec, parts, self.dtype)
-                sums = ErrorSums()
+                sums = self._repack(codec, own, parts)
+            elif self.importance:
+                sums = self._encode_weighted(codec, self.cut.values(own), parts)
             else:
                 sums = codec.encode(self.cut.values(own), self.dtype, parts)
         except UnencodableError as fault:
@@ -57,6 +62,35 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
                 "config.json to keep both, and add --restart."
             )
         return sums
+
+    def _repack(self, codec: Codec, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+        stored = self.cut.stored
+        assert isinstance(stored, PackedTensor)
+        own_codec = stored.packing.lossless_codec(stored)
+        assert own_codec
+        own_parts = self.cut.repacked(data, own_codec.block)
+        if own_codec == codec:
+            for part, own in zip(parts, own_parts, strict=True):
+                part[:] = own
+            own_parts = list(parts)  # Aligned, as a source's bytes need not be.
+        else:
+            repack_mxfp4(own_parts[0], own_parts[1], parts[0])
+        refuse_non_finite_codes(own_codec, own_parts, self.dtype)
+        return ErrorSums()
+
+    def _encode_weighted(self, codec: Codec, values: Bytes, parts: Sequence[Bytes]) -> ErrorSums:
+        count = values.size // ITEM_SIZES[self.dtype] // len(self.importance)
+        matrices = [each.reshape(len(self.importance), -1) for each in (values, *parts)]
+        sums = []
+        for number, row in enumerate(self.importance):
+            data, *out = (each[number] for each in matrices)
+            importance = row.read()[self.first_column : self.first_column + count]
+            try:
+                sums.append(codec.encode_weighted(data, self.dtype, out, importance))
+            except UnencodableError as fault:
+                fault.index += number * count
+                raise
+        return ErrorSums(*map(sum, zip(*sums, strict=True)))
 
     def _equals_twin(self, twin: Cut, own: Sequence[Bytes], other: Sequence[Bytes]) -> bool:
         ours, theirs = self.cut.values(own), twin.values(other)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
-from streamq.codecs.copy import COPY
 from streamq.containers.checksums import combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.state.manifest import (
@@ -71,7 +70,7 @@ def _source_records(
             part.name,
             part.dtype,
             part.shape,
-            status="copied" if all(d.codec == COPY for d in decisions.values()) else "quantized",
+            status="copied" if all(d.codec.block == 1 for d in decisions.values()) else "quantized",
             codec=", ".join(dict.fromkeys(d.codec.name for d in decisions.values())),
             reason="; ".join(dict.fromkeys(d.reason for d in decisions.values())),
             outputs=tuple(decisions),
@@ -106,7 +105,7 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
         )
         for index, tensor in enumerate(layout.tensors)
     )
-    quantized = sum(math.prod(t.shape) for t in layout.tensors if t.codec != COPY.name)
+    quantized = sum(math.prod(t.shape) for t in layout.tensors if t.is_quantized)
     codecs = sorted({decision.codec for decision in plan.decisions}, key=lambda codec: codec.name)
     headline = Headline(
         streamq=__version__,
@@ -116,7 +115,7 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
         family=model.family_name,
         hub=model.checkpoint.source.hub_commit,
         codecs={codec.name: CodecRecord(codec.version, codec.description) for codec in codecs},
-        error=_error(receipts, range(layout.piece_count), quantized),
+        error=_error(receipts, layout.quantized_pieces(), quantized),
         files=files,
     )
     return encode_manifest(headline, tensors, outputs)

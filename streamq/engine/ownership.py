@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.zarr_store import is_array_file
 from streamq.engine.state.job_record import WORK, Owned
@@ -17,9 +18,10 @@ _LITTER = (".DS_Store", "lost+found", "Thumbs.db", ".directory")
 def refuse_overlap(output: Folder, source: Folder, files: Iterable[str], whole: bool) -> None:
     """`whole` says that the source is the folder, not only some files in it."""
     if isinstance(output, LocalFolder) and isinstance(source, LocalFolder):
+        own = map(output.path, output.list() if isinstance(output, GgufOutput) else [""])
+        sources = [source.root, *map(source.path, files)]
         overlaps = (whole and _is_within(output.root, source.root)) or any(
-            _is_within(path, output.root)
-            for path in (source.root, *map(source.root.joinpath, files))
+            _is_within(path, place) for place in own for path in sources
         )
     else:
         inner, outer = f"{output.locate()}/", f"{source.locate()}/"
@@ -55,6 +57,11 @@ def refuse_taken_names(output: Folder, names: Iterable[str]) -> None:
 
 
 def _not_ours(output: Folder, names: list[str], cure: str) -> InputError:
+    if isinstance(output, GgufOutput):
+        return InputError(
+            f"{output.locate(names[0])} exists, and no manifest beside it shows that streamq wrote "
+            "it. Choose another name, or move it away."
+        )
     return InputError(
         f"{output.locate()} holds files that streamq did not write:{bulleted(names, 5)}{cure}"
     )
@@ -68,7 +75,7 @@ class _Known:
     def strangers(self, output: Folder, subfolder: str) -> Iterator[str]:
         for name, entry in output.list(subfolder).items():
             path = f"{subfolder}/{name}" if subfolder else name
-            is_link = isinstance(output, LocalFolder) and (output.root / path).is_symlink()
+            is_link = isinstance(output, LocalFolder) and output.path(path).is_symlink()
             if not entry.is_folder or is_link:  # Nothing is written or deleted through a link.
                 if path not in self.files and not _is_litter(name):
                     yield path

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamq.containers.folder import Entry, Folder, is_safe_name
+from streamq.containers.gguf_values import Value
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
 from streamq.errors import InputError, bulleted
+from streamq.models.gguf_checkpoint import gguf_files, read_gguf
 from streamq.models.packings.detection import (
     is_mlx_block,
     quantization_block,
@@ -33,6 +35,7 @@ class Checkpoint:
     config: dict[str, Any] | None
     is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
     unneeded: tuple[StoredTensor, ...] = ()  # Stored tensors that only a quantized runtime reads.
+    gguf_metadata: dict[str, Value] | None = None
 
     @property
     def needed_files(self) -> list[str]:
@@ -42,6 +45,8 @@ class Checkpoint:
 def read_checkpoint(source: Source) -> Checkpoint:
     """Quantized tensors appear as BF16 ones, and the config as that of the unquantized model."""
     stored = read_as_stored(source)
+    if stored.gguf_metadata:
+        return stored
     block = quantization_block(stored.config or {})
     tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
     return replace(
@@ -55,6 +60,10 @@ def read_checkpoint(source: Source) -> Checkpoint:
 
 def read_as_stored(source: Source) -> Checkpoint:
     listing = source.listing()
+    has_safetensors = INDEX in listing or any(map(_is_weight_file, listing))
+    if files := gguf_files(source, () if has_safetensors else listing):
+        entries, tensors, metadata = read_gguf(source, files)
+        return Checkpoint(source, tensors, entries, {}, [], None, gguf_metadata=metadata)
     index = None
     if source.only_file:
         files = [source.only_file]
@@ -187,5 +196,6 @@ def _no_safetensors(source: Source, names: list[str]) -> InputError:
             f"{source.locate()} is a zarr store. `streamq export` writes its runtime's files."
         )
     return InputError(
-        f"{source.locate()} has no .safetensors weights. Give a model's folder, or one such file."
+        f"{source.locate()} has no .safetensors or .gguf weights. Give a model's folder, or one "
+        "such file."
     )

@@ -13,6 +13,7 @@ from streamq.errors import InputError
 from streamq.models import hub
 from streamq.models.side_files import TEMPLATE_FOLDERS, USUAL_NAMES
 
+_WEIGHT_FILES = (".safetensors", ".gguf")
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 
 
@@ -59,7 +60,11 @@ def find_source(
     if text.startswith("hf://"):
         url, commit = hub.pin_url(text, revision, default_revision)
         return _at_url(url, commit)
-    if _HUB_ID.fullmatch(text) and not text.endswith(".safetensors") and not os.path.lexists(text):
+    if (
+        _HUB_ID.fullmatch(text)
+        and not text.lower().endswith(_WEIGHT_FILES)
+        and not os.path.lexists(text)
+    ):
         return _on_hub(text, revision or default_revision)
     if revision is not None:
         raise InputError(f"--revision is for Hub ids, and {text} is not one. Leave it out.")
@@ -71,8 +76,8 @@ def find_source(
     if path.is_file():
         return Source(LocalFolder(path.parent), path.name)
     raise InputError(
-        f"{path}: no such file or folder. Give a model's folder, a .safetensors file, a URL, "
-        "or a Hub id such as owner/model."
+        f"{path}: no such file or folder. Give a model's folder, a .safetensors or .gguf file, "
+        "a URL, or a Hub id such as owner/model."
     )
 
 
@@ -84,7 +89,7 @@ def download(source: Source, revision: str | None, names: list[str]) -> Source:
 
 def _at_url(url: str, commit: hub.Commit | None) -> Source:
     address, mark, query = url.partition("?")
-    if not address.endswith(".safetensors"):
+    if not address.lower().endswith(_WEIGHT_FILES):
         return Source(RemoteFolder(url), hub_commit=commit)
     parent, _, name = address.rpartition("/")
     folder = RemoteFolder(parent + mark + query)

@@ -2,26 +2,33 @@
 
 import math
 
+from msgspec.structs import replace
+
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import QUANTIZABLE
+from streamq.models.weights import Model
 from streamq.recipes.recipe import Choice
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision, Target, TargetTensor
 
 
-def decide(tensor: TargetTensor, choice: Choice) -> Decision:
-    wanted, shape = choice.codec, tensor.shape
-    if wanted == COPY:
-        decoded = "; decoded to BF16" if tensor.weights[0].is_quantized else ""
-        return Decision(tensor, COPY, choice.reason + decoded)
+def decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:
+    wanted, columns = target.own_codec(choice.codec, tensor), tensor.shape[-1:]
     if obstacle := obstacle_to_quantizing(tensor):
-        return Decision(tensor, COPY, obstacle, is_fallback=choice.is_explicit)
-    if wanted == tensor.source_codec:
-        return Decision(tensor, wanted, f"{choice.reason}; repacked without loss")
-    if shape[-1] % wanted.block == 0:
-        return Decision(tensor, wanted, choice.reason)
-    fitting = (codec for codec in wanted.smaller_blocks() if shape[-1] % codec.block == 0)
-    reason = f"rows of {shape[-1]} do not divide into groups of {wanted.block}"
-    return Decision(tensor, next(fitting, COPY), reason, is_fallback=True)
+        codec = target.unquantizable_codec(tensor, model)
+        if wanted not in (COPY, codec):
+            return Decision(tensor, codec, obstacle, is_fallback=choice.is_explicit)
+        wanted = codec
+    elif columns[0] % wanted.block:
+        fitting = (codec for codec in target.fallbacks(wanted) if columns[0] % codec.block == 0)
+        reason = f"rows of {columns[0]} do not divide into groups of {wanted.block}"
+        codec = target.own_codec(next(fitting, COPY), tensor)
+        return Decision(tensor, codec, reason, is_fallback=True)
+    decision = Decision(tensor, wanted, choice.reason)
+    if decision.is_repack:
+        return replace(decision, reason=f"{choice.reason}; repacked without loss")
+    if wanted == COPY and tensor.weights[0].is_quantized:
+        return replace(decision, reason=f"{choice.reason}; decoded to {tensor.dtype}")
+    return decision
 
 
 def obstacle_to_quantizing(tensor: TargetTensor) -> str | None:

@@ -30,6 +30,11 @@ class OutputTensor(msgspec.Struct, frozen=True, gc=False):
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
+    @property
+    def is_quantized(self) -> bool:
+        """A change from one float type to another is not."""
+        return CODECS[self.codec].block > 1
+
     def spans(self, piece: int) -> tuple[Span, ...]:
         """Where each part of a piece lies in the runtime's files."""
         elements = self.grid.elements(piece)
@@ -70,6 +75,9 @@ class Layout:
 
     def numbers(self, tensor: int) -> range:
         return range(self.first_piece[tensor], self.first_piece[tensor + 1])
+
+    def quantized_pieces(self) -> Iterator[int]:
+        return (n for i, t in enumerate(self.tensors) if t.is_quantized for n in self.numbers(i))
 
     def parts(self) -> Iterator[StoredTensor]:
         return (part for tensor in self.tensors for part in tensor.parts)

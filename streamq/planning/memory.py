@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import WINDOW_BYTES
 from streamq.errors import InputError
@@ -56,7 +57,7 @@ def memory_needs(
     weights: Iterable[Weight] = (),
 ) -> MemoryNeeds:
     """`largest_file` is the largest that is handled whole, such as a tokenizer."""
-    kernels = {(t.codec, t.dtype) for t in layout.tensors if len(t.parts) > 1}
+    kernels = {(t.codec, t.dtype) for t in layout.tensors if t.codec != COPY.name}
     piece = max((byte_size(t.dtype, t.piece_shape) for t in layout.tensors), default=0)
     # The window in use and the next, the encoded piece, and float32 values to measure or to
     # report a fault. A download also holds its bytes twice.

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from streamq import defaults
 from streamq.codecs import CODECS
 from streamq.codecs.affine import Affine
+from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.user_family import parse_family
+from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
 from streamq.planning.settings import Settings
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
 from streamq.recipes.recipe import BadRecipeError, Recipe
@@ -40,29 +42,52 @@ def settings_from(
     rule: str | Sequence[str] = (),
     family: Location | None = None,
     emit: str | Sequence[str] = (),
+    gguf: GgufOptions | None = None,
+    paths: Sequence[Location | None] = (),
 ) -> Settings:
-    """An option that is given wins over what a recipe or an earlier run's manifest says."""
-    base, recipes = _read_recipes(_several(recipe))
-    targets = [base.to, *(each.target for each in recipes if each.target)]
+    """An option that is given wins over what a recipe or an earlier run's manifest says.
+
+    `paths` are the source and the output, whose names may imply the target.
+    """
+    gguf = gguf or GgufOptions()
+    base, recipes = _read_recipes(several(recipe))
+    recipes += gguf.recipes()
+    if to is None:
+        names_gguf = any(is_gguf_name(os.fspath(path)) for path in paths if path is not None)
+        targets = [base.to, *(each.target for each in recipes if each.target)]
+        to = "gguf" if names_gguf or gguf.given() else targets[-1]
     recipes = _with_sizes([*base.recipes, *recipes], bits, group_size)
+    recipes += map(read_rule, several(rule))
+    if shard_size is not None:
+        shard_size = parse_size(shard_size, "--shard-size")
+    imatrix = gguf.imatrix or base.imatrix
+    if to == "gguf":
+        if group_size is not None:
+            raise InputError("GGUF's types fix their own groups. Leave out --group-size.")
+        recipes = with_gguf_preset(recipes, bits, gguf.pure, imatrix is not None)
+        shard_size = shard_size or (base.shard_size if base.to == to else 0)
+    elif given := gguf.given():
+        raise InputError(f"{given[0]} is for --to gguf, not {to}. Leave out one of the two.")
+    else:
+        shard_size = shard_size or base.shard_size or _DEFAULTS.shard_size
     settings = Settings(
-        to=targets[-1] if to is None else to,
+        to=to,
         bits=base.bits if bits is None else bits,
         group_size=base.group_size if group_size is None else group_size,
         method=base.method if method is None else method,
-        shard_size=parse_size(
-            base.shard_size if shard_size is None else shard_size, "--shard-size"
-        ),
+        shard_size=shard_size,
         repack=base.repack and bits is None and group_size is None,
-        recipes=(*recipes, *map(read_rule, _several(rule))),
+        recipes=tuple(recipes),
         family=base.family if family is None else _read_family(family),
-        emit=tuple(sorted({*base.emit, *_several(emit)})),
+        emit=tuple(sorted({*base.emit, *several(emit)})),
+        imatrix=imatrix,
+        pre_tokenizer=gguf.pre_tokenizer or base.pre_tokenizer,
     )
     settings.check()
     return settings
 
 
-def _several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
+def several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
     if isinstance(value, str | os.PathLike):
         return [value]
     return value or ()

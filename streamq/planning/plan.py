@@ -12,10 +12,12 @@ from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
+from streamq.models.imatrix import Imatrix
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import decide
+from streamq.planning.importance import Importance, match_importance
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
 from streamq.planning.pieces import piece_shape_of
@@ -23,7 +25,7 @@ from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import describe
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Decision, Files
+from streamq.targets.target import Decision, Files, Reading
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Plan:
     side_files: dict[str, int]  # Those to copy, with their sizes.
     departures: list[str]
     selection: Selection
+    importance: Importance
 
     @property
     def file_names(self) -> list[str]:
@@ -60,7 +63,9 @@ class Plan:
 
     def memory_needs(self, remote: bool) -> MemoryNeeds:
         headers = (len(file.header) for file in self.files.weights)
-        largest = max(*headers, *self.side_files.values(), *map(len, self.files.generated.values()))
+        largest = max(
+            [*headers, *self.side_files.values(), *map(len, self.files.generated.values())]
+        )
         tensors = len(self.model.checkpoint.tensors)
         return memory_needs(self.layout, tensors, largest, remote, self.model.weights)
 
@@ -88,7 +93,15 @@ class Plan:
             "the output's layout": combined_checksum(
                 [_digest(self.layout.tensors), *map(checksum, self.files.generated.values())]
             ),
+            **self._headers_identity(),
         }
+
+    def _headers_identity(self) -> dict[str, str]:
+        """Where there is no config, the headers hold what it and the side files would."""
+        if self.file_names:
+            return {}
+        headers = combined_checksum(checksum(file.header) for file in self.files.weights)
+        return {"the output's metadata or tokenizer": headers}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,20 +118,32 @@ class Plan:
             )
 
 
-def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) -> Plan:
+def make_plan(
+    checkpoint: Checkpoint, settings: Settings, strict: bool = False, imatrix: Imatrix | None = None
+) -> Plan:
+    """With no `imatrix` where the settings have one, the plan is only good for comparing."""
     target = TARGETS[settings.to]
-    model = target.read_model(checkpoint, settings.family)
+    if checkpoint.gguf_metadata and not target.reads_gguf:
+        raise InputError(
+            f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
+            "gguf, or start from the model's safetensors."
+        )
+    model = target.read_model(checkpoint, Reading(settings.family, settings.pre_tokenizer))
+    if settings.pre_tokenizer is not None and model.config is None:
+        raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
-        raise InputError(f"--to {settings.to} keeps the source's own names. Leave out --family.")
+        raise InputError("This job keeps the source's own names. Leave out --family.")
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
     tensors = target.arrange(model)
     selection = Selection(settings, model, tensors)
-    decisions = list(map(decide, tensors, selection.choices))
+    decisions = [
+        decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
+    ]
     if unfit := next((d for d in decisions if not target.holds(d.codec)), None):
         raise InputError(
             f"--to {settings.to} cannot hold {unfit.codec.name}, which {unfit.tensor.name} gets "
-            f"({unfit.reason}). Choose another codec, or --to mlx."
+            f"({unfit.reason}). Choose another codec or target."
         )
     request = settings.request()
     files = target.files(model, decisions, request)
@@ -128,7 +153,10 @@ def make_plan(checkpoint: Checkpoint, settings: Settings, strict: bool = False) 
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
     departures = target.departures(model)
-    plan = Plan(settings, model, decisions, layout, files, side_files, departures, selection)
+    importance = match_importance(imatrix, decisions) if imatrix else Importance()
+    plan = Plan(
+        settings, model, decisions, layout, files, side_files, departures, selection, importance
+    )
     if strict:
         plan.refuse_surprises()
     return plan

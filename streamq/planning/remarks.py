@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from streamq.codecs.copy import COPY
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
 
@@ -26,13 +25,14 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
         named = "; ".join(map(describe, unmatched[:_MOST_NAMED]))
         yield f"{count:,} rule(s) or name(s) of the recipe match no tensor: {named}{more}."
     yield from _wasteful_requantizing(plan)
+    yield from plan.importance.warnings
 
 
 def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
     kinds: dict[tuple[str, str | None], list[str]] = {}
     for decision, output in zip(plan.decisions, plan.layout.tensors, strict=True):
         tensor = decision.tensor
-        if decision.codec == COPY or decision.is_repack or not tensor.weights[0].is_quantized:
+        if not output.is_quantized or decision.is_repack or not tensor.weights[0].is_quantized:
             continue
         if 8 * output.size > tensor.weights[0].source_bits * math.prod(tensor.shape):
             own = tensor.source_codec
@@ -51,10 +51,11 @@ def source_notes(plan: Plan) -> list[str]:
     fates = Counter(
         f"repacked without loss as {decision.codec.name}"
         if decision.is_repack
-        else "decoded to BF16"
-        if decision.codec == COPY
+        else f"decoded to {decision.codec.parts(decision.dtype, ())[0].dtype}"
+        if decision.codec.block == 1
         else f"decoded, and quantized again as {decision.codec.name}"
         for decision in plan.decisions
         if decision.tensor.weights[0].is_quantized
     )
-    return [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
+    notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
+    return [*notes, *plan.importance.notes]

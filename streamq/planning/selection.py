@@ -1,16 +1,19 @@
 """Finds which rule wins for each output tensor, and which rules match nothing."""
 
+import functools
+import re
 from collections.abc import Iterable, Sequence
 
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
+from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.name_index import WHOLE, NameIndex, Place
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import refusal, report_unmatched
 from streamq.recipes.codec_names import codec_of
-from streamq.recipes.dialects import native
+from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.number_sets import expand, parse_numbers
 from streamq.recipes.presets import preset_choices
 from streamq.recipes.recipe import Choice, Recipe, Rule
@@ -41,7 +44,8 @@ class Selection:
                 reason = f"the {recipe.dialect} recipe {verb}"
                 return uniform_choice(tensor.role, CODECS[recipe.default], reason)
         own = tensor.source_codec if settings.repack and not tensor.refusal else None
-        if own and TARGETS[settings.to].holds(own):
+        target = TARGETS[settings.to]
+        if own and target.holds(target.own_codec(own, tensor)):
             return Choice(own, "the source is quantized already")
         if settings.bits == 16:
             return Choice(COPY, "--bits 16 only converts the layout")
@@ -91,7 +95,19 @@ class Selection:
             named.append(
                 found((pattern, self.names.matching(pattern)) for pattern in rule.patterns)
             )
-        places = _common(*named) if named else {(i, WHOLE) for i in range(len(self._tensors))}
+        if rule.regex:
+            search = re.compile(rule.regex).search
+            matches = [(i, WHOLE) for i, tensor in enumerate(self._tensors) if search(tensor.name)]
+            named.append(found([(rule.regex, matches)]))
+        if rule.is_output:
+            roles = [tensor.role for tensor in self._tensors]
+            role = Role.HEAD if Role.HEAD in roles else Role.EMBEDDING
+            named.append({(index, WHOLE) for index, own in enumerate(roles) if own is role})
+        places = (
+            functools.reduce(_common, named)
+            if named
+            else {(i, WHOLE) for i in range(len(self._tensors))}
+        )
         runs = parse_numbers(rule.layers) if rule.layers else None
 
         def fits(tensor: TargetTensor) -> bool:
@@ -131,9 +147,7 @@ class Selection:
         return winner
 
 
-def _common(first: set[Place], second: set[Place] | None = None) -> set[Place]:
-    if second is None:
-        return first
+def _common(first: set[Place], second: set[Place]) -> set[Place]:
     return {
         (index, weight)
         for own, other in ((first, second), (second, first))
@@ -147,4 +161,6 @@ def _reason(recipe: Recipe, number: int, rule: Rule) -> str:
         return f"--rule for {rule.selector()}"
     if recipe.dialect == native.DIALECT:
         return f"rule {number} of the recipe ({rule.selector()})"
+    if recipe.dialect == tensor_types.TYPE_OPTIONS:
+        return "--output-tensor-type" if rule.is_output else "--token-embedding-type"
     return f"its own entry in the {recipe.dialect} recipe"

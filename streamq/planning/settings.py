@@ -20,11 +20,13 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     bits: int
     group_size: int
     method: str
-    shard_size: int
+    shard_size: int  # With 0, a GGUF file is not split.
     repack: bool = False  # Whether a quantized source's own codes outrank `bits`.
     recipes: tuple[Recipe, ...] = ()  # A later one wins.
     family: str | None = None  # The text of the user's family file.
     emit: tuple[str, ...] = ()
+    imatrix: str | None = None  # The checksum of its values.
+    pre_tokenizer: str | None = None
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -59,6 +61,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "--method": self.method,
             "--shard-size": str(self.shard_size),
             "--emit": " ".join(self.emit),
+            "--pre-tokenizer": self.pre_tokenizer,
+            "the importance data": self.imatrix,
             "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
         }

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
 from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
@@ -55,7 +54,7 @@ def fold(rows: Iterable[Row]) -> list[TensorGroup]:
 def totals(layout: Layout) -> Totals:
     """Bits per weight count scales, biases and the tensors left alone."""
     weights = sum(math.prod(tensor.shape) for tensor in layout.tensors)
-    quantized = sum(math.prod(t.shape) for t in layout.tensors if t.codec != COPY.name)
+    quantized = sum(math.prod(t.shape) for t in layout.tensors if t.is_quantized)
     bits = 8 * sum(tensor.size for tensor in layout.tensors)
     return Totals(weights, bits / max(weights, 1), quantized / max(weights, 1))
 

@@ -22,11 +22,13 @@ def report_unmatched(
 ) -> list[UnmatchedRule]:
     reports = [UnmatchedRule(recipe.dialect, selector, 1, None, None) for selector in selectors]
     known = _one_of_each_kind(index) if names else []
-    for place, name in enumerate(fold(names)):
-        first, hinted = next(expand(name)), place < _MOST_HINTS
-        dropped = _why_dropped(first, model, hinted)
+    is_regex = any(rule.regex for rule in recipe.rules)  # Whose braces are not sets of numbers.
+    for place, name in enumerate(names if is_regex else fold(names)):
+        first, count = (name, 1) if is_regex else (next(expand(name)), count_names(name))
+        hinted = place < _MOST_HINTS
+        dropped = None if is_regex else _why_dropped(first, model, hinted)
         nearest = _nearest(first, known) if hinted and not dropped else None
-        reports.append(UnmatchedRule(recipe.dialect, name, count_names(name), nearest, dropped))
+        reports.append(UnmatchedRule(recipe.dialect, name, count, nearest, dropped))
     return reports
 
 
@@ -38,10 +40,12 @@ def describe(rule: UnmatchedRule) -> str:
 
 def refusal(recipe: Recipe, reports: list[UnmatchedRule], model: Model) -> InputError:
     what = "--rule" if recipe.dialect == native.COMMAND_LINE else f"The {recipe.dialect} recipe"
+    is_regex = any(rule.regex for rule in recipe.rules)
+    hint = "" if is_regex else "; patterns take * and ?, and are not regular expressions"
     return InputError(
         f"{what} matches no tensor of {model.checkpoint.source.locate()}:"
         f"{bulleted(list(map(describe, reports)), 5)}Check that it is meant for this model. "
-        "`streamq plan` shows the names; patterns take * and ?, and are not regular expressions."
+        f"`streamq plan` shows the names{hint}."
     )
 
 

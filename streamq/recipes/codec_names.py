@@ -6,6 +6,7 @@ from streamq import defaults
 from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS
 from streamq.codecs.copy import COPY
+from streamq.codecs.ggml import GGML_CODECS
 from streamq.codecs.microscaled import MODES
 from streamq.recipes.recipe import BadRecipeError
 
@@ -16,6 +17,8 @@ def codec_named(spelling: object) -> str:
     text = str(spelling).strip().lower()
     if match := _AFFINE.fullmatch(text):
         return codec_of("affine", int(match[1]), match[2] and int(match[2]))
+    if text not in CODECS and text.upper() in GGML_CODECS:
+        return GGML_CODECS[text.upper()].name
     if text not in CODECS:
         raise _no_codec(f"{spelling!r:.60}")
     return text
@@ -37,5 +40,6 @@ def codec_of(mode: object, bits: object, group_size: object) -> str:
 def _no_codec(what: str) -> BadRecipeError:
     return BadRecipeError(
         f"{what} is not a codec. Use affine-BITS-gSIZE (bits {', '.join(map(str, WIDTHS))}; size "
-        f"{', '.join(map(str, GROUP_SIZES))}), {', '.join(MODES)} or {COPY.name}"
+        f"{', '.join(map(str, GROUP_SIZES))}), {', '.join(MODES)}, {COPY.name}, or for GGUF a "
+        "type such as Q4_K"
     )

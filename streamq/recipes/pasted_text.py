@@ -24,5 +24,5 @@ def _unwrapped_line(line: str) -> str:
     if bare.startswith(("```", "~~~")) or _TABLE_RULE.fullmatch(bare):
         return ""
     if len(bare) > 1 and bare[0] == bare[-1] == "|":
-        return _ESCAPED.sub(r"\1", bare[1:-1].strip())
+        return _ESCAPED.sub(r"\1", bare[1:].rstrip(" \t|").lstrip())
     return line

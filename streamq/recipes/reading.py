@@ -12,7 +12,7 @@ import msgspec
 
 from streamq.containers.locations import Location, local_path
 from streamq.errors import InputError
-from streamq.recipes.dialects import axquant, jang_config, mlx_block, native
+from streamq.recipes.dialects import axquant, jang_config, mlx_block, native, tensor_types
 from streamq.recipes.number_sets import MOST_NAMES, count_names
 from streamq.recipes.pasted_text import unwrapped
 from streamq.recipes.presets import PRESETS, preset_named
@@ -23,7 +23,7 @@ _LARGEST = 256 * MiB
 _JSON_DIALECTS = (axquant, jang_config, mlx_block)
 _KINDS = (
     "an MLX config.json or its quantization block, an AXQuant execution manifest, a "
-    "jang_config.json, a streamq manifest, or streamq's TOML"
+    "jang_config.json, a tensor-type file, a streamq manifest, or streamq's TOML"
 )
 
 
@@ -83,6 +83,8 @@ def explained(place: str) -> Iterator[None]:
 
 
 def _parse(text: str) -> Recipe | StoredRun:
+    if tensor_types.recognizes(text):
+        return tensor_types.read(tensor_types.entries_of(text))
     is_json = text.startswith(("{", '"'))
     # A block that was cut out of a config often comes with its key.
     whole = f"{{{text.removesuffix(',')}}}" if text.startswith('"') else text

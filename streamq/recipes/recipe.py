@@ -19,21 +19,27 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
     patterns: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()  # Whole names, with number sets such as {0-3,7}.
     layers: str | None = None
+    regex: str | None = None  # Searched for in the output's names, as llama-quantize does.
+    is_output: bool = False  # The head, or the embedding where that is tied.
 
     def selector(self) -> str:
         fields = {
             "role": self.roles,
             "name": self.patterns,
             "layers": self.layers and [self.layers],
+            "regex": self.regex and [self.regex],
         }
         parts = [f"{key} {' or '.join(values)}" for key, values in fields.items() if values]
-        return ", ".join(parts + ["by whole name"] * bool(self.tensors)) or "every tensor"
+        parts += ["by whole name"] * bool(self.tensors) + ["the output"] * self.is_output
+        return ", ".join(parts) or "every tensor"
 
 
 class Preset(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     group_size: int | None = None
     expert_floors: bool = True
+    pure: bool = False
+    with_importance: bool = False
 
 
 class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -2,12 +2,14 @@
 
 from streamq.targets.axquant_manifest import add_axquant_manifest
 from streamq.targets.bf16 import Bf16Target
+from streamq.targets.gguf.target import GgufTarget
 from streamq.targets.jang import JangTarget
 from streamq.targets.mlx import MlxTarget
 from streamq.targets.safetensors import SafetensorsTarget
 from streamq.targets.target import Target
 
 TARGETS: dict[str, Target] = {
-    target.name: target for target in (MlxTarget(), JangTarget(), SafetensorsTarget(), Bf16Target())
+    target.name: target
+    for target in (MlxTarget(), JangTarget(), GgufTarget(), SafetensorsTarget(), Bf16Target())
 }
 EMITTERS = {"axquant": add_axquant_manifest}

@@ -66,10 +66,10 @@ def _modules(
 
 def _record(module: str, decision: Decision, request: Request) -> _Record:
     codec = decision.codec
-    if not isinstance(codec, Packed):
+    if codec == COPY:
         return _Record(16, True, None, {}, "bf16", module, decision.reason)
     method = "affine" if isinstance(codec, Affine) else codec.name
-    if method not in ("affine", _ONLY_IN_VERSION_2):
+    if not isinstance(codec, Packed) or method not in ("affine", _ONLY_IN_VERSION_2):
         raise InputError(
             f"--emit axquant: AXQuant's manifest has no word for {codec.name}, which "
             f"{decision.tensor.name} gets. Give it another codec with --bits or --rule, or leave "

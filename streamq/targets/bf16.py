@@ -15,7 +15,7 @@ from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
 _PLAIN = "--to bf16 holds no quantized tensors"
 
@@ -24,10 +24,10 @@ class Bf16Target(Target):
     name = "bf16"
     copies_side_files = True
 
-    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
+    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if checkpoint.is_mlx:
-            return recognize(checkpoint, family_text)
+            return recognize(checkpoint, reading.family)
         return as_plain_tensors(checkpoint)
 
     def arrange(self, model: Model) -> list[TargetTensor]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
+from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
@@ -27,8 +28,8 @@ class MlxTarget(Target):
     copies_side_files = True
     keeps_prediction_layers = False
 
-    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
-        return recognize(checkpoint, family_text, self.keeps_prediction_layers)
+    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        return recognize(checkpoint, reading.family, self.keeps_prediction_layers)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
@@ -49,6 +50,9 @@ class MlxTarget(Target):
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
             for name, weights in groups.items()
         ]
+
+    def holds(self, codec: Codec) -> bool:
+        return codec == COPY or _parameters(codec) is not None
 
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
         files = shard(

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.weights import Model, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Request, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
 
 class SafetensorsTarget(Target):
     name = "safetensors"
     copies_side_files = False  # Beside a config, a runtime would take the codes for weights.
 
-    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
+    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
         return as_plain_tensors(checkpoint)
 
     def arrange(self, model: Model) -> list[TargetTensor]:

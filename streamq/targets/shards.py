@@ -4,11 +4,22 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from streamq.containers.dtypes import Shape, byte_size
+from streamq.containers.dtypes import byte_size
 from streamq.containers.safetensors_file import StoredTensor, lay_out
 from streamq.errors import InputError
 from streamq.models.side_files import INDEX
 from streamq.targets.target import Decision, Files, WeightFile
+
+
+def fill_shards(sizes: Sequence[int], shard_size: int) -> list[range]:
+    """The tensors of each shard, which exceeds `shard_size` only if one alone does."""
+    starts, filled = [0], 0
+    for index, size in enumerate(sizes):
+        if filled and size and filled + size > shard_size:
+            starts.append(index)
+            filled = 0
+        filled += size
+    return list(map(range, starts, [*starts[1:], len(sizes)]))
 
 
 def shard(
@@ -17,23 +28,16 @@ def shard(
     shard_size: int,
     metadata: dict[str, str],
 ) -> Files:
-    """A tensor's parts share a shard, which exceeds `shard_size` only if they alone do."""
-    shards: list[list[tuple[str, str, Shape]]] = [[]]
-    names: list[list[str]] = []
-    filled = 0
-    for decision in decisions:
-        tensor = decision.tensor
-        parts = [
-            (part_name(tensor.name, suffix) if suffix else tensor.name, dtype, shape)
-            for suffix, dtype, shape in decision.codec.parts(decision.dtype, tensor.shape)
+    """A tensor's parts share a shard."""
+    groups = [
+        [
+            (part_name(d.tensor.name, suffix) if suffix else d.tensor.name, dtype, shape)
+            for suffix, dtype, shape in d.codec.parts(d.dtype, d.tensor.shape)
         ]
-        size = sum(byte_size(dtype, shape) for _, dtype, shape in parts)
-        if filled and size and filled + size > shard_size:
-            shards.append([])
-            filled = 0
-        shards[-1] += parts
-        filled += size
-        names.append([name for name, _, _ in parts])
+        for d in decisions
+    ]
+    sizes = [sum(byte_size(dtype, shape) for _, dtype, shape in group) for group in groups]
+    shards = [[part for i in own for part in groups[i]] for own in fill_shards(sizes, shard_size)]
 
     files = []
     placed: dict[str, StoredTensor] = {}
@@ -53,5 +57,5 @@ def shard(
         "metadata": {"total_size": sum(file.size - len(file.header) for file in files)},
         "weight_map": {name: placed[name].file for name in sorted(placed)},
     }
-    places = [tuple(placed[name] for name in group) for group in names]
+    places = [tuple(placed[name] for name, _, _ in group) for group in groups]
     return Files(files, places, {INDEX: msgspec.json.format(msgspec.json.encode(index)) + b"\n"})

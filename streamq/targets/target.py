@@ -7,7 +7,9 @@ from functools import cached_property
 
 import msgspec
 
+from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
+from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import Checkpoint
@@ -57,7 +59,8 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_repack(self) -> bool:
-        return self.codec == self.tensor.source_codec
+        own = self.tensor.source_codec
+        return self.codec == own or (own, self.codec) == (CODECS["mxfp4"], CODECS["ggml-mxfp4"])
 
     @property
     def dtype(self) -> str:
@@ -82,6 +85,14 @@ class Files:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What a user may say about a source that it does not say itself."""
+
+    family: str | None  # The text of a family file.
+    pre_tokenizer: str | None
+
+
+@dataclass(frozen=True)
 class Request:
     """The settings that show in a target's files."""
 
@@ -94,10 +105,10 @@ class Request:
 class Target(ABC):
     name: str
     copies_side_files: bool
+    reads_gguf = False
 
     @abstractmethod
-    def read_model(self, checkpoint: Checkpoint, family_text: str | None = None) -> Model:
-        """`family_text` is a user's description of a family."""
+    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model: ...
 
     @abstractmethod
     def arrange(self, model: Model) -> list[TargetTensor]: ...
@@ -107,6 +118,17 @@ class Target(ABC):
 
     def holds(self, codec: Codec) -> bool:
         return True
+
+    def own_codec(self, codec: Codec, tensor: TargetTensor) -> Codec:
+        """The target's form of a codec that a recipe or a source has."""
+        return codec
+
+    def unquantizable_codec(self, tensor: TargetTensor, model: Model) -> Codec:
+        return COPY
+
+    def fallbacks(self, codec: Codec) -> tuple[Codec, ...]:
+        """What to try, in order, for rows that the codec's blocks do not divide."""
+        return codec.smaller_blocks()
 
     def departures(self, model: Model) -> list[str]:
         """Ways in which the runtime would compute something other than the source model."""

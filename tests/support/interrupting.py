@@ -3,7 +3,7 @@
 import pytest
 
 import streamq
-from streamq.containers.locations import folder_at
+from streamq.containers.locations import output_at
 from streamq.engine import tasks
 from streamq.engine.audit.status import job_status
 
@@ -18,7 +18,7 @@ def interrupt(source, output, share=0.5, **options):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tasks, "MOST_PIECES_IN_TASK", 4)
         streamq.quantize(source, output, progress=stop, **{"workers": 1, **options})
-    status = job_status(folder_at(output))
+    status = job_status(output_at(output))
     assert status.state == "interrupted"
     assert 0 < status.pieces_done < status.pieces
     return status.pieces_done
@@ -26,7 +26,7 @@ def interrupt(source, output, share=0.5, **options):
 
 def pieces_done(output):
     try:
-        status = job_status(folder_at(output))
+        status = job_status(output_at(output))
     except streamq.InputError:
         return 0
     return status.pieces_done if status.state != "finished" else 0

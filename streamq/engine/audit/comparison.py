@@ -5,14 +5,14 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace as changed
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import ErrorSums, measure_error
 from streamq.codecs.copy import COPY
-from streamq.codecs.unpacking import unpack_with
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import Bytes
+from streamq.containers.dtypes import Bytes, narrow, widen
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion, changed_tensor
 from streamq.engine.makers import Encode, Piece
@@ -76,8 +76,11 @@ def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Erro
     codec, values = CODECS[maker.codec], maker.cut.values(maker.own(data))
     if codec != COPY and not maker.repack:
         return measure_error(values, maker.dtype, codec.decode(parts, maker.dtype))
-    exact = unpack_with(codec, parts, maker.dtype) if maker.repack else parts[0]
-    return ErrorSums(0.0 if checksum(exact) == checksum(values) else math.inf)
+    if not maker.repack:
+        return ErrorSums(0.0 if checksum(parts[0]) == checksum(values) else math.inf)
+    dtype = maker.cut.stored.dtype  # What a source decodes to, and so how exactly it is known.
+    decoded = widen(narrow(codec.decode(parts, maker.dtype), dtype), dtype)
+    return ErrorSums(0.0 if np.array_equal(decoded, widen(values, dtype)) else math.inf)
 
 
 def compare(
@@ -111,7 +114,9 @@ def compare(
         if not any(number in damaged for number in store.layout.numbers(index))
         and not _agrees(output.error, [sums[n] for n in store.layout.numbers(index)], output.shape)
     ]
-    total = MeasuredError.of(*_total(list(sums.values())), 1).relative
+    total = MeasuredError.of(
+        *_total([sums[n] for n in store.layout.quantized_pieces()]), 1
+    ).relative
     return Comparison([], wrong, total if math.isfinite(total) else None)
 
 

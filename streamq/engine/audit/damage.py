@@ -39,6 +39,9 @@ def find_damage(finished: Finished, runner: Runner) -> Findings:
             findings.files.setdefault(
                 store.place_of(file.name), f"its {what} not match the manifest"
             )
+    for span in finished.paddings():
+        if span.file not in findings.files and folder.read(span).any():
+            findings.files[span.file] = "the padding between its tensors is not zero"
     for name, expected in store.own_metadata():
         if folder.read_whole(name) != expected:
             findings.files[name] = "it is missing, or does not match the manifest"

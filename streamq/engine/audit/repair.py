@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import msgspec
 
+from streamq.containers import gguf_file
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import read_header
 from streamq.containers.zarr_store import METADATA
@@ -26,6 +28,7 @@ from streamq.engine.stores.finished import Finished
 from streamq.engine.tasks import Made, MakePieces, batches
 from streamq.errors import InputError, StreamqError
 from streamq.planning.settings import Settings
+from streamq.targets.gguf.splits import SETTINGS_KEY
 
 
 def _cannot(what: str) -> StreamqError:
@@ -70,6 +73,8 @@ def repair(
     _make(work, pieces, checked, fence, runner, "repairing")
     for file, data in files.items():
         if file in in_place and isinstance(folder, LocalFolder):
+            for span in (span for span in finished.paddings() if span.file == file.name):
+                folder.write_at(file.name, span.offset, bytes(span.size))
             folder.write_at(file.name, 0, data)
         else:
             folder.replace(store.place_of(file.name), data, WORK)
@@ -81,7 +86,7 @@ def repair(
 
 def _open_for_patching(folder: LocalFolder, file: FileRecord, is_framed: bool) -> None:
     """`is_framed` says that the file's size and header are right."""
-    path = folder.root / file.name
+    path = folder.path(file.name)
     if path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1):
         raise InputError(
             f"{folder.locate(file.name)} is a link, and streamq does not write through one. "
@@ -157,4 +162,7 @@ def stored_settings(folder: Folder) -> Settings | None:
             if name.endswith(".safetensors") and not entry.is_folder:
                 note = read_header(folder, name, entry.size).metadata["streamq"]
                 return msgspec.json.decode(note, type=Settings)
+            if is_gguf_name(name) and not entry.is_folder:
+                note = gguf_file.read_header(folder, name, entry.size).metadata[SETTINGS_KEY].value
+                return msgspec.json.decode(str(note), type=Settings)
     return None

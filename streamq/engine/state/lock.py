@@ -44,7 +44,7 @@ class Fence:
 @contextmanager
 def locked(folder: Folder) -> Iterator[Fence]:
     """On exit the work folder is removed, unless it holds the record of an unfinished job."""
-    if isinstance(folder, LocalFolder) and (folder.root / WORK).is_symlink():
+    if isinstance(folder, LocalFolder) and folder.path(WORK).is_symlink():
         raise InputError(
             f"{folder.locate(WORK)} is a link, and streamq neither writes nor deletes through "
             "one. Remove the link."
@@ -95,7 +95,7 @@ def _take_file_lock(folder: LocalFolder, stack: ExitStack) -> bool:
             try:
                 descriptor = attempt.enter_context(folder.opened(_LOCK, os.O_RDWR | os.O_CREAT))
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.path.samestat(os.fstat(descriptor), (folder.root / _LOCK).stat()):
+                if os.path.samestat(os.fstat(descriptor), folder.path(_LOCK).stat()):
                     stack.push(attempt.pop_all())
                     return True
             except (BlockingIOError, FileNotFoundError):

@@ -1,7 +1,7 @@
 """Opens a finished output, of either kind, from its manifest."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
@@ -48,6 +48,17 @@ class Finished:
         if (data := self.intact_bytes(file)) is None:
             raise damaged(self.store.folder, self.store.place_of(file.name))
         return data
+
+    def paddings(self) -> Iterator[Span]:
+        """The zeros that align a weight file's tensors, which no checksum covers."""
+        if self.store.has_file_per_part:
+            return
+        ends = {file.name: file.header_size or file.size for file in self.manifest.files}
+        parts = [Span(part.file, part.offset, part.size) for part in self.store.layout.parts()]
+        for span in sorted([*parts, *(Span(f.name, f.size, 0) for f in self.manifest.files)]):
+            if span.offset > ends[span.file]:
+                yield Span(span.file, ends[span.file], span.offset - ends[span.file])
+            ends[span.file] = span.offset + span.size
 
     def size_problems(self) -> dict[str, str]:
         problems = {}

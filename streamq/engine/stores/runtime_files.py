@@ -39,7 +39,9 @@ class RuntimeFiles(Store):
         return iter(())
 
     def owned(self) -> Owned:
-        return Owned((*self.weight_files, *self.files[:-1], MANIFEST, *self.files[-1:]))
+        # What a loader opens first comes last: the config, or with none the first weight file.
+        *others, last = (*self.weight_files, *self.files) if self.files else self.weight_files[::-1]
+        return Owned((*others, MANIFEST, last))
 
     def disk_bytes(self, output_bytes: int, on_cluster: bool) -> int:
         return output_bytes + on_cluster * sum(tensor.size for tensor in self.layout.tensors)

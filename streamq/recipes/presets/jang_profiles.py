@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from streamq.codecs.affine import WIDTHS, Affine
 from streamq.codecs.copy import COPY
-from streamq.models.config import ModelConfig
 from streamq.models.roles import Role
-from streamq.recipes.presets.candidate import Candidate
+from streamq.models.weights import Model
+from streamq.recipes.presets.candidate import Candidate, config_for
 from streamq.recipes.recipe import Choice, Preset
 
 TARGET = "jang"
@@ -56,7 +56,8 @@ class _Allocation:
         self.cause += cause
 
 
-def choose(preset: Preset, config: ModelConfig, tensors: Sequence[Candidate]) -> list[Choice]:
+def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
+    config = config_for(preset, model)
     roles = {tensor.role for tensor in tensors}
     experts = max((len(t.weights) for t in tensors if t.role in _EXPERTS), default=0)
     allocations = [_Allocation(t, _tier(t, bool(experts))) for t in tensors if _is_quantized(t)]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from streamq import defaults
 from streamq.codecs.affine import Affine
-from streamq.models.config import ModelConfig
 from streamq.models.roles import Role
-from streamq.recipes.presets.candidate import Candidate
+from streamq.models.weights import Model
+from streamq.recipes.presets.candidate import Candidate, config_for
 from streamq.recipes.recipe import Choice, Preset
 
 TARGET = "mlx"
@@ -19,7 +19,8 @@ DESCRIPTIONS = {
 _SENSITIVE = ("v_proj", "v_a_proj", "v_b_proj", "down_proj")
 
 
-def choose(preset: Preset, config: ModelConfig, tensors: Sequence[Candidate]) -> list[Choice]:
+def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
+    config = config_for(preset, model)
     low, high = (
         Affine(bits, preset.group_size or defaults.GROUP_SIZE) for bits in _WIDTHS[preset.name]
     )

@@ -1,0 +1,82 @@
+"""A model in llama.cpp's terms, whether it came from a GGUF file or is on its way into one."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from streamq.containers.gguf_values import Value
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.family import WeightSpec
+from streamq.models.gguf_checkpoint import ARCHITECTURE
+from streamq.models.roles import Role
+from streamq.models.weights import Model, Weight
+
+_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
+_ROLES = {
+    "token_embd": Role.EMBEDDING,
+    "per_layer_token_embd": Role.EMBEDDING,
+    "output": Role.HEAD,
+    "attn_output": Role.ATTENTION_O,
+    "ffn_gate_inp": Role.ROUTER,
+    "ffn_gate_up_exps": Role.EXPERT_GATE,
+    "ssm_in": Role.MIXER_IN,
+    "ssm_out": Role.MIXER_OUT,
+    **{f"attn_{x}": Role(f"attention_{x}") for x in "qkv"},
+    **{
+        f"ffn_{x}{ending}": Role(f"{kind}_{x}")
+        for ending, kind in (("", "mlp"), ("_exps", "expert"), ("_shexp", "shared"))
+        for x in ("gate", "up", "down")
+    },
+}
+
+
+@dataclass(frozen=True)
+class GgufModel(Model):
+    metadata: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata[ARCHITECTURE].value)
+
+    @property
+    def family_name(self) -> str:
+        return super().family_name or self.architecture
+
+    def count(self, key: str) -> int:
+        """One of the architecture's numbers, as in its first layer; 0 if there is none."""
+        found = self.metadata.get(f"{self.architecture}.{key}")
+        value = found.value if found else 0
+        value = value[0] if value and isinstance(value, list) else value
+        return value if type(value) is int else 0
+
+
+def layer_of(name: str) -> int | None:
+    match = _LAYER.match(name)
+    return int(match[1]) if match else None
+
+
+def read_gguf_model(checkpoint: Checkpoint) -> GgufModel:
+    assert checkpoint.gguf_metadata
+    specs, weights = {role: WeightSpec(role) for role in Role}, []
+    for name, stored in checkpoint.tensors.items():
+        spec, layer = specs[_role(name, len(stored.shape))], layer_of(name)
+        if "_exps." in name and len(stored.shape) == 3 and stored.size:
+            shape = stored.shape[1:]
+            weights += [
+                Weight(spec, stored, shape, expert * math.prod(shape), layer, expert)
+                for expert in range(stored.shape[0])
+            ]
+        else:
+            weights.append(Weight(spec, stored, stored.shape, layer=layer))
+    return GgufModel(checkpoint, weights, {}, metadata=checkpoint.gguf_metadata)
+
+
+def _role(name: str, dimensions: int) -> Role:
+    module, _, kind = _LAYER.sub("", name).rpartition(".")
+    if kind == "bias":
+        return Role.BIAS
+    if "norm" in module:
+        return Role.NORM
+    if kind != "weight" or dimensions < 2:
+        return Role.PARAMETER
+    return _ROLES.get(module, Role.ATTENTION_OTHER if module.startswith("attn_") else Role.LINEAR)

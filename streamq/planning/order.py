@@ -1,0 +1,58 @@
+"""All that a user asks of a job's bytes: its settings, and the data that they only refer to."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from streamq.containers.locations import Location
+from streamq.errors import InputError
+from streamq.models.imatrix import Imatrix, read_imatrix
+from streamq.planning.gguf_options import GgufOptions
+from streamq.planning.options import settings_from, several
+from streamq.planning.settings import Settings
+
+
+class Order(NamedTuple):
+    settings: Settings
+    imatrix: Imatrix | None
+
+
+def order_from(arguments: Mapping[str, Any]) -> Order:
+    """From the arguments of `quantize`, of which it takes those that it knows."""
+    get = arguments.get
+    imatrix = None if get("imatrix") is None else read_imatrix(arguments["imatrix"])
+    gguf = GgufOptions(
+        several(get("tensor_type")),
+        several(get("tensor_type_file")),
+        get("output_tensor_type"),
+        get("token_embedding_type"),
+        bool(get("pure")),
+        imatrix.checksum if imatrix else None,
+        get("pre_tokenizer"),
+    )
+    known = inspect.signature(settings_from).parameters.keys() & arguments.keys()
+    options = {name: arguments[name] for name in known}
+    settings = settings_from(**options, gguf=gguf, paths=(get("source"), get("output")))
+    if settings.imatrix and not imatrix:
+        raise _needs_imatrix()
+    return Order(settings, imatrix)
+
+
+def repeated_order(settings: Settings, path: Location | None, encodes: bool) -> Order:
+    """That of a finished job. Only encoding needs its importance data again."""
+    imatrix = None if path is None else read_imatrix(path)
+    if imatrix and imatrix.checksum != settings.imatrix:
+        raise InputError(
+            f"{imatrix.path} is not the importance data that this output was made with. "
+            + ("Give that file." if settings.imatrix else "It had none: leave out --imatrix.")
+        )
+    if encodes and settings.imatrix and not imatrix:
+        raise _needs_imatrix()
+    return Order(settings, imatrix)
+
+
+def _needs_imatrix() -> InputError:
+    return InputError(
+        "That run used an importance matrix, of which its manifest holds only a checksum. "
+        "Give the file with --imatrix."
+    )

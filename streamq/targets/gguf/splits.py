@@ -1,0 +1,76 @@
+"""Lays tensors out in one GGUF file, or in llama.cpp's split files."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from streamq.codecs.ggml import GgmlCodec
+from streamq.containers.dtypes import Floats, Shape
+from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS, tensor_bytes
+from streamq.containers.gguf_file import ALIGNMENT, lay_out
+from streamq.containers.gguf_output import STEM, SUFFIX, split_name
+from streamq.containers.gguf_values import Value, i32, string, u16, u32
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError
+from streamq.models.gguf_model import GgufModel
+from streamq.recipes.presets import llama_cpp
+from streamq.targets.shards import fill_shards
+from streamq.targets.target import Decision, Files, Request, WeightFile
+
+SETTINGS_KEY = "streamq.settings"
+_ABOUT_OLD_FILES = ("split.", "quantize.")
+_QUANTIZATION_VERSION = 2
+_MOST_SPLITS = 2**16 - 1
+
+_Listed = tuple[str, int, Shape]
+
+
+def gguf_files(
+    model: GgufModel, computed: dict[str, Floats], decisions: Sequence[Decision], request: Request
+) -> Files:
+    listed = [(d.tensor.name, _type_id(d), d.tensor.shape) for d in decisions]
+    sizes = [tensor_bytes(type_id, shape) for _, type_id, shape in listed]
+    splits = fill_shards(sizes, request.shard_size or sum(sizes))
+    if len(splits) > _MOST_SPLITS:
+        raise InputError(f"That makes over {_MOST_SPLITS:,} files. Give a larger --shard-size.")
+    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_ABOUT_OLD_FILES)}
+    metadata["general.file_type"] = u32(_file_type(listed, request))
+    metadata["general.quantization_version"] = u32(_QUANTIZATION_VERSION)
+
+    files = []
+    parts: list[tuple[StoredTensor, ...]] = []
+    for number, indices in enumerate(splits):
+        own: dict[str, Value] = {} if number else dict(metadata)
+        own[SETTINGS_KEY] = string(request.note)
+        name = STEM + SUFFIX
+        if len(splits) > 1:
+            name = split_name(STEM, number + 1, len(splits))
+            own["split.no"], own["split.count"] = u16(number), u16(len(splits))
+            own["split.tensors.count"] = i32(len(listed) + len(computed))
+        # Tensors that come from the config lie first, so they are part of the header to the engine.
+        inline = {} if number else computed
+        first = [(key, TYPE_IDS["F32"], values.shape) for key, values in inline.items()]
+        header, placed, size = lay_out(own, [*first, *(listed[index] for index in indices)])
+        for values in inline.values():
+            header += values.astype("<f4").tobytes() + bytes(-4 * values.size % ALIGNMENT)
+        files.append(WeightFile(name, header, size))
+        for index, info in zip(indices, placed[len(first) :], strict=True):
+            decision = decisions[index]
+            [part] = decision.codec.parts(decision.dtype, decision.tensor.shape)
+            parts.append((StoredTensor(info.name, part.dtype, part.shape, name, info.offset),))
+    return Files(files, parts, {})
+
+
+def _type_id(decision: Decision) -> int:
+    if isinstance(decision.codec, GgmlCodec):
+        return decision.codec.type_id
+    return TYPE_IDS[decision.dtype]
+
+
+def _file_type(listed: list[_Listed], request: Request) -> int:
+    """The preset's, or else that of the preset whose type most weights have."""
+    presets = [recipe.preset.name for recipe in request.recipes if recipe.preset]
+    weights: Counter[str] = Counter()
+    for _, type_id, shape in listed:
+        weights[GGML_TYPES[type_id].name] += math.prod(shape)
+    return llama_cpp.file_type(presets[-1] if presets else None, weights.most_common(1)[0][0])
