@@ -29,6 +29,19 @@ class Weight(msgspec.Struct, gc=False):
     twin: StoredTensor | None = None  # A tensor that is dropped because it should equal this one.
     strides: Shape | None = None  # In elements of `stored`, where the weight is not contiguous.
     add: float = 0.0  # Added to each value, for runtimes that store norms shifted.
+    # Where its rows are reordered head by head, the finer shape that `strides` goes with.
+    by_head: Shape | None = None
+
+    def with_paired_rows(self, head_size: int) -> "Weight":
+        """Each head's two halves interleaved, for a runtime whose rope turns adjacent rows."""
+        assert self.strides is None
+        rows, *rest = self.shape
+        width, half = math.prod(rest), head_size // 2
+        return msgspec.structs.replace(
+            self,
+            by_head=(rows // head_size, half, 2, *rest),
+            strides=(head_size * width, width, half * width, *[1] * len(rest)),
+        )
 
     @property
     def source_bits(self) -> float:
@@ -65,9 +78,15 @@ class Weight(msgspec.Struct, gc=False):
         )
 
     def cuts(self, run: range) -> tuple[Cut, ...]:
-        """Of these elements, and of the twin's if there is one."""
+        """Of these elements, and of the twin's if there is one.
+
+        Reordered heads are cut whole, as they are in every piece.
+        """
+        if self.by_head:
+            head = math.prod(self.by_head[1:])
+            run = range(run.start // head * head, -(-run.stop // head) * head)
         return tuple(
-            cut_of(stored, self.start, self.shape, self.strides, self.add, run)
+            cut_of(stored, self.start, self.by_head or self.shape, self.strides, self.add, run)
             for stored in (self.stored, self.twin)
             if stored
         )

@@ -29,8 +29,10 @@ def choose_piece_shape(shape: Shape, block: int) -> Shape:
 
 def piece_shape_of(tensor: TargetTensor, block: int) -> Shape:
     """A piece never spans two weights: they may lie anywhere in the source."""
-    shape = tensor.weights[0].shape
+    shape, by_head = tensor.weights[0].shape, tensor.weights[0].by_head
     piece = choose_piece_shape(shape, block)
+    if by_head:  # Part of a head would have to read all of it.
+        piece = (choose_piece_shape(by_head, 1)[0] * (shape[0] // by_head[0]), *shape[1:])
     if tensor.halves > 1:  # The grid must have a line where the second half begins.
         piece = (next(rows for rows in range(piece[0], 0, -1) if shape[0] % rows == 0), *piece[1:])
     return (1,) * tensor.stacked + piece
