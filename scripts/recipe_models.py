@@ -4,6 +4,7 @@ python scripts/recipe_models.py deepseek_v4_flash OUT
 """
 
 import argparse
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -131,6 +132,69 @@ def deepseek_v4_flash(
     return write_checkpoint(folder, config, tensors, runs)
 
 
+def gemma4_26b_a4b(folder: Path) -> Path:
+    """The text model of Gemma 4 26B-A4B in BF16. Headers only.
+
+    The shapes come from third-party copies of its config. The tokenizer is of Gemma's kind, but
+    has few tokens beyond the bytes.
+    """
+    config = _COMMON | {
+        "model_type": "gemma4_text",
+        "tie_word_embeddings": True,
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "hidden_size_per_layer_input": 0,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    }
+    write_checkpoint(folder, config, family_tensors("gemma4", config, "BF16"), None)
+    _write_gemma_tokenizer(folder)
+    return folder
+
+
+def _write_gemma_tokenizer(folder: Path) -> None:
+    space = "\u2581"
+    specials = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk")}
+    tokens = [*specials.values(), *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += [space, "a", f"{space}a"]
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": number, "content": text, "special": True}
+            for number, text in enumerate(specials.values())
+        ],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": space},
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"String": " "},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "byte_fallback": True,
+            "vocab": {text: number for number, text in enumerate(tokens)},
+            "merges": [[space, "a"]],
+        },
+    }
+    settings = {"tokenizer_class": "GemmaTokenizer", **specials}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
 def _with_float32(tensors: dict[str, Tensor], ending: str) -> dict[str, Tensor]:
     return {
         name: tensor._replace(dtype="F32") if name.endswith(ending) else tensor
@@ -188,7 +252,8 @@ class _NativeValues:
 
 
 def main() -> None:
-    models = {f.__name__: f for f in (nemotron_lightning, step3p5_48_layers, deepseek_v4_flash)}
+    writers = nemotron_lightning, step3p5_48_layers, deepseek_v4_flash, gemma4_26b_a4b
+    models = {write.__name__: write for write in writers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=models)
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
