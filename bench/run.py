@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import cluster_costs
+import gguf_jobs
 import jobs
 import kernels
 import psutil
@@ -19,6 +20,8 @@ BENCHMARKS = {
     "jobs": jobs.run,
     "sources": sources.run,
     "recipes": recipes.run,
+    "gguf": gguf_jobs.run_speed,
+    "gguf-quality": gguf_jobs.run_quality,
     "scale": scale.run,
     "cluster": cluster_costs.run,
 }

@@ -25,3 +25,20 @@ use_environment() {
     cp pyproject.toml "$stamp"
   fi
 }
+
+# Puts a program on PATH, from conda-forge if need be. Without it, its tests are skipped.
+use_program() {
+  local program=$1 folder=$PWD/.tools/$2 package=$3 conda
+  export PATH="$PATH:$folder/bin"
+  if command -v "$program" >/dev/null; then
+    return
+  elif conda=$(command -v micromamba || command -v mamba || command -v conda); then
+    "$conda" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$package"
+  else
+    echo "Some tests need $program: install it, or install micromamba and run this again." >&2
+  fi
+}
+
+use_llama_cpp() {
+  use_program llama-quantize llama.cpp 'llama.cpp=9222=cpu*'
+}

@@ -13,6 +13,7 @@ from generate_checkpoint import generate
 from support.cluster import Cluster
 from support.commands import finish, run, start, wait_until
 from support.files import contents, edit_tensors, looks_finished
+from support.gguf_sources import gguf_ready, write_imatrix
 from support.interrupting import interrupt, pieces_done
 from support.servers import DroppingProxy, serving
 
@@ -228,3 +229,12 @@ def test_tls_settings_pass_through(source, local, tmp_path):
         assert "TLS" in run(*command, expect=1).stderr
         run(*command, env=env)
     assert contents(tmp_path / "out") == local(tmp_path / "out")
+
+
+def test_a_gguf_file_with_an_imatrix(steady, tmp_path):
+    source, imatrix = gguf_ready(tmp_path / "model"), tmp_path / "imatrix.gguf"
+    streamq.quantize(source, tmp_path / "plain.gguf", recipe="BF16")
+    write_imatrix(imatrix, tmp_path / "plain.gguf")
+    for name, client in (("here", None), ("there", steady.client)):
+        streamq.quantize(source, tmp_path / name / "m.gguf", imatrix=imatrix, client=client)
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")

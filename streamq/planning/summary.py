@@ -12,6 +12,7 @@ from streamq.planning.plan import Plan
 from streamq.planning.remarks import recipe_warnings, source_notes
 from streamq.recipes.number_sets import template_of
 from streamq.results import PlanSummary, TensorGroup
+from streamq.targets import TARGETS
 
 
 class Row(NamedTuple):
@@ -108,7 +109,8 @@ def summarize(
         ),
         files=[*(file.name for file in plan.files.weights), *plan.file_names],
         ignored_files=sorted(
-            {*checkpoint.ignored_files, *checkpoint.side_files} - {*plan.side_files}
+            {*checkpoint.ignored_files, *checkpoint.side_files}
+            - {*plan.side_files, *TARGETS[plan.settings.to].embedded_files(model)}
         ),
         warnings=warnings(plan),
         notes=source_notes(plan),

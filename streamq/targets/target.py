@@ -130,6 +130,10 @@ class Target(ABC):
         """What to try, in order, for rows that the codec's blocks do not divide."""
         return codec.smaller_blocks()
 
+    def embedded_files(self, model: Model) -> set[str]:
+        """Side files that are not copied, because what they hold is in the weight files."""
+        return set()
+
     def departures(self, model: Model) -> list[str]:
         """Ways in which the runtime would compute something other than the source model."""
         return []

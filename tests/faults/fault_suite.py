@@ -16,6 +16,7 @@ from generate_checkpoint import generate
 from saboteur import KINDS, Fault, result_of, run_with
 from support.files import contents
 from support.interrupting import pieces_done
+from support.tokenizer_files import write_byte_bpe
 
 import streamq
 from streamq.engine import tasks
@@ -24,19 +25,35 @@ from streamq.planning import pieces
 PIECES_IN_TASK = 3
 SLOW_PIECE = 0.06
 MOST_WORKERS = 3
-FORMS = (("out", "mlx"), ("out.zarr", "mlx"), ("out", "safetensors"), ("out.zarr", "safetensors"))
+FORMS = (
+    ("out", "mlx"),
+    ("out.zarr", "mlx"),
+    ("out", "safetensors"),
+    ("out.zarr", "safetensors"),
+    ("out", "gguf"),
+)
 EXIT_CODES = {"ctrl-c": 130, "sigterm": 130, "full disk": 1}
 
 
 class Suite:
     def __init__(self, root):
         self.root = root
-        self.source = generate(root / "model", layers=1, experts=12, shard_size=300_000)
+        self.source = generate(
+            root / "model",
+            layers=1,
+            experts=12,
+            shard_size=300_000,
+            vocabulary=512,
+            norm_topk_prob=True,
+        )
+        write_byte_bpe(self.source)
         self.references, self.operations = {}, {}
         for form in FORMS:
             for bits in (4, 8):
                 output = root / f"{form[1]}-{bits}" / form[0]
-                streamq.quantize(self.source, output, to=form[1], bits=bits, shard_size="100KB")
+                streamq.quantize(
+                    self.source, named(output, form), to=form[1], bits=bits, shard_size="100KB"
+                )
                 self.references[form, bits] = output
             output = root / f"count-{form[1]}" / form[0]
             ending = run_with(Fault(), self.command(self.source, output, form, 2), output, root)
@@ -45,7 +62,14 @@ class Suite:
     @staticmethod
     def command(source, output, form, workers):
         options = ["--to", form[1], "--shard-size", "100KB", "--workers", workers]
-        return ["quantize", source, output, *options, "--memory", f"{400 + 100 * workers}MiB"]
+        return [
+            "quantize",
+            source,
+            named(output, form),
+            *options,
+            "--memory",
+            f"{400 + 100 * workers}MiB",
+        ]
 
     def round(self, seed):
         """One job, struck once or twice and then finished. Yields each fault that hit."""
@@ -77,13 +101,13 @@ class Suite:
         if draw.random() < 0.3 and output.exists():
             source = shutil.copytree(source, place / "moved model")
             output = output.parent.rename(place / "moved") / form[0]
-        journaled = pieces_done(output)
+        journaled = pieces_done(named(output, form))
         command = self.command(source, output, form, draw.randint(1, MOST_WORKERS))
         command += ["--restart"] * (replacing and self.holds_old_job(output, allowed))
         ending = run_with(Fault(), command, output, self.root)
         result = result_of(ending)
         assert contents(output) == expected
-        assert not (output / ".streamq-work").exists()
+        assert not list(output.glob("*.streamq-work"))
         # After a power cut too: so no receipt was ever journaled before its bytes were synced.
         assert result["already_finished"] or result["pieces_resumed"] == journaled
         assert len(ending.made) == result["pieces"] - result["pieces_resumed"]
@@ -91,7 +115,7 @@ class Suite:
 
     @staticmethod
     def holds_old_job(output, allowed):
-        has_record = (output / ".streamq-work/job.json").exists()
+        has_record = any(output.glob("*.streamq-work/job.json"))
         return not has_record and published(output) == allowed[-1]
 
     def slow_round(self, seed):
@@ -115,16 +139,21 @@ class Suite:
         return redone * SLOW_PIECE
 
 
+def named(folder, form):
+    """A GGUF output is named as a file, which here has a folder to itself."""
+    return folder / "m.gguf" if form[1] == "gguf" else folder
+
+
 def published(output):
-    return {k: v for k, v in contents(output).items() if not k.startswith(".streamq-work/")}
+    return {k: v for k, v in contents(output).items() if ".streamq-work/" not in k}
 
 
 def check_nothing_wrong_loads(output, allowed):
     found = published(output)
-    if "config.json" in found or "zarr.json" in found:
+    if any(name in ("config.json", "zarr.json") or name.startswith("m-00001-") for name in found):
         assert found in allowed, "a loader would open an output that is not whole"
     for name in found:
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".gguf")):
             assert any(found[name] == whole.get(name) for whole in allowed), name
         if name.endswith("/zarr.json"):
             array = name.removesuffix("zarr.json")
@@ -135,7 +164,7 @@ def check_nothing_wrong_loads(output, allowed):
 
 
 def tear_journal(output, draw):
-    for segment in output.glob(".streamq-work/job-*/journal-*"):
+    for segment in output.glob("*.streamq-work/job-*/journal-*"):
         text = segment.read_bytes()
         kept = text[: max(0, len(text) - draw.randint(1, 300))]
         segment.write_bytes(kept + draw.choice((b"", bytes(512), draw.randbytes(40))))

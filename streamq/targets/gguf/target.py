@@ -37,6 +37,7 @@ class _Arranged(GgufModel):
     tensors: list[TargetTensor] = field(default_factory=list)
     computed: dict[str, Floats] = field(default_factory=dict)
     departures: list[str] = field(default_factory=list)
+    embedded_files: set[str] = field(default_factory=set)
 
 
 class GgufTarget(Target):
@@ -52,9 +53,14 @@ class GgufTarget(Target):
         model = recognize(checkpoint, reading.family)
         assert model.config
         converted = architectures.convert(model)
-        folder = checkpoint.source.folder
+        embedded: set[str] = set()
+
+        def read(name: str) -> bytes | None:
+            embedded.add(name)
+            return checkpoint.source.folder.read_whole(name)
+
         vocabulary, warnings = tokenizer_metadata(
-            folder.read_whole,
+            read,
             checkpoint.side_files,
             model.config.values,
             model.config.count("vocab_size"),
@@ -67,6 +73,7 @@ class GgufTarget(Target):
             tensors=converted.tensors,
             computed=converted.computed,
             departures=[*converted.departures, *warnings],
+            embedded_files=embedded,
         )
 
     def arrange(self, model: Model) -> list[TargetTensor]:
@@ -95,6 +102,10 @@ class GgufTarget(Target):
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
         assert isinstance(model, _Arranged)
         return gguf_files(model, model.computed, decisions, request)
+
+    def embedded_files(self, model: Model) -> set[str]:
+        assert isinstance(model, _Arranged)
+        return model.embedded_files
 
     def departures(self, model: Model) -> list[str]:
         assert isinstance(model, _Arranged)
