@@ -123,7 +123,11 @@ CASES = {
 
 def build(case, **changes):
     model_type, own = CASES[case]
-    settings = copy.deepcopy(SIZES | own | changes)
+    return random_model(model_type, SIZES | own | changes)
+
+
+def random_model(model_type, settings, spread=0.1):
+    settings = copy.deepcopy(settings)
     maker = transformers.AutoModelForCausalLM
     if model_type in TOWERS:
         maker = transformers.AutoModelForImageTextToText
@@ -136,17 +140,20 @@ def build(case, **changes):
     model = maker.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     for name, tensor in model.state_dict().items():  # Some weights are buffers.
         if tensor.is_floating_point():
-            tensor.normal_(*((1, 0.3) if "norm" in name or "scal" in name else (0, 0.1)))
-        if "gemma" in case and "q_norm" in name:
+            tensor.normal_(*((1, 0.3) if "norm" in name or "scal" in name else (0, spread)))
+        if "gemma" in model_type and "q_norm" in name:
             tensor.mul_(0.125)  # Gemma does not scale its attention scores.
     return model.eval()
 
 
 def saved(folder, tokenizer_folder, case, dtype=torch.float32, **changes):
     """A float32 model, and the folder that holds its weights in `dtype`."""
-    model = build(case, **changes)
+    return store(build(case, **changes), folder, tokenizer_folder, dtype, "fused" in case)
+
+
+def store(model, folder, tokenizer_folder, dtype, fused):
     stored = copy.deepcopy(model).to(dtype)
-    stored.save_pretrained(folder, save_original_format="fused" not in case, max_shard_size="1MB")
+    stored.save_pretrained(folder, save_original_format=not fused, max_shard_size="1MB")
     model.load_state_dict(stored.state_dict())
     for file in tokenizer_folder.glob("tokenizer*"):
         shutil.copy(file, folder)
