@@ -64,6 +64,10 @@ def write(tmp_path):
     def write(family, **changes):
         config = SIZES | FAMILIES[family] | {"model_type": family} | changes
         tensors = family_tensors(family, config, "BF16")
+        if family == "gpt_oss":  # It stores each expert as [in, out].
+            for name in [name for name in tensors if name.endswith("_proj")]:
+                experts, rows, columns = tensors[name].shape
+                tensors[name] = tensors[name]._replace(shape=(experts, columns, rows))
         return write_checkpoint(tmp_path / "source", config, tensors, None)
 
     return write

@@ -78,7 +78,7 @@ VARIANTS = {
         | _rope(YARN, mscale=1.4, mscale_all_dim=0.7)
         | {"first_k_dense_replace": 0, "norm_topk_prob": False},
     ),
-    "kimi wrapped": ("kimi_k25", KIMI),
+    "kimi wrapped": ("kimi_k25", KIMI | _rope(YARN, attention_factor=1.0)),
     "gemma4 wrapped, square": ("gemma4", GEMMA_MOE | {"rope_parameters": GEMMA_ROPES}),
     "gemma4 untied, sharing keys": (
         "gemma4_text",

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from streamq.errors import InputError
-from streamq.models.family import load_family
+from streamq.models.config import text_model
+from streamq.models.family import family_of, load_family
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model
 
@@ -35,8 +36,9 @@ def architecture_of(model: Model) -> Architecture:
     name, source = model.family_name, model.checkpoint.source
     if model.config and name in known and model.config.family == load_family(name):
         return _load(name)
-    kind = (model.checkpoint.config or {}).get("model_type")
-    cause = "a family from --family" if kind in known else f"model_type {kind!r:.60}"
+    kind = text_model(model.checkpoint.config or {}).get("model_type")
+    is_overridden = (usual := family_of(kind)) and usual.name in known
+    cause = "a family from --family" if is_overridden else f"model_type {kind!r:.60}"
     raise InputError(
         f"{source.folder.locate(CONFIG)}: streamq has no GGUF layout for {cause}, only for "
         f"{', '.join(known)}. Convert the model with llama.cpp's convert_hf_to_gguf.py and give "

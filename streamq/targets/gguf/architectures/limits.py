@@ -14,9 +14,8 @@ def refuse_unrunnable(sheet: Sheet, architecture: Architecture) -> None:
     found = [
         f"{key} = {json.dumps(value):.60}"
         for key, required in architecture.requires.items()
-        if (value := config.values.get(key, required)) != required
-        and _SYNONYMS.get(str(value)) != required
-        and (value or required)  # Null is as good as false.
+        if (value := config.values.get(key)) is not None
+        and _SYNONYMS.get(str(value), value) != required
     ]
     heads, head_dim = config.count("num_attention_heads"), config.count("head_dim")
     derived = heads * head_dim == config.count("hidden_size")
