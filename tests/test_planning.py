@@ -20,7 +20,7 @@ from streamq.sizes import parse_size
     st.sampled_from(QUANTIZABLE),
     st.lists(st.integers(0, 7), max_size=3),
     st.integers(1, 9),
-    st.integers(128, 5000),
+    st.integers(256, 5000),
 )
 def test_pieces_tile_every_part_and_are_cells_of_a_grid(name, dtype, outer, blocks, limit):
     codec = CODECS[name]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import quantized_sources
 from support.commands import run, run_json
-from support.files import contents, flip_bit, looks_finished, raw_tensors
+from support.files import contents, flip_bit, looks_finished
 from support.interrupting import interrupt
 from support.recipes import axquant, codecs_of, recipe_file
 
@@ -224,8 +224,8 @@ def test_a_jang_config_says_what_ran_and_carries_runtime_sections(shared_model, 
     assert written["chat"] == given["chat"]
     assert written["capabilities"] == {"supports_tools": True, "has_vision": False}
     assert "mtp" not in written
-    stored = raw_tensors(output)
-    assert written["runtime"]["total_weight_bytes"] == sum(len(t["data"]) for t in stored.values())
+    size = (output / "model.safetensors").stat().st_size
+    assert written["runtime"]["total_weight_bytes"] == size
     for name in ("jang_config.json", "axquant_quantizer_execution.json", "config.json"):
         assert codecs_of(shared_model, recipe=output / name) == codecs_of(
             shared_model, recipe="JANG_2L"

@@ -64,7 +64,7 @@ def _jang_config(
     model: Model, decisions: Sequence[Decision], files: Files, request: Request
 ) -> dict[str, Any]:
     config = config_of(model)
-    size = sum(part.size for parts in files.parts for part in parts)
+    size = sum(file.size for file in files.weights)
     weights = sum(math.prod(decision.tensor.shape) for decision in decisions)
     roles = {decision.tensor.role for decision in decisions}
     has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)

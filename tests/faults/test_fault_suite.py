@@ -9,7 +9,7 @@ HERE = Path(__file__).parent
 
 
 def test_a_quick_part_of_the_fault_suite():
-    paths = os.pathsep.join(map(str, (HERE.parent, HERE.parents[1] / "scripts")))
+    paths = os.pathsep.join(map(str, (*HERE.parents[:2], HERE.parents[1] / "scripts")))
     options = ["--interruptions", "42", "--slow-rounds", "3"]
     ending = subprocess.run(
         [sys.executable, HERE / "fault_suite.py", *options],
