@@ -61,8 +61,8 @@ def test_the_jang_config_is_reproduced(by_name, tmp_path):
     assert differing == {"method", "quantization_method", "quantization_backend"}
     assert len(ours["quantization"]["tensor_quantization_manifest"]) == 173
     assert ours["quantization"]["actual_bits"] == 3.73
-    # It counts the files' headers, whose length depends on the shards and their metadata.
-    size = pytest.approx(given["runtime"]["total_weight_bytes"], abs=10_000)
+    # It counts the files' headers too: about 100 kB that depend on the shards and their metadata.
+    size = pytest.approx(given["runtime"]["total_weight_bytes"], abs=50_000)
     assert ours["runtime"] == given["runtime"] | {"total_weight_bytes": size}
     for section in () if by_name else ("chat", "tools", "reasoning", "capabilities", "mtp"):
         assert ours[section] == given[section]
