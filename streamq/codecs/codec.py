@@ -45,6 +45,28 @@ class Codec(ABC):
     block: int  # A row's length must be a multiple of this.
     description: str  # How to decode, for the manifest.
     takes_importance = False
+    row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.
+    has_global_scale = False  # One number that follows from the peak of a group of tensors.
+
+    @property
+    def quantizes(self) -> bool:
+        """A copy does not, nor a change from one float type to another."""
+        return self.block > 1 or self.row_block > 0
+
+    def for_matrix(self, columns: int, global_scale: float | None) -> "Codec":
+        """The codec to `encode` and `decode` with, where flat values do not say enough."""
+        return self
+
+    def global_scale(self, peak: float, dtype: str) -> float:
+        raise NotImplementedError
+
+    def keeps_codes_of(self, source: "Codec") -> bool:
+        """Whether `repack` can take the other codec's parts without loss."""
+        return source == self
+
+    def repack(self, source: "Codec", own: Sequence[Bytes], parts: Sequence[Bytes]) -> None:
+        for part, data in zip(parts, own, strict=True):
+            part[:] = data
 
     @abstractmethod
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]: ...
@@ -84,6 +106,16 @@ def refuse_non_finite(data: Bytes, dtype: str) -> None:
     if signed.max(initial=0) >= infinity or unsigned.max(initial=0) >= sign + infinity:
         index = int(np.argmax((signed >= infinity) | (unsigned >= sign + infinity)))
         raise UnencodableError(index, float(data.view(numpy_dtype(dtype))[index]))
+
+
+def largest_magnitude(data: Bytes, dtype: str) -> float:
+    """Raises `UnencodableError` if a value is not finite."""
+    width = ITEM_SIZES[dtype]
+    positive, negative = (int(data.view(f"{kind}{width}").max(initial=0)) for kind in "iu")
+    bits = max(positive, negative & ((1 << (8 * width - 1)) - 1))
+    if bits >= _INFINITY_BITS[dtype]:
+        refuse_non_finite(data, dtype)
+    return float(widen(np.array([bits], f"u{width}").view(np.uint8), dtype)[0])
 
 
 def measure_error(data: Bytes, dtype: str, decoded: Floats) -> ErrorSums:

@@ -1,5 +1,6 @@
 """Headers of safetensors files. The library can neither write at offsets nor read by ranges."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -106,14 +107,21 @@ def _tensor(name: str, raw: msgspec.Raw, file: str, data_start: int) -> StoredTe
 
 
 def lay_out(
-    file: str, tensors: Iterable[tuple[str, str, Shape]], metadata: dict[str, str]
+    file: str,
+    tensors: Iterable[tuple[str, str, Shape]],
+    metadata: dict[str, str],
+    first: Iterable[tuple[str, str, Shape]] = (),
 ) -> tuple[bytes, list[StoredTensor]]:
-    """The header of a new file of (name, dtype, shape), and where each tensor goes."""
+    """The header of a new file of (name, dtype, shape), and where each tensor goes.
+
+    Those of `first` lie straight after the header.
+    """
     entries: dict[str, object] = {"__metadata__": metadata}
     starts = []
     end = 0
     # Widest elements first, so that every tensor is aligned with no padding.
-    for name, dtype, shape in sorted(tensors, key=lambda tensor: -ITEM_SIZES[tensor[1]]):
+    ordered = (sorted(own, key=lambda tensor: -ITEM_SIZES[tensor[1]]) for own in (first, tensors))
+    for name, dtype, shape in itertools.chain(*ordered):
         start, end = end, end + byte_size(dtype, shape)
         entries[name] = _HeaderEntry(dtype, shape, (start, end))
         starts.append((name, dtype, shape, start))

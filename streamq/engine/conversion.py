@@ -1,7 +1,7 @@
 """The work of `quantize`: a plan's pieces, each tied to its bytes in the source."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -38,6 +38,10 @@ class Conversion(Work):
         self.weight_files, self.file_names = plan.files.weights, plan.file_names
         self.output_bytes = plan.output_bytes
 
+    def take_peaks(self, peaks: Mapping[int, float]) -> None:
+        self.plan = self.plan.with_global_scales(self.plan.global_scales_from(peaks))
+        self.layout, self.weight_files = self.plan.layout, self.plan.files.weights
+
     def reading_order(self) -> Iterator[int]:
         runs = sorted(
             (weight.stored.file, weight.stored.offset, weight.start, numbers.start, numbers.stop)
@@ -53,7 +57,15 @@ class Conversion(Work):
         cuts = weights[which].cuts(range(within, within + len(elements)))
         reads = tuple(span for cut in cuts for span in cut.spans())
         twin = cuts[1] if len(cuts) > 1 else None
-        maker = Encode(tensor.codec, tensor.dtype, cuts[0], twin, self._repacks[index])
+        maker = Encode(
+            tensor.codec,
+            tensor.dtype,
+            cuts[0],
+            twin,
+            self._repacks[index],
+            columns=tensor.columns,
+            global_scale=tensor.global_scale,
+        )
         if rows := self.plan.importance.rows.get(tensor.name):
             first, last = (at // math.prod(tensor.shape[-2:]) for at in (elements[0], elements[-1]))
             column = elements.start % tensor.shape[-1]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from streamq.containers.checksums import checksum
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Piece
 from streamq.engine.ownership import (
     refuse_foreign_files,
@@ -19,6 +20,7 @@ from streamq.engine.ownership import (
     refuse_taken_names,
     remove_owned,
 )
+from streamq.engine.peaks import measure_peaks
 from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state import job_record
@@ -125,7 +127,8 @@ class Job:
 
     def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
         receipts = read_journal(self.output, record.folder)
-        self._refuse_changes(source_changes(self.work, record, receipts, self.runner), "unfinished")
+        for each in (receipts, read_journal(self.output, record.peaks_folder)):
+            self._refuse_changes(source_changes(self.work, record, each, self.runner), "unfinished")
         if record.stamps != self.stamps:
             record = write_record(self.output, replace(record, stamps=self.stamps))
         return record, receipts
@@ -156,6 +159,7 @@ class Job:
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
+        self._prepare(record, fence)
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)
@@ -179,6 +183,21 @@ class Job:
         headline = decode_headline(manifest)
         self.work.remember(headline.checksum)
         return Outcome(headline, resumed)
+
+    def _prepare(self, record: JobRecord, fence: Fence) -> None:
+        work = self.work
+        if not (isinstance(work, Conversion) and work.plan.scale_groups):
+            return
+        receipts = read_journal(self.output, record.peaks_folder)
+        with Journal(self.output, record.peaks_folder, self._refuse_changed_source) as journal:
+            peaks = measure_peaks(
+                work,
+                receipts,
+                self.runner,
+                fence,
+                lambda made: journal.add(made.receipts, (), made.source_files),
+            )
+        work.take_peaks(peaks)
 
     def _make_pieces(
         self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence

@@ -40,7 +40,11 @@ def _read_output(
     parts = _copies(folder, spans)
     if tuple(map(checksum, parts)) != checksums:
         raise damaged(folder, tensor.name)
-    return CODECS[tensor.codec].decode(parts, tensor.dtype)
+    return (
+        CODECS[tensor.codec]
+        .for_matrix(tensor.columns, tensor.global_scale)
+        .decode(parts, tensor.dtype)
+    )
 
 
 def _read_source(folder: Folder, cut: Cut) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Pieces, and the two ways to make one: by encoding the source, or by copying from a store."""
+"""Pieces, and the ways to make one: by encoding or measuring the source, or from a store."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,13 @@ import msgspec
 import numpy as np
 
 from streamq.codecs import CODECS
-from streamq.codecs.codec import Codec, ErrorSums, UnencodableError, VanishingError
-from streamq.codecs.ggml import repack_mxfp4
+from streamq.codecs.codec import (
+    Codec,
+    ErrorSums,
+    UnencodableError,
+    VanishingError,
+    largest_magnitude,
+)
 from streamq.codecs.unpacking import refuse_non_finite_codes
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
@@ -35,6 +40,12 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         ImatrixRow, ...
     ] = ()  # One for each matrix that the piece holds or is part of.
     first_column: int = 0
+    columns: int = 1
+    global_scale: float | None = None
+
+    @property
+    def bound_codec(self) -> Codec:
+        return CODECS[self.codec].for_matrix(self.columns, self.global_scale)
 
     @property
     def name(self) -> str:
@@ -45,7 +56,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         return data[: len(stored_parts(self.cut.stored))]
 
     def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
-        codec, own = CODECS[self.codec], self.own(data)
+        codec, own = self.bound_codec, self.own(data)
         try:
             if self.repack:
                 sums = self._repack(codec, own, parts)
@@ -54,7 +65,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
             else:
                 sums = codec.encode(self.cut.values(own), self.dtype, parts)
         except UnencodableError as fault:
-            raise self._explain(source, fault) from None
+            raise self.explain(source, fault) from None
         if self.twin and not self._equals_twin(self.twin, own, data[len(own) :]):
             raise InputError(
                 f"{source.locate(self.twin.stored.file)}: {self.twin.stored.name} differs from "
@@ -69,12 +80,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         own_codec = stored.packing.lossless_codec(stored)
         assert own_codec
         own_parts = self.cut.repacked(data, own_codec.block)
-        if own_codec == codec:
-            for part, own in zip(parts, own_parts, strict=True):
-                part[:] = own
-            own_parts = list(parts)  # Aligned, as a source's bytes need not be.
-        else:
-            repack_mxfp4(own_parts[0], own_parts[1], parts[0])
+        codec.repack(own_codec, own_parts, parts)
         refuse_non_finite_codes(own_codec, own_parts, self.dtype)
         return ErrorSums()
 
@@ -99,7 +105,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
             return checksum(ours) == checksum(theirs)
         return np.array_equal(widen(ours, dtypes[0]), widen(theirs, dtypes[1]))
 
-    def _explain(self, source: Folder, fault: UnencodableError) -> InputError:
+    def explain(self, source: Folder, fault: UnencodableError) -> InputError:
         found = (
             f"{source.locate(self.cut.stored.file)}: {self.name} holds {fault.value:g} at "
             f"{self.cut.position(fault.index)}"
@@ -120,6 +126,19 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         )
 
 
+class FindPeak(msgspec.Struct, frozen=True, gc=False):
+    """Makes no bytes. Its sum of squared values is that of the piece's largest value alone."""
+
+    encode: Encode
+
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+        values = self.encode.cut.values(self.encode.own(data))
+        try:
+            return ErrorSums(0.0, largest_magnitude(values, self.encode.dtype) ** 2)
+        except UnencodableError as fault:
+            raise self.encode.explain(source, fault) from None
+
+
 class Transfer(msgspec.Struct, frozen=True, gc=False):
     name: str
     checksums: tuple[str, ...]
@@ -137,7 +156,7 @@ class Piece(msgspec.Struct, frozen=True, gc=False):
 
     number: int
     reads: tuple[Span, ...]
-    maker: Encode | Transfer
+    maker: Encode | FindPeak | Transfer
     writes: tuple[Slot, ...]
 
     @property

@@ -70,7 +70,9 @@ def _source_records(
             part.name,
             part.dtype,
             part.shape,
-            status="copied" if all(d.codec.block == 1 for d in decisions.values()) else "quantized",
+            status="copied"
+            if all(not d.codec.quantizes for d in decisions.values())
+            else "quantized",
             codec=", ".join(dict.fromkeys(d.codec.name for d in decisions.values())),
             reason="; ".join(dict.fromkeys(d.reason for d in decisions.values())),
             outputs=tuple(decisions),

@@ -14,13 +14,18 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.planning.pieces import PieceGrid
 
 
-class OutputTensor(msgspec.Struct, frozen=True, gc=False):
+class OutputTensor(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     codec: str
     dtype: str  # Of the values that were encoded.
     shape: Shape  # Of those values too; each part has a shape of its own.
     piece_shape: Shape
     parts: tuple[StoredTensor, ...]
+    global_scale: float | None = None
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
 
     @property
     def grid(self) -> PieceGrid:
@@ -32,15 +37,13 @@ class OutputTensor(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_quantized(self) -> bool:
-        """A change from one float type to another is not."""
-        return CODECS[self.codec].block > 1
+        return CODECS[self.codec].quantizes
 
     def spans(self, piece: int) -> tuple[Span, ...]:
         """Where each part of a piece lies in the runtime's files."""
         elements = self.grid.elements(piece)
-        columns = self.shape[-1] if self.shape else 1
-        starts = _bytes_before(self.codec, self.dtype, columns, elements.start)
-        stops = _bytes_before(self.codec, self.dtype, columns, elements.stop)
+        starts = _bytes_before(self.codec, self.dtype, self.columns, elements.start)
+        stops = _bytes_before(self.codec, self.dtype, self.columns, elements.stop)
         return tuple(
             Span(part.file, part.offset + start, stop - start)
             for part, start, stop in zip(self.parts, starts, stops, strict=True)
@@ -53,7 +56,8 @@ _grid = functools.lru_cache(maxsize=1024)(PieceGrid)
 @functools.lru_cache(maxsize=4096)
 def _bytes_before(codec: str, dtype: str, columns: int, element: int) -> tuple[int, ...]:
     rows, rest = divmod(element, columns)
-    whole, partial = (CODECS[codec].parts(dtype, shape) for shape in ((rows, columns), (1, rest)))
+    shapes = (rows, columns), (min(rest, 1), rest)
+    whole, partial = (CODECS[codec].parts(dtype, shape) for shape in shapes)
     return tuple(
         byte_size(a.dtype, a.shape) + byte_size(b.dtype, b.shape)
         for a, b in zip(whole, partial, strict=True)

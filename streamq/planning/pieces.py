@@ -6,6 +6,7 @@ its shape is ones, then one cut axis, then whole axes.
 
 import math
 
+from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Shape
 from streamq.containers.shapes import unravel
 from streamq.targets.target import TargetTensor
@@ -27,10 +28,13 @@ def choose_piece_shape(shape: Shape, block: int) -> Shape:
     return ()
 
 
-def piece_shape_of(tensor: TargetTensor, block: int) -> Shape:
+def piece_shape_of(tensor: TargetTensor, codec: Codec) -> Shape:
     """A piece never spans two weights: they may lie anywhere in the source."""
     shape, by_head = tensor.weights[0].shape, tensor.weights[0].by_head
-    piece = choose_piece_shape(shape, block)
+    piece = choose_piece_shape(shape, codec.block)
+    if codec.row_block:
+        rows = max(1, piece[0] // codec.row_block) * codec.row_block
+        piece = (rows if piece[0] < shape[0] else shape[0], *shape[1:])
     if by_head:  # Part of a head would have to read all of it.
         piece = (choose_piece_shape(by_head, 1)[0] * (shape[0] // by_head[0]), *shape[1:])
     if tensor.halves > 1:  # The grid must have a line where the second half begins.

@@ -1,7 +1,8 @@
 """The plan: every decision and offset, from headers alone."""
 
+import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,7 +26,7 @@ from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import describe
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Decision, Files, Reading
+from streamq.targets.target import Decision, Files, Reading, Request
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
     departures: list[str]
     selection: Selection
     importance: Importance
+    unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
 
     @property
     def file_names(self) -> list[str]:
@@ -61,6 +63,32 @@ class Plan:
             for place, weight in enumerate(weights):
                 yield decision, weight, numbers[place * each : (place + 1) * each]
 
+    @cached_property
+    def scale_groups(self) -> list[list[int]]:
+        """The tensors that share a global scale."""
+        groups: dict[str, list[int]] = {}
+        for index, decision in enumerate(self.decisions):
+            if decision.codec.has_global_scale:
+                name = TARGETS[self.settings.to].fused_group(decision.tensor)
+                groups.setdefault(name, []).append(index)
+        return list(groups.values())
+
+    def global_scales_from(self, peaks: Mapping[int, float]) -> dict[str, float]:
+        return {
+            decision.tensor.name: decision.codec.global_scale(peak, decision.dtype)
+            for group in self.scale_groups
+            for peak in [max(peaks[index] for index in group)]
+            for decision in map(self.decisions.__getitem__, group)
+        }
+
+    def with_global_scales(self, scales: Mapping[str, float]) -> "Plan":
+        request = dataclasses.replace(self.settings.request(), global_scales=scales)
+        files = _files(self.settings, self.model, self.decisions, request)
+        tensors = [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
+        return dataclasses.replace(
+            self, files=files, layout=Layout(tensors), unmeasured=self.unmeasured or self
+        )
+
     def memory_needs(self, remote: bool) -> MemoryNeeds:
         headers = (len(file.header) for file in self.files.weights)
         largest = max(
@@ -72,6 +100,8 @@ class Plan:
     @cached_property
     def identity(self) -> dict[str, str]:
         """What the fingerprint covers, in parts, so that a refusal can name what changed."""
+        if self.unmeasured:
+            return self.unmeasured.identity
         checkpoint = self.model.checkpoint
         tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
         codecs = sorted({(d.codec.name, d.codec.version) for d in self.decisions})
@@ -145,10 +175,7 @@ def make_plan(
             f"--to {settings.to} cannot hold {unfit.codec.name}, which {unfit.tensor.name} gets "
             f"({unfit.reason}). Choose another codec or target."
         )
-    request = settings.request()
-    files = target.files(model, decisions, request)
-    for name in settings.emit:
-        files = EMITTERS[name](files, decisions, request)
+    files = _files(settings, model, decisions, settings.request())
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
@@ -162,9 +189,16 @@ def make_plan(
     return plan
 
 
+def _files(settings: Settings, model: Model, decisions: list[Decision], request: Request) -> Files:
+    files = TARGETS[settings.to].files(model, decisions, request)
+    for name in settings.emit:
+        files = EMITTERS[name](files, decisions, request)
+    return files
+
+
 def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> OutputTensor:
     tensor, codec = decision.tensor, decision.codec
-    piece_shape = piece_shape_of(tensor, codec.block)
+    piece_shape = piece_shape_of(tensor, codec)
     return OutputTensor(tensor.name, codec.name, decision.dtype, tensor.shape, piece_shape, parts)
 
 

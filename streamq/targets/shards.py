@@ -1,6 +1,7 @@
 """Spreads tensors over safetensors shards, named and indexed as transformers does it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,6 +10,15 @@ from streamq.containers.safetensors_file import StoredTensor, lay_out
 from streamq.errors import InputError
 from streamq.models.side_files import INDEX
 from streamq.targets.target import Decision, Files, WeightFile
+
+
+class Constant(NamedTuple):
+    """A small tensor that the plan knows, such as a shape. To the engine it is part of a header."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    data: bytes
 
 
 def fill_shards(sizes: Sequence[int], shard_size: int) -> list[range]:
@@ -27,8 +37,9 @@ def shard(
     part_name: Callable[[str, str], str],
     shard_size: int,
     metadata: dict[str, str],
+    constants: Callable[[Decision], Iterable[Constant]] = lambda _: (),
 ) -> Files:
-    """A tensor's parts share a shard."""
+    """A tensor's parts and constants share a shard."""
     groups = [
         [
             (part_name(d.tensor.name, suffix) if suffix else d.tensor.name, dtype, shape)
@@ -37,15 +48,19 @@ def shard(
         for d in decisions
     ]
     sizes = [sum(byte_size(dtype, shape) for _, dtype, shape in group) for group in groups]
-    shards = [[part for i in own for part in groups[i]] for own in fill_shards(sizes, shard_size)]
+    shards = fill_shards(sizes, shard_size)
 
     files = []
     placed: dict[str, StoredTensor] = {}
-    for number, contents in enumerate(shards, 1):
+    for number, own in enumerate(shards, 1):
         numbering = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         file = f"model{numbering}.safetensors"
-        header, tensors = lay_out(file, contents, metadata)
-        files.append(WeightFile(file, header, len(header) + sum(each.size for each in tensors)))
+        known = {each.name: each for index in own for each in constants(decisions[index])}
+        contents = (part for index in own for part in groups[index])
+        header, tensors = lay_out(file, contents, metadata, (each[:3] for each in known.values()))
+        size = len(header) + sum(each.size for each in tensors)
+        header += b"".join(known[each.name].data for each in tensors[: len(known)])
+        files.append(WeightFile(file, header, size))
         for stored in tensors:
             if placed.setdefault(stored.name, stored) is not stored:
                 raise InputError(
@@ -54,7 +69,7 @@ def shard(
                 )
 
     index = {
-        "metadata": {"total_size": sum(file.size - len(file.header) for file in files)},
+        "metadata": {"total_size": sum(tensor.size for tensor in placed.values())},
         "weight_map": {name: placed[name].file for name in sorted(placed)},
     }
     places = [tuple(placed[name] for name, _, _ in group) for group in groups]

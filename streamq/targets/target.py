@@ -1,13 +1,12 @@
 """What a runtime wants: names, stacking, files and a config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import msgspec
 
-from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
@@ -60,7 +59,7 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_repack(self) -> bool:
         own = self.tensor.source_codec
-        return self.codec == own or (own, self.codec) == (CODECS["mxfp4"], CODECS["ggml-mxfp4"])
+        return own is not None and self.codec.keeps_codes_of(own)
 
     @property
     def dtype(self) -> str:
@@ -100,6 +99,8 @@ class Request:
     note: str  # It goes into each weight file's metadata, under the key `streamq`.
     method: str
     recipes: tuple[Recipe, ...]
+    # By tensor. They are empty until measured, and may then change bytes, but no size or offset.
+    global_scales: Mapping[str, float] = field(default_factory=dict)
 
 
 class Target(ABC):
@@ -129,6 +130,10 @@ class Target(ABC):
     def fallbacks(self, codec: Codec) -> tuple[Codec, ...]:
         """What to try, in order, for rows that the codec's blocks do not divide."""
         return codec.smaller_blocks()
+
+    def fused_group(self, tensor: TargetTensor) -> str:
+        """A name that the tensors share which the runtime joins, and gives one global scale."""
+        return tensor.name
 
     def embedded_files(self, model: Model) -> set[str]:
         """Side files that are not copied, because what they hold is in the weight files."""

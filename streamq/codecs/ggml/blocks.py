@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import Part
+from streamq.codecs.codec import Codec, Part
 from streamq.codecs.ggml.codec import GgmlCodec
 from streamq.codecs.ggml.layouts import LAYOUTS
 from streamq.codecs.ggml.moves import bit_moves
+from streamq.codecs.ggml.repack import repack_mxfp4
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
 from streamq.codecs.ggml.tiling import whole_tiles
 from streamq.codecs.kernels.ggml.geometry import LANES, Plan
@@ -35,6 +36,15 @@ class BlockCodec(GgmlCodec):
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
         *rows, columns = shape
         return (Part("", "U8", (*rows, columns // self.block * self.block_bytes)),)
+
+    def keeps_codes_of(self, source: Codec) -> bool:
+        return source == self or (source.name, self.type_name) == ("mxfp4", "MXFP4")
+
+    def repack(self, source: Codec, own: Sequence[Bytes], parts: Sequence[Bytes]) -> None:
+        if source == self:
+            super().repack(source, own, parts)
+        else:
+            repack_mxfp4(own[0], own[1], parts[0])
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
         if len(parts) != 1 or parts[0].size % self.block_bytes:

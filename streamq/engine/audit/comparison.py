@@ -46,6 +46,8 @@ def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
             f"{plan.model.checkpoint.source.locate()} is not this output's source: its tensors "
             "have other names, dtypes or shapes. Give the model that was quantized."
         )
+    if scales := {o.name: o.global_scale for o in manifest.outputs if o.global_scale is not None}:
+        plan = plan.with_global_scales(scales)
     return Conversion(replace(plan, decisions=ordered, layout=Layout(manifest.outputs)))
 
 
@@ -73,7 +75,7 @@ class _ComparePieces:
 
 
 def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
-    codec, values = CODECS[maker.codec], maker.cut.values(maker.own(data))
+    codec, values = maker.bound_codec, maker.cut.values(maker.own(data))
     if codec != COPY and not maker.repack:
         return measure_error(values, maker.dtype, codec.decode(parts, maker.dtype))
     if not maker.repack:

@@ -18,6 +18,7 @@ from streamq.engine.audit.damage import Findings
 from streamq.engine.conversion import Conversion
 from streamq.engine.job import recorded_files, weight_file_records
 from streamq.engine.makers import Piece, Slot
+from streamq.engine.peaks import measure_peaks
 from streamq.engine.runners.runner import Runner
 from streamq.engine.sinks import Chunks, Discard, InPlace, Sink
 from streamq.engine.state.job_record import WORK
@@ -132,6 +133,8 @@ def _make(
 
 def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
+    if work.plan.scale_groups:
+        work.take_peaks(measure_peaks(work, Receipts(), runner))
 
     def piece(number: int) -> Piece:
         tensor, own = work.layout.find(number)

@@ -52,6 +52,11 @@ class JobRecord(msgspec.Struct, frozen=True):
     def folder(self) -> str:
         return f"{WORK}/job-{self.id}"
 
+    @property
+    def peaks_folder(self) -> str:
+        """For the journal of what was measured before encoding."""
+        return f"{self.folder}/peaks"
+
 
 class _Versioned(msgspec.Struct):
     version: int

@@ -57,7 +57,7 @@ class SourceRecord(msgspec.Struct, frozen=True, gc=False):
     error: MeasuredError | None
 
 
-class OutputRecord(OutputTensor, frozen=True, gc=False):
+class OutputRecord(OutputTensor, frozen=True, gc=False, kw_only=True):
     checksums: list[tuple[str, ...]]  # For each piece, one for each part.
     error: MeasuredError
 
@@ -153,7 +153,9 @@ def _is_sound(output: OutputRecord, files: set[str]) -> bool:
         return False
     if min(output.piece_shape, default=1) < 1 or min(output.shape, default=0) < 0:
         return False
-    if codec.block > 1 and not output.shape:
+    if len(output.shape) < (2 if codec.row_block else codec.block > 1):
+        return False
+    if codec.has_global_scale and not output.global_scale:
         return False
     expected = [(part.dtype, part.shape) for part in codec.parts(output.dtype, output.shape)]
     return (
