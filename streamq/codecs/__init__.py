@@ -2,6 +2,7 @@
 
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
 from streamq.codecs.codec import Codec
+from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.codecs.microscaled import MODES, Microscaled
@@ -13,5 +14,6 @@ CODECS: dict[str, Codec] = {
         *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES),
         *map(Microscaled, MODES),
         *GGML_CODECS.values(),
+        *COMPRESSED_CODECS.values(),
     )
 }

@@ -14,7 +14,7 @@ _RUN = 2**16  # Values that fit the L2 cache as float64.
 
 
 class Part(NamedTuple):
-    """One of the arrays that a codec stores for a tensor. The first part has no suffix."""
+    """One of the arrays that a codec stores for a tensor. The first holds the codes."""
 
     suffix: str
     dtype: str

@@ -66,8 +66,9 @@ class Microscaled(Packed):
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import floats, microscaled
 
-        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, self._powers)
-        return ErrorSums(*kernel(data, *parts))
+        rule = microscaled.POWER_ABOVE if self._powers else microscaled.E4M3_ALONE
+        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        return ErrorSums(*kernel(data, *parts, 1.0))
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import floats, microscaled

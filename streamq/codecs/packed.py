@@ -13,7 +13,7 @@ from streamq.codecs.codec import (
     measure_error,
     refuse_non_finite,
 )
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, byte_size, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, byte_size, widen
 
 
 class Packed(Codec):
@@ -55,8 +55,12 @@ class Packed(Codec):
         self._check_sizes(count, dtype, parts)
         return count
 
+    def _shape_of(self, count: int) -> Shape:
+        return (count,)
+
     def _check_sizes(self, count: int, dtype: str, parts: Sequence[Bytes]) -> None:
         """Kernels trust their arguments."""
-        expected = [byte_size(part.dtype, part.shape) for part in self.parts(dtype, (count,))]
+        shape = self._shape_of(count)
+        expected = [byte_size(part.dtype, part.shape) for part in self.parts(dtype, shape)]
         if count % self.block or [part.size for part in parts] != expected:
             raise ValueError(f"{self.name} needs whole groups, and parts of {expected} bytes")

@@ -40,12 +40,13 @@ def unpack_fp8(
     if scales.dtype != np.float32 or scales.shape != shape:
         raise ValueError(f"expected float32 scales {shape}, not {scales.dtype} {scales.shape}")
 
+    from streamq.codecs.kernels.floats import BF16
     from streamq.codecs.kernels.fp8_blocks import block_decoder
 
     out = np.empty(2 * codes.size, np.uint8)
     # A block may be declared larger than any integer that the kernel takes.
     block = min(block_rows, first_row + rows), min(block_columns, columns)
-    block_decoder()(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
+    block_decoder(BF16)(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
     return out
 
 

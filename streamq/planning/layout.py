@@ -42,8 +42,8 @@ class OutputTensor(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     def spans(self, piece: int) -> tuple[Span, ...]:
         """Where each part of a piece lies in the runtime's files."""
         elements = self.grid.elements(piece)
-        starts = _bytes_before(self.codec, self.dtype, self.columns, elements.start)
-        stops = _bytes_before(self.codec, self.dtype, self.columns, elements.stop)
+        starts = _bytes_before(self.codec, self.dtype, self.shape[-2:], elements.start)
+        stops = _bytes_before(self.codec, self.dtype, self.shape[-2:], elements.stop)
         return tuple(
             Span(part.file, part.offset + start, stop - start)
             for part, start, stop in zip(self.parts, starts, stops, strict=True)
@@ -54,13 +54,15 @@ _grid = functools.lru_cache(maxsize=1024)(PieceGrid)
 
 
 @functools.lru_cache(maxsize=4096)
-def _bytes_before(codec: str, dtype: str, columns: int, element: int) -> tuple[int, ...]:
-    rows, rest = divmod(element, columns)
-    shapes = (rows, columns), (min(rest, 1), rest)
-    whole, partial = (CODECS[codec].parts(dtype, shape) for shape in shapes)
+def _bytes_before(codec: str, dtype: str, matrix: Shape, element: int) -> tuple[int, ...]:
+    """Whole matrices count apart from rows: each may end in a ragged block of them."""
+    height, columns = (1, 1, *matrix)[-2:]
+    matrices, rest = divmod(element, height * columns)
+    rows, rest = divmod(rest, columns)
+    shapes = (matrices, height, columns), (rows, columns), (min(rest, 1), rest)
     return tuple(
-        byte_size(a.dtype, a.shape) + byte_size(b.dtype, b.shape)
-        for a, b in zip(whole, partial, strict=True)
+        sum(byte_size(part.dtype, part.shape) for part in same)
+        for same in zip(*(CODECS[codec].parts(dtype, shape) for shape in shapes), strict=True)
     )
 
 

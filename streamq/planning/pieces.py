@@ -28,13 +28,21 @@ def choose_piece_shape(shape: Shape, block: int) -> Shape:
     return ()
 
 
+def _whole_rows(shape: Shape, unit: int) -> Shape:
+    """Rows of one matrix, since a block of rows must not reach into the next."""
+    *matrices, rows, columns = shape
+    units = _ceiling(rows, unit)
+    cuts = _ceiling(units, max(1, PIECE_ELEMENTS // (columns * unit)))
+    return (*[1] * len(matrices), min(rows, _ceiling(units, cuts) * unit), columns)
+
+
 def piece_shape_of(tensor: TargetTensor, codec: Codec) -> Shape:
     """A piece never spans two weights: they may lie anywhere in the source."""
     shape, by_head = tensor.weights[0].shape, tensor.weights[0].by_head
-    piece = choose_piece_shape(shape, codec.block)
     if codec.row_block:
-        rows = max(1, piece[0] // codec.row_block) * codec.row_block
-        piece = (rows if piece[0] < shape[0] else shape[0], *shape[1:])
+        piece = _whole_rows(shape, codec.row_block)
+    else:
+        piece = choose_piece_shape(shape, codec.block)
     if by_head:  # Part of a head would have to read all of it.
         piece = (choose_piece_shape(by_head, 1)[0] * (shape[0] // by_head[0]), *shape[1:])
     if tensor.halves > 1:  # The grid must have a line where the second half begins.

@@ -1,4 +1,4 @@
-"""Kernels of the affine codec: value = code * scale + bias, for each group.
+"""Kernels of the integer codecs: value = code * scale + bias, or (code - zero point) * scale.
 
 The encoder takes a tile that fits L1 through four short loops: ranges, grids, codes, packing.
 One fused loop has dependency chains too long for the CPU to overlap, and runs at half the speed.
@@ -42,7 +42,11 @@ from streamq.codecs.kernels.simd import (
     splat,
     store,
 )
+from streamq.codecs.kernels.stored_scales import rounded_in_range, stored_scales
 from streamq.codecs.kernels.vector_type import maximum, minimum
+
+# Grids: MLX's with a bias, and compressed-tensors' with a zero point, in the middle or stored.
+BIASED, SYMMETRIC, ZERO_POINT = range(3)
 
 TILE = 32  # Groups.
 LANES = 8
@@ -84,6 +88,54 @@ def _write_grids(table: Any, group: int, scale: Any, bias: Any, kind: int) -> No
 
 
 @inlined
+def _write_zero_point_grids(
+    table: Any, group: int, low: Any, high: Any, top_code: int, kind: int, grid: int
+) -> None:
+    """The range includes zero. The bias columns get the zero point."""
+    below, above = maximum(low * -1.0, 0.0), maximum(high, 0.0)
+    if grid == SYMMETRIC:
+        scale_bits, scale = stored_scales(maximum(below, above), top_code / 2, kind)
+        zero = splat((top_code + 1) // 2, float32, LANES)
+    else:
+        scale_bits, scale = stored_scales(rounded_in_range(below + above, kind), top_code, kind)
+        zero = round_to_even(minimum(below / scale, top_code))
+    store(table, _SCALE + 4 * group, scale)
+    store(table, _BIAS + 4 * group, zero)
+    store(table, _SCALE_BITS + 4 * group, scale_bits)
+    store(table, _BIAS_BITS + 4 * group, convert(zero, int32))
+
+
+@inlined
+def _biased_codes(even: Any, odd: Any, cells: Any, top_code: int) -> Any:
+    """Pairs of codes in the low bits of each lane, and by how much the two values are missed."""
+    step, edge, kept_step, kept_edge = cells
+    # No quotient rounds below zero: the bias is an end of the range, or is 0 with every value
+    # within half a step of it.
+    shifted = minimum((even - edge) / step, top_code) + _ROUNDER
+    odd_code = minimum((odd - edge) / step, top_code) + _ROUNDER - _ROUNDER
+    # MLX picks codes before it rounds the grid. The error is that of the stored grid.
+    return (
+        multiply_add(odd_code, top_code + 1, shifted),
+        multiply_add(shifted - _ROUNDER, kept_step, kept_edge) - even,
+        multiply_add(odd_code, kept_step, kept_edge) - odd,
+    )
+
+
+@inlined
+def _zero_point_codes(even: Any, odd: Any, cells: Any, top_code: int) -> Any:
+    """As `_biased_codes`."""
+    step, zero = cells[0], cells[1]
+    origin, least, most = float32(_ROUNDER) + zero, -zero, float32(top_code) - zero
+    shifted = maximum(minimum(even / step, most), least) + origin
+    odd_shifted = maximum(minimum(odd / step, most), least) + origin
+    return (
+        multiply_add(odd_shifted - _ROUNDER, top_code + 1, shifted),
+        (shifted - origin) * step - even,
+        (odd_shifted - origin) * step - odd,
+    )
+
+
+@inlined
 def _cell(table: Any, column: int, group: int) -> Any:
     return lane(load(table, column + 4 * group, float32, 1), 0)
 
@@ -94,9 +146,13 @@ def _bits_cell(table: Any, column: int, group: int) -> Any:
 
 
 @specialized(READ, WRITE, WRITE, WRITE)
-def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
-    """The kernel returns the sums of squared errors and of squared weights."""
-    top_code, second_code = 2**bits - 1, 2**bits
+def rtn_encoder(kind: int, bits: int, group_size: int, grid: int = BIASED) -> Kernel:
+    """The kernel returns the sums of squared errors and of squared weights.
+
+    In place of biases, a `ZERO_POINT` grid writes a byte for each group, and a `SYMMETRIC` nothing.
+    """
+    top_code = 2**bits - 1
+    pick_codes = _biased_codes if grid == BIASED else _zero_point_codes
     pair_mask = 4**bits - 1
     group_bytes = group_size * (4 if kind == F32 else 2)
     pair_bytes = 2 * TILE * group_size
@@ -123,33 +179,35 @@ def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
             for group in range(0, count, LANES):
                 least = load(lows, group * _PARTIAL, float32, _BLOCK)
                 most = load(highs, group * _PARTIAL, float32, _BLOCK)
-                scale, bias = _mlx_grid(
-                    from_sort_keys(pair_min(pair_min(pair_min(least))), kind),
-                    from_sort_keys(pair_max(pair_max(pair_max(most))), kind),
-                    top_code,
-                )
-                _write_grids(table, group, scale, bias, kind)
+                lowest = from_sort_keys(pair_min(pair_min(pair_min(least))), kind)
+                highest = from_sort_keys(pair_max(pair_max(pair_max(most))), kind)
+                if grid == BIASED:
+                    scale, bias = _mlx_grid(lowest, highest, top_code)
+                    _write_grids(table, group, scale, bias, kind)
+                else:
+                    _write_zero_point_grids(table, group, lowest, highest, top_code, kind, grid)
 
-            # MLX picks codes before it rounds the grid. The error is that of the stored grid.
             error = energy = splat(0.0, float32, _PAIRS)
             for group in range(count):
                 store_one(scales, first + group, _bits_cell(table, _SCALE_BITS, group), kind)
-                store_one(biases, first + group, _bits_cell(table, _BIAS_BITS, group), kind)
-                step, edge = _cell(table, _SCALE, group), _cell(table, _BIAS, group)
-                kept_step = _cell(table, _KEPT_SCALE, group)
-                kept_edge = _cell(table, _KEPT_BIAS, group)
+                bias_bits = _bits_cell(table, _BIAS_BITS, group)
+                if grid == BIASED:
+                    store_one(biases, first + group, bias_bits, kind)
+                elif grid == ZERO_POINT:
+                    store(biases, first + group, splat(bias_bits, uint8, 1))
+                cells = (
+                    _cell(table, _SCALE, group),
+                    _cell(table, _BIAS, group),
+                    _cell(table, _KEPT_SCALE, group),
+                    _cell(table, _KEPT_BIAS, group),
+                )
                 for offset in range(0, group_size, STEP):
                     index = group * group_size + offset
                     even, odd = load_pairs(source, start + index, kind)
                     # This loop is long enough to hide the wait for the next tile.
                     prefetch_step(source, start + index + TILE * group_size, kind)
-                    # No quotient rounds below zero: the bias is an end of the range, or is 0
-                    # with every value within half a step of it.
-                    shifted = minimum((even - edge) / step, top_code) + _ROUNDER
-                    odd_code = minimum((odd - edge) / step, top_code) + _ROUNDER - _ROUNDER
-                    store(pairs, 2 * index, multiply_add(odd_code, second_code, shifted))
-                    even_miss = multiply_add(shifted - _ROUNDER, kept_step, kept_edge) - even
-                    odd_miss = multiply_add(odd_code, kept_step, kept_edge) - odd
+                    picked, even_miss, odd_miss = pick_codes(even, odd, cells, top_code)
+                    store(pairs, 2 * index, picked)
                     error = error + multiply_add(even_miss, even_miss, odd_miss * odd_miss)
                     energy = energy + multiply_add(even, even, odd * odd)
             total_error = total_error + convert(error, float64)
@@ -165,23 +223,36 @@ def rtn_encoder(kind: int, bits: int, group_size: int) -> Kernel:
     return encode
 
 
+@inlined
+def _values(codes: Any, scale: Any, bias: Any, zero_points: bool) -> Any:
+    levels = convert(codes, float32)
+    return (levels - bias) * scale if zero_points else levels * scale + bias
+
+
 @specialized(READ, READ, READ, WRITE)
-def decoder(kind: int, bits: int, group_size: int, target: int) -> Kernel:
+def decoder(
+    kind: int, bits: int, group_size: int, target: int, zero_points: bool = False
+) -> Kernel:
+    """With `zero_points`, the kernel takes a byte for each group in place of biases."""
     step_bytes = STEP * bits // 8
     group_bytes = group_size * bits // 8
 
     def decode(packed: Any, scales: Any, biases: Any, decoded: Any) -> None:
         for group in range(packed.size // group_bytes):
-            scale, bias = load_factor(scales, group, kind), load_factor(biases, group, kind)
+            scale = load_factor(scales, group, kind)
+            if zero_points:
+                bias = float32(lane(load(biases, group, uint8, 1), 0))
+            else:
+                bias = load_factor(biases, group, kind)
             for offset in range(0, group_size, STEP):
                 index = group * group_size + offset
                 stream = load(packed, (index >> 3) * bits, uint8, step_bytes)
                 if bits == 4 and target == BF16:  # Most sources. Each byte is a pair already.
                     pairs = convert(stream, int32)
-                    even, odd = convert(pairs & 15, float32), convert(pairs >> 4, float32)
-                    store_pairs(decoded, index, even * scale + bias, odd * scale + bias)
+                    even = _values(pairs & 15, scale, bias, zero_points)
+                    store_pairs(decoded, index, even, _values(pairs >> 4, scale, bias, zero_points))
                 else:
                     codes = convert(spread(restride(stream, bits, 8), bits), int32)
-                    store_run(decoded, index, convert(codes, float32) * scale + bias, target)
+                    store_run(decoded, index, _values(codes, scale, bias, zero_points), target)
 
     return decode

@@ -1,20 +1,120 @@
-"""The kernel for E4M3fn matrices with a float32 scale for each rectangular block."""
+"""Kernels for E4M3fn matrices with a scale for each rectangular block."""
 
 from typing import Any
 
-from numba import float32, intp, uint8
+from numba import float32, float64, intp, uint8, uint32
 
-from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
-from streamq.codecs.kernels.floats import BF16, F32, STEP, load_factor, store_pairs, store_run
-from streamq.codecs.kernels.minifloats import E4M3_GAIN, load_e4m3_pairs, widen_e4m3
-from streamq.codecs.kernels.simd import load
+from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
+from streamq.codecs.kernels.floats import (
+    BF16,
+    F32,
+    RUN,
+    STEP,
+    load_factor,
+    load_run,
+    prefetch_step,
+    store_one,
+    store_pairs,
+    store_run,
+)
+from streamq.codecs.kernels.minifloats import (
+    E4M3_GAIN,
+    load_codes,
+    load_e4m3_pairs,
+    round_to_code,
+    widen_e4m3,
+)
+from streamq.codecs.kernels.simd import (
+    absolute,
+    bitcast,
+    convert,
+    fold_max,
+    fold_sum,
+    lane,
+    load,
+    multiply_add,
+    scratch,
+    splat,
+    store,
+)
+from streamq.codecs.kernels.stored_scales import stored_scales
+from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _INFINITY = float("inf")
+_LARGEST = 448.0
+_RUN_BYTES = 4 * RUN
+
+
+@inlined
+def _load_tail(source: Any, index: int, count: int, spare: Any, kind: int) -> Any:
+    """Less than a run. `spare` is zero past `count`, which is the same in every row."""
+    size = 4 if kind == F32 else 2
+    for byte in range(count * size):
+        store(spare, byte, load(source, index * size + byte, uint8, 1))
+    return load_run(spare, 0, kind)
+
+
+@inlined
+def _encode_run(values: Any, scale: Any, error: Any, energy: Any) -> Any:
+    """The codes, and both sums with these values added."""
+    sizes = absolute(values)
+    words, kept = round_to_code(minimum(sizes / scale, _LARGEST), 8)
+    miss = kept * scale - sizes
+    codes = convert(words | ((bitcast(values, uint32) >> 24) & 0x80), uint8)
+    return codes, multiply_add(miss, miss, error), multiply_add(values, values, energy)
+
+
+@specialized(READ, WRITE, WRITE, intp, intp, intp)
+def block_encoder(kind: int) -> Kernel:
+    """`width` divides `columns`. The kernel returns the sums of squared errors and weights."""
+    size = 4 if kind == F32 else 2
+
+    def encode(
+        source: Any, codes: Any, scales: Any, columns: int, height: int, width: int
+    ) -> tuple[float, float]:
+        spare, spare_codes = scratch(_RUN_BYTES), scratch(RUN)
+        rows, across, tail = source.size // size // columns, columns // width, width % RUN
+        total_error = total_energy = splat(0.0, float64, RUN)
+        for block in range((rows + height - 1) // height * across):
+            top = block // across * height
+            first, stop = top * columns + block % across * width, min(top + height, rows) * columns
+            ahead = width if (block + 1) % across else (height - 1) * columns + width
+
+            peak = splat(0.0, float32, RUN)
+            for start in range(first, stop, columns):
+                end = start + width - tail
+                for index in range(start, end, RUN):
+                    peak = maximum(absolute(load_run(source, index, kind)), peak)
+                if tail:
+                    peak = maximum(absolute(_load_tail(source, end, tail, spare, kind)), peak)
+            stored, steps = stored_scales(fold_max(peak, 1), _LARGEST, kind)
+            store_one(scales, block, lane(stored, 0), kind)
+
+            scale, error = lane(steps, 0), splat(0.0, float32, RUN)
+            energy = error
+            for start in range(first, stop, columns):
+                end = start + width - tail
+                for index in range(start, end, RUN):
+                    prefetch_step(source, index + ahead, kind)  # The next block.
+                    values = load_run(source, index, kind)
+                    run, error, energy = _encode_run(values, scale, error, energy)
+                    store(codes, index, run)
+                if tail:
+                    values = _load_tail(source, end, tail, spare, kind)
+                    run, error, energy = _encode_run(values, scale, error, energy)
+                    store(spare_codes, 0, run)
+                    for place in range(tail):
+                        store(codes, end + place, load(spare_codes, place, uint8, 1))
+            total_error = total_error + convert(error, float64)
+            total_energy = total_energy + convert(energy, float64)
+        return lane(fold_sum(total_error, 1), 0), lane(fold_sum(total_energy, 1), 0)
+
+    return encode
 
 
 @specialized(READ, READ, WRITE, intp, intp, intp, intp)
-def block_decoder() -> Kernel:
-    """The kernel writes BF16."""
+def block_decoder(target: int) -> Kernel:
+    """The kernel takes float32 scales."""
 
     def decode(
         codes: Any, scales: Any, decoded: Any, columns: int, height: int, width: int, first_row: int
@@ -27,14 +127,18 @@ def block_decoder() -> Kernel:
                 scale = load_factor(scales, first_scale + block, F32)
                 end = min(index + width, row_end)
                 factor = scale * float32(E4M3_GAIN)  # Exact, unless it overflows.
-                if abs(factor) < _INFINITY:
+                if target != BF16:
+                    while index + RUN <= end:
+                        store_run(decoded, index, load_codes(codes, index, 8) * scale, target)
+                        index += RUN
+                elif abs(factor) < _INFINITY:
                     while index + STEP <= end:
                         even, odd = load_e4m3_pairs(codes, index)
                         store_pairs(decoded, index, even * factor, odd * factor)
                         index += STEP
                 while index < end:
                     value = widen_e4m3(load(codes, index, uint8, 1)) * scale
-                    store_run(decoded, index, value, BF16)
+                    store_run(decoded, index, value, target)
                     index += 1
 
     return decode

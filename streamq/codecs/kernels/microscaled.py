@@ -33,7 +33,12 @@ from streamq.codecs.kernels.simd import (
     splat,
     store,
 )
+from streamq.codecs.kernels.stored_scales import rounded_in_range
 from streamq.codecs.kernels.vector_type import maximum, minimum
+
+# How a group's peak gives its scale. The powers of two are MLX's, compressed-tensors' and
+# AutoRound's; only the first never clips.
+POWER_ABOVE, POWER_NEAR, POWER_BELOW, E4M3_ALONE, E4M3_OVER_GLOBAL = range(5)
 
 TILE = 64  # Groups.
 LANES = 8
@@ -45,11 +50,16 @@ _INFINITY = float("inf")
 
 
 @inlined
-def _power_scales(peaks: Any, bits: int) -> Any:
-    """The least power of two that brings each peak within range: bytes, values, inverses."""
+def _power_scales(peaks: Any, bits: int, rule: int) -> Any:
+    """Bytes, values and inverses."""
     # The largest codes are 1.5 * 2^2 and 1.75 * 2^8. A greater fraction carries into the exponent.
     fraction, exponent = (0x400000, 2) if bits == 4 else (0x600000, 8)
-    powers = (bitcast(peaks, uint32) + (0x7FFFFF - fraction)) >> 23
+    carry = 0x7FFFFF - fraction
+    if rule == POWER_NEAR:  # From 1.75 up, at either width.
+        carry = 0x200000
+    elif rule == POWER_BELOW:
+        carry, peaks = 0, select(peaks == 0.0, 2.0, peaks)  # AutoRound's choice for zeros.
+    powers = (bitcast(peaks, uint32) + carry) >> 23
     stored = maximum(powers, exponent) - exponent
     inverses = bitcast((splat(254, uint32, LANES) - stored) << 23, float32)
     return convert(stored, uint8), bitcast(maximum(stored << 23, 1 << 22), float32), inverses
@@ -64,12 +74,24 @@ def _e4m3_scales(peaks: Any) -> Any:
     return stored, values, select(values == 0.0, _INFINITY, values)
 
 
-@specialized(READ, WRITE, WRITE)
-def float_encoder(kind: int, bits: int, group_size: int, powers: bool) -> Kernel:
+@inlined
+def _e4m3_scales_over(global_scale: Any, peaks: Any, kind: int) -> Any:
+    """As `_e4m3_scales`, but none is zero, since runtimes divide by them."""
+    wanted = rounded_in_range(peaks / 6.0, kind) * global_scale
+    stored = convert(round_to_code(maximum(minimum(wanted, 480.0), 2.0**-9), 8)[0], uint8)
+    values = widen_e4m3(stored) / global_scale
+    return stored, values, values
+
+
+@specialized(READ, WRITE, WRITE, float32)
+def float_encoder(kind: int, bits: int, group_size: int, rule: int) -> Kernel:
     """The kernel returns the sums of squared errors and of squared weights."""
     group_bytes = group_size * (4 if kind == F32 else 2)
+    powers, clips = rule < E4M3_ALONE, rule != POWER_ABOVE
+    largest = 6.0 if bits == 4 else 448.0
+    keeps_minus_zero = bits == 8 and rule != POWER_BELOW  # As each peer does.
 
-    def encode(source: Any, packed: Any, scales: Any) -> tuple[float, float]:
+    def encode(source: Any, packed: Any, scales: Any, global_scale: Any) -> tuple[float, float]:
         partials, stored = scratch(_PARTIALS), scratch(TILE)
         steps, factors = scratch(_COLUMN), scratch(_COLUMN)
         groups = source.size // group_bytes
@@ -88,7 +110,12 @@ def float_encoder(kind: int, bits: int, group_size: int, powers: bool) -> Kernel
             for group in range(0, count, LANES):
                 block = load(partials, group * _PARTIAL, float32, _BLOCK)
                 peaks = pair_max(pair_max(pair_max(block)))
-                chosen = _power_scales(peaks, bits) if powers else _e4m3_scales(peaks)
+                if powers:
+                    chosen = _power_scales(peaks, bits, rule)
+                elif rule == E4M3_ALONE:
+                    chosen = _e4m3_scales(peaks)
+                else:
+                    chosen = _e4m3_scales_over(global_scale, peaks, kind)
                 store(stored, group, chosen[0])
                 store(steps, 4 * group, chosen[1])
                 store(factors, 4 * group, chosen[2])
@@ -102,11 +129,9 @@ def float_encoder(kind: int, bits: int, group_size: int, powers: bool) -> Kernel
                     index = start + group * group_size + offset
                     values = load_run(source, index, kind)
                     scaled = values * factor if powers else values / factor
-                    # Only a scale that was rounded to nearest can leave a value out of range.
-                    sizes = absolute(scaled) if powers else minimum(absolute(scaled), 6.0)
+                    sizes = minimum(absolute(scaled), largest) if clips else absolute(scaled)
                     words, kept = round_to_code(sizes, bits)
-                    # MLX keeps the sign of -0 in E4M3, and drops it in E2M1.
-                    signs = bitcast(scaled if bits == 8 else scaled + 0.0, uint32) >> 31
+                    signs = bitcast(scaled if keeps_minus_zero else scaled + 0.0, uint32) >> 31
                     store_codes(packed, index, words | (signs << (bits - 1)), bits)
                     # Not fused: a product that overflows when decoded must reach the sum.
                     miss = kept * step - absolute(values)
@@ -120,8 +145,9 @@ def float_encoder(kind: int, bits: int, group_size: int, powers: bool) -> Kernel
 
 
 @specialized(READ, READ, READ, WRITE)
-def float_decoder(bits: int, group_size: int, target: int) -> Kernel:
+def float_decoder(bits: int, group_size: int, target: int, any_scales: bool = False) -> Kernel:
     """The kernel takes the float32 value of each of the 256 scale bytes."""
+    exact = bits == 4 and not any_scales  # At most six significant bits, and none under 2^-128.
 
     def decode(packed: Any, scales: Any, scale_values: Any, decoded: Any) -> None:
         for group in range(scales.size):
@@ -129,7 +155,7 @@ def float_decoder(bits: int, group_size: int, target: int) -> Kernel:
             for offset in range(0, group_size, RUN):
                 index = group * group_size + offset
                 values = load_codes(packed, index, bits) * scale
-                if bits == 4:  # At most six significant bits, and none under 2^-128.
+                if exact:
                     store_exact_run(decoded, index, values, target)
                 else:
                     store_run(decoded, index, values, target)

@@ -1,0 +1,43 @@
+"""MXFP4 and MXFP8 with the exponents of compressed-tensors or of AutoRound, and so their bytes.
+
+From F16 they are compressed-tensors' bytes for the same values in F32: it computes in F16, where
+small scales underflow.
+"""
+
+from collections.abc import Sequence
+
+from streamq.codecs.codec import Codec, ErrorSums, Part
+from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.microscaled import Microscaled
+from streamq.containers.dtypes import Bytes, Shape
+
+
+class Mx(CompressedCodec):
+    kind = "mx"
+    block = 32
+
+    def __init__(self, rounding: str, bits: int, activation_bits: int | None) -> None:
+        self.rounding, self.bits, self.activation_bits = rounding, bits, activation_bits
+        self._plain = Microscaled(f"mxfp{bits}")  # The same bytes mean the same values.
+        self.name = self._name(self._plain.name)
+        self.description = self._plain.description
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        *rows, columns = shape
+        scale = Part("scale", "U8", (*rows, columns // self.block))
+        if self.bits == 8:
+            return Part("", "F8_E4M3", shape), scale
+        return Part("packed", "U8", (*rows, columns // 2)), scale
+
+    def keeps_codes_of(self, source: Codec) -> bool:
+        return source in (self, self._plain)
+
+    def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        from streamq.codecs.kernels import floats, microscaled
+
+        rule = microscaled.POWER_NEAR if self.rounding == "ct" else microscaled.POWER_BELOW
+        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        return ErrorSums(*kernel(data, *parts, 1.0))
+
+    def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
+        self._plain._run_decoder(parts, dtype, out, target)

@@ -1,0 +1,66 @@
+"""NVFP4: E2M1 codes, an E4M3fn scale for each group, and a global scale that divides those."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamq.codecs.codec import ErrorSums, Part
+from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.minifloats import E4M3
+from streamq.containers.dtypes import Bytes, Shape, narrow, widen
+
+_LARGEST = 448.0 * 6.0  # A scale times a code.
+_LARGEST_GLOBAL_SCALE = 2.0**126
+
+
+class Nvfp4(CompressedCodec):
+    name = "ct-nvfp4"
+    kind = "nvfp4"
+    bits = 4
+    block = 16
+    has_global_scale = True
+    description = (
+        "Parts: packed, scale. Codes are 4-bit E2M1 floats, low nibble first. Scales are E4M3fn "
+        "floats. value[i] = code[i] * (scale[i // 16] / global_scale), along the last axis."
+    )
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        *rows, columns = shape
+        return (
+            Part("packed", "U8", (*rows, columns // 2)),
+            Part("scale", "F8_E4M3", (*rows, columns // self.block)),
+        )
+
+    def global_scale(self, peak: float, dtype: str) -> float:
+        """compressed-tensors' own, rounded twice, wherever `dtype` has the range for it."""
+        if not peak:
+            return 1.0
+        exact = min(_LARGEST / peak, _LARGEST_GLOBAL_SCALE)
+        rounded = _rounded(_rounded(1 / peak, dtype) * _LARGEST, dtype)
+        return rounded if abs(rounded - exact) < 0.01 * exact else _rounded(exact, "F32")
+
+    @property
+    def _divisor(self) -> np.float32:
+        if not self._global_scale:
+            raise ValueError(f"{self.name} needs a global scale from for_matrix")
+        return np.float32(self._global_scale)
+
+    def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        from streamq.codecs.kernels import floats, microscaled
+
+        rule = microscaled.E4M3_OVER_GLOBAL
+        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        return ErrorSums(*kernel(data, *parts, self._divisor))
+
+    def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
+        from streamq.codecs.kernels import floats, microscaled
+
+        with np.errstate(over="ignore"):
+            steps = E4M3 / self._divisor
+        kernel = microscaled.float_decoder(self.bits, self.block, floats.KINDS[target], True)
+        kernel(*parts, steps.view(np.uint8), out)
+
+
+def _rounded(value: float, dtype: str) -> float:
+    with np.errstate(over="ignore"):
+        return float(widen(narrow(np.array([value], np.float32), dtype), dtype)[0])
