@@ -103,7 +103,7 @@ def digest_of_float_codecs_and_sources():
 
 
 def digest_in_another_process(function, env):
-    code = f"import test_codecs; print(test_codecs.{function.__name__}())"
+    code = f"from {function.__module__} import {function.__name__} as digest; print(digest())"
     return subprocess.check_output(
         [sys.executable, "-c", code], cwd=Path(__file__).parent, env=os.environ | env, text=True
     ).strip()

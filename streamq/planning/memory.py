@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import WINDOW_BYTES
@@ -67,7 +68,9 @@ def memory_needs(
         for w in weights
         if w.strides or w.is_quantized
     }
-    each_task += 2 * max(map(_bytes_spanned, unusual.values()), default=0)
+    by_rows = (math.prod(t.piece_shape) for t in layout.tensors if CODECS[t.codec].row_block)
+    longest = max(by_rows, default=0)  # Whole blocks of rows can exceed the usual piece.
+    each_task += 2 * max((_bytes_spanned(w, longest) for w in unusual.values()), default=0)
     decoders = {w.lossless_codec for w in unusual.values() if w.is_quantized}
     compiled = len(kernels) + len(decoders)
     compiler = _COMPILER + compiled * _EACH_KERNEL if compiled else 0
@@ -82,7 +85,8 @@ def memory_needs(
     )
 
 
-def _bytes_spanned(weight: Weight) -> int:
+def _bytes_spanned(weight: Weight, longest: int) -> int:
     """A piece that is decoded or rearranged passes through all that lies between its ends."""
-    cut = weight.cuts(range(math.prod(choose_piece_shape(weight.shape, 1))))[0]
+    in_rows = min(longest - longest % max(1, weight.shape[-1]), math.prod(weight.shape[-2:]))
+    cut = weight.cuts(range(max(in_rows, math.prod(choose_piece_shape(weight.shape, 1)))))[0]
     return byte_size(weight.stored.dtype, (cut.extent + 2 * weight.stored.shape[-1],))
