@@ -164,6 +164,49 @@ def gemma4_26b_a4b(folder: Path) -> Path:
     return folder
 
 
+def hunyuan_image(folder: Path) -> Path:
+    """HunyuanImage-3.0 in BF16, with a few tensors for each of its other parts. Headers only.
+
+    The AutoRound recipe gives the 32 layers of 64 experts, the names of the experts and routers,
+    and that there are vae, vit and vit_aligner parts. Every other name and every shape is assumed:
+    a width of 4,096, experts of 3,072, one shared expert, and 32 heads of 128 with 8 for K and V.
+    """
+    hidden, width, vocabulary, vision = 4096, 3072, 133120, 1152
+    config = _COMMON | {
+        "model_type": "hunyuan_image_3_moe",
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "moe_intermediate_size": width,
+        "num_hidden_layers": 32,
+        "num_experts": 64,
+    }
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.wte": (vocabulary, hidden),
+        "model.ln_f": (hidden,),
+        "lm_head": (vocabulary, hidden),
+        "time_embed.mlp.0": (hidden, 256),
+        "vae.decoder.conv_in": (1024, 32, 3, 3, 3),
+        "vae.decoder.mid.attn_1.q": (1024, 1024),
+        "vit.encoder.layers.0.self_attn.q_proj": (vision, vision),
+        "vit.encoder.layers.0.mlp.fc1": (4304, vision),
+        "vit_aligner.layers.0": (hidden, vision),
+    }
+    for layer in range(32):
+        own: dict[str, tuple[int, ...]] = {
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+            "self_attn.qkv_proj": ((32 + 2 * 8) * 128, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "mlp.gate.wg": (64, hidden),
+        }
+        for mlp in ("shared_mlp", *(f"experts.{expert}" for expert in range(64))):
+            own[f"mlp.{mlp}.gate_and_up_proj"] = (2 * width, hidden)
+            own[f"mlp.{mlp}.down_proj"] = (hidden, width)
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
+    tensors = {f"{n}.weight": Tensor(Role.LINEAR, "BF16", shape) for n, shape in shapes.items()}
+    return write_checkpoint(folder, config, tensors, None)
+
+
 def _write_gemma_tokenizer(folder: Path) -> None:
     space = "\u2581"
     specials = {f"{role}_token": f"<{role}>" for role in ("pad", "eos", "bos", "unk")}
@@ -252,7 +295,13 @@ class _NativeValues:
 
 
 def main() -> None:
-    writers = nemotron_lightning, step3p5_48_layers, deepseek_v4_flash, gemma4_26b_a4b
+    writers = (
+        nemotron_lightning,
+        step3p5_48_layers,
+        deepseek_v4_flash,
+        gemma4_26b_a4b,
+        hunyuan_image,
+    )
     models = {write.__name__: write for write in writers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=models)

@@ -50,15 +50,20 @@ _llama_cpp = _together(
 )
 
 settings = _together(
-    _optional("--to", defaults.TARGET, "TARGET", "mlx, gguf, jang, safetensors or bf16."),
+    _optional(
+        "--to",
+        defaults.TARGET,
+        "TARGET",
+        "mlx, gguf, compressed-tensors, auto-round, jang, safetensors or bf16.",
+    ),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
     click.option(
         "--recipe",
         multiple=True,
         metavar="FILE|NAME",
-        help="A preset such as Q4_K_M, or an MLX, AXQuant, JANG, llama.cpp or streamq recipe. "
-        "A later one wins.",
+        help="A preset such as Q4_K_M or W4A16, or an MLX, AXQuant, JANG, llama.cpp, "
+        "compressed-tensors, AutoRound or streamq recipe. A later one wins.",
     ),
     click.option(
         "--rule",

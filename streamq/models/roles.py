@@ -24,6 +24,8 @@ class Role(StrEnum):
     MIXER_IN = "mixer_in"  # Projections of a state-space or linear-attention layer.
     MIXER_OUT = "mixer_out"
     LINEAR = "linear"
+    TOWER = "tower"  # A matrix of a vision, audio or VAE part, where the target keeps those.
+    OUTER = "outer"  # A matrix outside the numbered layers, which no family describes.
     ROUTER = "router"
     NORM = "norm"
     BIAS = "bias"

@@ -11,6 +11,7 @@ from streamq.recipes.dialects import native
 from streamq.recipes.number_sets import fold, format_numbers
 from streamq.recipes.recipe import Recipe, Rule
 from streamq.recipes.uniform import uniform_choice
+from streamq.targets import TARGETS
 from streamq.targets.target import Decision
 
 
@@ -26,7 +27,7 @@ def fold_decisions(decisions: Sequence[Decision], target: str) -> Recipe:
     names: dict[str, list[str]] = defaultdict(list)
     for role, own in by_role.items():
         usual = _commonest(own)
-        if usual != uniform_choice(role, default, "").codec:
+        if usual != uniform_choice(role, default, "", TARGETS[target].spared).codec:
             roles["", usual.name].append(role)
         odd = [decision for decision in own if decision.codec != usual]
         if layers := _whole_layers(own, odd):

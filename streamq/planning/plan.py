@@ -18,6 +18,7 @@ from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import decide
+from streamq.planning.fused_groups import settle_groups
 from streamq.planning.importance import Importance, match_importance
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
@@ -170,6 +171,7 @@ def make_plan(
     decisions = [
         decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
     ]
+    decisions = settle_groups(decisions, selection.choices, target)
     if unfit := next((d for d in decisions if not target.holds(d.codec)), None):
         raise InputError(
             f"--to {settings.to} cannot hold {unfit.codec.name}, which {unfit.tensor.name} gets "
@@ -179,7 +181,7 @@ def make_plan(
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    departures = target.departures(model)
+    departures = [*target.departures(model), *target.misreadings(model, decisions)]
     importance = match_importance(imatrix, decisions) if imatrix else Importance()
     plan = Plan(
         settings, model, decisions, layout, files, side_files, departures, selection, importance

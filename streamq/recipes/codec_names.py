@@ -9,6 +9,7 @@ from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.codecs.microscaled import MODES
 from streamq.recipes.recipe import BadRecipeError
+from streamq.recipes.schemes import SCHEMES
 
 _AFFINE = re.compile(r"(?:affine-)?([0-9]{1,2})(?:-g([0-9]{1,3}))?")
 
@@ -17,6 +18,8 @@ def codec_named(spelling: object) -> str:
     text = str(spelling).strip().lower()
     if match := _AFFINE.fullmatch(text):
         return codec_of("affine", int(match[1]), match[2] and int(match[2]))
+    if text not in CODECS and text.upper() in SCHEMES:  # MXFP4 and MXFP8 are left to the target.
+        return SCHEMES[text.upper()]
     if text not in CODECS and text.upper() in GGML_CODECS:
         return GGML_CODECS[text.upper()].name
     if text not in CODECS:
@@ -40,6 +43,6 @@ def codec_of(mode: object, bits: object, group_size: object) -> str:
 def _no_codec(what: str) -> BadRecipeError:
     return BadRecipeError(
         f"{what} is not a codec. Use affine-BITS-gSIZE (bits {', '.join(map(str, WIDTHS))}; size "
-        f"{', '.join(map(str, GROUP_SIZES))}), {', '.join(MODES)}, {COPY.name}, or for GGUF a "
-        "type such as Q4_K"
+        f"{', '.join(map(str, GROUP_SIZES))}), {', '.join(MODES)}, {COPY.name}, for GGUF a "
+        "type such as Q4_K, or for compressed-tensors a scheme such as W4A16"
     )

@@ -12,7 +12,15 @@ import msgspec
 
 from streamq.containers.locations import Location, local_path
 from streamq.errors import InputError
-from streamq.recipes.dialects import axquant, jang_config, mlx_block, native, tensor_types
+from streamq.recipes.dialects import (
+    auto_round,
+    axquant,
+    compressed_config,
+    jang_config,
+    mlx_block,
+    native,
+    tensor_types,
+)
 from streamq.recipes.number_sets import MOST_NAMES, count_names
 from streamq.recipes.pasted_text import unwrapped
 from streamq.recipes.presets import PRESETS, preset_named
@@ -20,10 +28,11 @@ from streamq.recipes.recipe import BadRecipeError, Recipe
 from streamq.sizes import MiB, format_size
 
 _LARGEST = 256 * MiB
-_JSON_DIALECTS = (axquant, jang_config, mlx_block)
+_JSON_DIALECTS = (axquant, jang_config, compressed_config, auto_round, mlx_block)
 _KINDS = (
     "an MLX config.json or its quantization block, an AXQuant execution manifest, a "
-    "jang_config.json, a tensor-type file, a streamq manifest, or streamq's TOML"
+    "jang_config.json, a compressed-tensors or AutoRound config, a tensor-type file, a "
+    "streamq manifest, or streamq's TOML"
 )
 
 

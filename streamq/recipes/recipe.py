@@ -21,6 +21,7 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
     layers: str | None = None
     regex: str | None = None  # Searched for in the output's names, as llama-quantize does.
     is_output: bool = False  # The head, or the embedding where that is tied.
+    exact_only: bool = False  # AutoRound: its `tensors` are never tried as regular expressions.
 
     def selector(self) -> str:
         fields = {
@@ -53,6 +54,7 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     methods: tuple[str, ...] = ()  # Ways of rounding that it asks for.
     notes: tuple[str, ...] = ()  # What of the file is not followed.
     sections: dict[str, Any] = {}  # For the dialect's own target to carry over.
+    blocks: tuple[str, ...] = ()  # AutoRound: `default` is for names that begin with one of these.
 
 
 class Choice(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from streamq.containers.dtypes import byte_size
+from streamq.containers.dtypes import Shape, byte_size
 from streamq.containers.safetensors_file import StoredTensor, lay_out
 from streamq.errors import InputError
 from streamq.models.side_files import INDEX

@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import MappingProxyType
 
 import msgspec
 
+from streamq import defaults
+from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
@@ -14,6 +17,7 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
+from streamq.recipes.codec_names import codec_of
 from streamq.recipes.recipe import Recipe
 
 
@@ -107,6 +111,8 @@ class Target(ABC):
     name: str
     copies_side_files: bool
     reads_gguf = False
+    default_sizes = (defaults.BITS, defaults.GROUP_SIZE)  # Of --bits and --group-size.
+    spared: Mapping[Role, str] = MappingProxyType({})  # What else a default skips, and why.
 
     @abstractmethod
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model: ...
@@ -119,6 +125,14 @@ class Target(ABC):
 
     def holds(self, codec: Codec) -> bool:
         return True
+
+    def plain_codec(self, bits: int, group_size: int) -> Codec:
+        """What --bits and --group-size mean."""
+        return CODECS[codec_of("affine", bits, group_size)]
+
+    def kept_codec(self, codec: Codec) -> Codec:
+        """What to ask for where the source has this codec, and nothing else is asked."""
+        return codec
 
     def own_codec(self, codec: Codec, tensor: TargetTensor) -> Codec:
         """The target's form of a codec that a recipe or a source has."""
@@ -135,10 +149,22 @@ class Target(ABC):
         """A name that the tensors share which the runtime joins, and gives one global scale."""
         return tensor.name
 
+    def codec_group(self, tensor: TargetTensor) -> str | None:
+        """A name that the tensors share which the runtime needs in one codec."""
+        return None
+
     def embedded_files(self, model: Model) -> set[str]:
         """Side files that are not copied, because what they hold is in the weight files."""
         return set()
 
     def departures(self, model: Model) -> list[str]:
         """Ways in which the runtime would compute something other than the source model."""
+        return []
+
+    def misreadings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        """The departures that come of these codecs."""
+        return []
+
+    def notes(self, decisions: Sequence[Decision]) -> list[str]:
+        """For the summary. --strict does not mind them."""
         return []

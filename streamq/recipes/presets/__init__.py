@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from streamq.errors import InputError
 from streamq.models.weights import Model
-from streamq.recipes.presets import jang_profiles, llama_cpp, mlx_mixed
+from streamq.recipes.presets import compressed, jang_profiles, llama_cpp, mlx_mixed
 from streamq.recipes.presets.candidate import Candidate
 from streamq.recipes.recipe import Choice, Preset, Recipe
 
 _MODULES = {
-    name: module for module in (mlx_mixed, jang_profiles, llama_cpp) for name in module.DESCRIPTIONS
+    name: module
+    for module in (mlx_mixed, jang_profiles, llama_cpp, compressed)
+    for name in module.DESCRIPTIONS
 }
 PRESETS: dict[str, str] = {name: module.DESCRIPTIONS[name] for name, module in _MODULES.items()}
 

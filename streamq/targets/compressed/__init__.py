@@ -1,0 +1,1 @@
+"""Checkpoints for transformers and vLLM, with the tensors of compressed-tensors."""

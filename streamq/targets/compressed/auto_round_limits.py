@@ -1,0 +1,55 @@
+"""What auto-round's loader for transformers needs, and what it cannot load."""
+
+from collections.abc import Iterator, Sequence
+
+from streamq.codecs.compressed import CompressedCodec
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.modules import ExpertLoading, ModuleModel, model_type_of
+from streamq.targets.compressed import model_types
+from streamq.targets.compressed.transformers_limits import of_renamed_layers
+from streamq.targets.target import Decision
+
+RUNTIME = "auto-round 0.16.1"
+# It gives the experts linear layers named gate_proj, up_proj and down_proj, whatever the type.
+_KNOWN_TO_UNFUSE = model_types.MERGED | {"gemma4_text", "gpt_oss", "granitemoe", "llama4_text"}
+
+
+def expert_loading(checkpoint: Checkpoint) -> ExpertLoading:
+    config = checkpoint.config or {}
+    if config.get("model_type") == "llama4_text":
+        return ExpertLoading(f"{RUNTIME} loads the experts of llama4_text only fused")
+    is_numbered = model_type_of(checkpoint) in model_types.NUMBERED
+    return ExpertLoading(spelled_out=is_numbered and not _has_own_code(checkpoint))
+
+
+def misreadings(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
+    model_type = model_type_of(model.checkpoint)
+    codecs = dict.fromkeys(d.codec for d in decisions if isinstance(d.codec, CompressedCodec))
+    for codec in codecs:
+        if codec.activation_bits != codec.bits:
+            yield (
+                f"{RUNTIME} has no backend for {codec.name}: it needs activations as wide as the "
+                "weights, as in MXFP4 and MXFP8."
+            )
+    if not codecs:
+        return
+    if model.has_cut_experts and model_type not in _KNOWN_TO_UNFUSE:
+        yield (
+            f"The fused experts are written one by one, and {RUNTIME} is not known to load "
+            f"{model_type} that way. Check that loading reports no missing keys."
+        )
+    if model_type in model_types.NUMBERED and _has_own_code(model.checkpoint):
+        yield (
+            f"Load this with trust_remote_code=True: in transformers' own {model_type}, {RUNTIME} "
+            "does not find experts named w1, w2 and w3, and leaves them random."
+        )
+    if model_type in model_types.SPLIT:
+        yield (
+            f"{RUNTIME} does not split the linear layers of {model_type} as transformers needs, "
+            "and leaves them random."
+        )
+    yield from of_renamed_layers(model_type, decisions)
+
+
+def _has_own_code(checkpoint: Checkpoint) -> bool:
+    return "auto_map" in (checkpoint.config or {})

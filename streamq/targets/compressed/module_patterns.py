@@ -1,0 +1,95 @@
+"""Says in few regular expressions which modules have which codec.
+
+A runtime holds them against its own modules, whose names may differ from the checkpoint's:
+transformers moves the language model under another prefix, and calls every MoE block `mlp`. So a
+pattern says only as much as it must to tell its modules from those with another codec.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from streamq.codecs.codec import Codec
+from streamq.codecs.copy import COPY
+from streamq.models.module_roles import EXPERT, TOWER
+from streamq.models.roles import Role
+from streamq.recipes.uniform import is_never_a_matrix
+from streamq.targets.target import Decision
+
+_ANY_PREFIX = r"(.*\.)?"
+# It also covers a tied head of any name, which the checkpoint does not show.
+_OUTSIDE_LAYERS = r"(?!(.*\.)?\d+(\.|$))"
+_IN_LAYER = re.compile(r"((?:[^.]+\.)*?)([^.]+)\.([0-9]{1,9})\.(.+)")
+
+
+class Pattern(NamedTuple):
+    text: str  # A module's whole name, or a regular expression that matches from its start.
+    is_regex: bool
+    codec: Codec
+    is_for_experts: bool = False
+
+
+def linear_layers(decisions: Sequence[Decision]) -> dict[str, Decision]:
+    """By module, with routers and Conv1D, which a runtime may take for linear layers."""
+    return {
+        decision.tensor.name.removesuffix(".weight"): decision
+        for decision in decisions
+        if len(decision.tensor.shape) == 2
+        and not is_never_a_matrix(decision.tensor.role)
+        and decision.tensor.role is not Role.EMBEDDING
+    }
+
+
+def stack_of(module: str) -> str | None:
+    """The list of layers that it is in, such as model.layers."""
+    match = _IN_LAYER.fullmatch(module)
+    return match[1] + match[2] if match else None
+
+
+def patterns_of(decisions: Sequence[Decision]) -> list[Pattern]:
+    """Each linear layer matches one with its codec. Only in a tower may it match another too."""
+    layers = linear_layers(decisions)
+    patterns = []
+    towers = {name: d.codec for name, d in layers.items() if re.match(TOWER, name)}
+    if set(towers.values()) == {COPY}:
+        patterns.append(Pattern(TOWER, True, COPY))
+        layers = {name: each for name, each in layers.items() if name not in towers}
+    if not any(re.match(_OUTSIDE_LAYERS, n) and d.codec != COPY for n, d in layers.items()):
+        patterns.append(Pattern(_OUTSIDE_LAYERS, True, COPY))
+    heads = [name for name, each in layers.items() if each.tensor.role is Role.HEAD]
+    if "lm_head" not in layers:  # It is tied, or it has this name only once it is loaded.
+        codec = layers[heads[0]].codec if len(heads) == 1 else COPY
+        patterns.append(Pattern("lm_head", False, codec))
+
+    # By the list, the part of the name after the layer's number, and that number.
+    places: dict[tuple[str, str, int], dict[str, Codec]] = defaultdict(dict)
+    for name, decision in layers.items():
+        if match := _IN_LAYER.fullmatch(name):
+            prefix, stack, number, rest = match.groups()
+            tail = _tail(name, rest, decision.tensor.role)
+            places[stack, tail, int(number)][prefix] = decision.codec
+        else:
+            patterns.append(Pattern(name, False, decision.codec))
+    numbers: dict[tuple[str, str, Codec], list[int]] = defaultdict(list)
+    nested = {tail for _, tail, _ in places if re.search(r"\.\d", tail)}  # Lists within lists.
+    for (stack, tail, number), codecs in places.items():
+        ending = rf"{re.escape(stack)}\.{number}\.{tail}"
+        agree = len(set(codecs.values())) == 1 and not any(t.endswith(ending) for t in nested)
+        for prefix, codec in codecs.items():
+            start = _ANY_PREFIX if agree else re.escape(prefix)
+            numbers[start + re.escape(stack), tail, codec].append(number)
+    for (start, tail, codec), own in numbers.items():
+        listed = "|".join(map(str, sorted(set(own))))
+        text = rf"{start}\.({listed})\.{tail}$"
+        patterns.append(Pattern(text, True, codec, tail.endswith(r"experts\.\d+\.\w+")))
+    return patterns
+
+
+def _tail(name: str, rest: str, role: Role) -> str:
+    parts = [re.escape(part) for part in rest.split(".")]
+    if role is Role.ROUTER and parts[-1] == "gate":
+        parts[-1] = "(gate|router)"
+    elif EXPERT.fullmatch(name) and role is not Role.ROUTER and len(parts) > 2:
+        parts[-2:] = r"\d+", r"\w+"  # All of a layer's experts have one codec.
+    return r"\.".join(r"(\w+_moe|mlp)" if part == "block_sparse_moe" else part for part in parts)

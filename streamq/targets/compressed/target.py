@@ -1,0 +1,111 @@
+"""What the two targets share: the source's names, the same tensors, and the same fused groups."""
+
+import json
+import struct
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from streamq.codecs.codec import Codec
+from streamq.codecs.compressed import CompressedCodec
+from streamq.errors import InputError
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.module_roles import EXPERT
+from streamq.models.modules import ExpertLoading, ModuleModel, read_modules
+from streamq.models.side_files import CONFIG
+from streamq.models.weights import Model
+from streamq.recipes.uniform import SPARED_ON_SERVERS
+from streamq.targets.bf16 import as_named
+from streamq.targets.shards import Constant, shard
+from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+
+_FUSED = {
+    name: f"{{{','.join(names)}}}"
+    for names in (
+        ("q_proj", "k_proj", "v_proj"),
+        ("wq", "wk", "wv"),
+        ("gate_proj", "up_proj"),
+        ("w1", "w3"),
+        ("q_a_proj", "kv_a_proj_with_mqa"),
+        ("wq_a", "wkv"),
+        ("in_proj_qkv", "in_proj_z"),
+        ("in_proj_b", "in_proj_a"),
+    )
+    for name in names
+}
+
+
+class ModuleTarget(Target):
+    copies_side_files = True
+    spared = SPARED_ON_SERVERS
+
+    @abstractmethod
+    def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading: ...
+
+    @abstractmethod
+    def quantization_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
+        """Of decisions that quantize something."""
+
+    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        place = checkpoint.source.locate()
+        if checkpoint.is_mlx:
+            raise InputError(
+                f"{place} is an MLX folder, whose names and layout transformers does not load. "
+                "Start from the model that it was made from, or run `streamq dequantize` first."
+            )
+        if checkpoint.config is None:
+            raise InputError(
+                f"{place} has no {CONFIG}, which --to {self.name} needs. Put the model's beside "
+                "the weights, or use `--to safetensors`."
+            )
+        return read_modules(checkpoint, self.expert_loading(checkpoint))
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        assert isinstance(model, ModuleModel)
+        return [
+            as_named(weight, obstacle)
+            if obstacle and name == weight.stored.name
+            else TargetTensor(name, [weight], refusal=obstacle)
+            for name, weight, obstacle in model.named
+        ]
+
+    def fused_group(self, tensor: TargetTensor) -> str:
+        parent, _, last = tensor.name.removesuffix(".weight").rpartition(".")
+        return f"{parent}.{_FUSED.get(last, last)}"
+
+    def codec_group(self, tensor: TargetTensor) -> str | None:
+        match = EXPERT.fullmatch(tensor.name)
+        return f"{match[1]}.*" if match else self.fused_group(tensor)
+
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
+        metadata = {"format": "pt", "streamq": request.note}
+        files = shard(
+            decisions,
+            "{}_{}".format,
+            request.shard_size,
+            metadata,
+            lambda d: _constants(d, request),
+        )
+        config = dict(model.checkpoint.config or {})
+        config.pop("_name_or_path", None)  # Often a private path, and never this model's.
+        if any(weight.is_quantized for weight in model.weights):
+            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+        if any(decision.codec.quantizes for decision in decisions):
+            config["quantization_config"] = self.quantization_config(decisions)
+        text = json.dumps(config, indent=2) + "\n"
+        return replace(files, generated={**files.generated, CONFIG: text.encode()})
+
+
+def compressed(codec: Codec) -> CompressedCodec:
+    assert isinstance(codec, CompressedCodec)
+    return codec
+
+
+def _constants(decision: Decision, request: Request) -> Iterator[Constant]:
+    codec, name = decision.codec, decision.tensor.name
+    if isinstance(codec, CompressedCodec) and codec.kind == "int":
+        yield Constant(f"{name}_shape", "I64", (2,), struct.pack("<2q", *decision.tensor.shape))
+    if codec.has_global_scale:
+        scale = request.global_scales.get(name, 0.0)  # A stand-in until it is measured.
+        yield Constant(f"{name}_global_scale", "F32", (1,), struct.pack("<f", scale))
