@@ -207,7 +207,8 @@ def test_the_published_autoround_recipe_is_honoured(tmp_path):
             assert codec == "ar-mxfp8-a8"
     assert len(order_from({"recipe": path}).settings.as_note()) < 6000
     assert len(json.dumps(config_of(source, recipe=path))) < 3000
-    assert any("iters: 50" in warning for warning in streamq.plan(source, recipe=path).warnings)
-    text = api.recipe(source, revision=None, strict=True, recipe=path).toml
+    folded = api.recipe(source, revision=None, strict=True, recipe=path)
+    assert any("iters: 50" in warning for warning in folded.warnings)
+    text = folded.toml
     assert len(text.splitlines()) < 20
     assert codecs_of(source, recipe=recipe_file(tmp_path, text)) == codecs

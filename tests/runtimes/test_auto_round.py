@@ -1,5 +1,6 @@
 """AutoRound checkpoints, in transformers with auto-round installed."""
 
+import os
 import types
 
 import pytest
@@ -13,49 +14,66 @@ from support.recipes import codecs_of, published, recipe_file
 import streamq
 
 ALL_ROUTED = {"num_experts_per_tok": 4, "num_local_experts": 4}
+# Their experts get other names or shapes, which transformers alone would not load.
+REARRANGED = ("mixtral", "granitemoe", "gpt_oss")
 MOE = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 MX = {"bits": 8, "act_bits": 8, "data_type": "mx_fp", "group_size": 32, "sym": True}
 
 
-def test_outputs_run(tmp_path):
-    moe = tiny(tmp_path / "moe", "qwen3_moe", **MOE)
-    exact = [
-        (moe, {"rule": ["experts=MXFP4", "layers.0.mlp.experts=copy", "lm_head=MXFP8"]}),
-        (tiny(tmp_path / "llama", "llama", tie_word_embeddings=True), {"recipe": "MXFP4"}),
-    ]
-    # Their experts get other names or shapes, which transformers alone would not load.
-    near = [
-        (tiny(tmp_path / name, name, intermediate_size=128, **ALL_ROUTED), {})
-        for name in ("mixtral", "granitemoe", "gpt_oss")
-    ]
-    jobs = [*exact, *near, (moe, {"recipe": "MXFP8A16"})]
-    outputs = [tmp_path / f"out-{number}" for number in range(len(jobs))]
-    results = [
-        streamq.quantize(source, output, to="auto-round", **options)
-        for (source, options), output in zip(jobs, outputs, strict=True)
-    ]
-    *found, failure = auto_round_logits(outputs)
-    for number, pair in enumerate(found):
-        assert not isinstance(pair, str), pair
-        assert not results[number].warnings
-        is_exact = number < len(exact)
-        expected = logits(decoded(outputs[number]) if is_exact else jobs[number][0])
-        assert distance(pair[1], expected) < (0.02 if is_exact else 0.2), number
-        assert 0 < distance(pair[0], pair[1]) < 0.4
-    assert "No compatible backend" in failure
-    assert "auto-round 0.16.1 has no backend" in results[-1].warnings[0]
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """By name. They share one process of auto-round, which is slow to start."""
+    folder = tmp_path_factory.mktemp("auto-round")
+    moe = tiny(folder / "moe", "qwen3_moe", **MOE)
+    jobs = {
+        "mixture": (moe, {"rule": ["experts=MXFP4", "layers.0.mlp.experts=copy", "lm_head=MXFP8"]}),
+        "tied": (tiny(folder / "llama", "llama", tie_word_embeddings=True), {"recipe": "MXFP4"}),
+        "weights only": (moe, {"recipe": "MXFP8A16"}),
+        **{n: (tiny(folder / n, n, intermediate_size=128, **ALL_ROUTED), {}) for n in REARRANGED},
+    }
+    if os.environ.get("STREAMQ_TEST_RECIPES"):
+        jobs["published"] = moe, {"recipe": published("autoround-mx.txt"), "method": "rtn"}
+    found = {}
+    for name, (source, options) in jobs.items():
+        output = folder / f"out-{name}"
+        result = streamq.quantize(source, output, to="auto-round", **options)
+        found[name] = types.SimpleNamespace(source=source, output=output, result=result)
+    outputs = [run.output for run in found.values()]
+    for run, own in zip(found.values(), auto_round_logits(outputs), strict=True):
+        run.logits = own
+    return found
 
 
-def test_the_published_recipe_runs_on_a_tiny_moe(tmp_path):
-    recipe, output = published("autoround-mx.txt"), tmp_path / "out"
-    source = tiny(tmp_path / "moe", "qwen3_moe", **MOE)
-    result = streamq.quantize(source, output, recipe=recipe, method="rtn")
-    assert block_of(output)["iters"] == 0
-    assert any("iters: 0" in note for note in result.notes)
-    ((as_loaded, weights_only),) = auto_round_logits([output])
-    expected = logits(decoded(output))
-    assert distance(weights_only, expected) < 0.02
-    assert distance(as_loaded, expected) < 0.2
+def assert_runs(run, expected, of_weights, of_activations):
+    assert not isinstance(run.logits, str), run.logits
+    as_loaded, weights_only = run.logits
+    assert distance(weights_only, expected) < of_weights
+    assert 0 < distance(as_loaded, weights_only) < of_activations
+
+
+@pytest.mark.parametrize("name", ["mixture", "tied"])
+def test_outputs_run(name, runs):
+    assert not runs[name].result.warnings
+    assert_runs(runs[name], logits(decoded(runs[name].output)), 0.02, 0.4)
+
+
+@pytest.mark.parametrize("name", REARRANGED)
+def test_rearranged_experts_stay_near_the_source(name, runs):
+    assert not runs[name].result.warnings
+    assert_runs(runs[name], logits(runs[name].source), 0.2, 0.4)
+
+
+def test_the_warning_about_activations_is_deserved(runs):
+    assert "auto-round 0.16.1 has no backend" in runs["weights only"].result.warnings[0]
+    assert "No compatible backend" in runs["weights only"].logits
+
+
+def test_the_published_recipe_runs_on_a_tiny_moe(runs):
+    published("autoround-mx.txt")
+    run = runs["published"]
+    assert block_of(run.output)["iters"] == 0
+    assert any("iters: 0" in note for note in run.result.notes)
+    assert_runs(run, logits(decoded(run.output)), 0.02, 0.2)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
 from streamq.codecs.copy import COPY
@@ -27,6 +29,12 @@ class AutoRoundTarget(ModuleTarget):
 
     def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading:
         return auto_round_limits.expert_loading(checkpoint)
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        return [
+            replace(tensor, refusal=tensor.refusal or auto_round_limits.obstacle(tensor.name))
+            for tensor in super().arrange(model)
+        ]
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or (isinstance(codec, CompressedCodec) and codec.rounding == "ar")

@@ -11,7 +11,13 @@ from streamq.targets.target import Decision
 
 RUNTIME = "auto-round 0.16.1"
 # It gives the experts linear layers named gate_proj, up_proj and down_proj, whatever the type.
-_KNOWN_TO_UNFUSE = model_types.MERGED | {"gemma4_text", "gpt_oss", "granitemoe", "llama4_text"}
+_KNOWN_TO_UNFUSE = model_types.MERGED | {
+    "gemma4_text",
+    "gpt_oss",
+    "granitemoe",
+    "llama4_text",
+    "qwen3_vl_moe_text",
+}
 
 
 def expert_loading(checkpoint: Checkpoint) -> ExpertLoading:
@@ -20,6 +26,13 @@ def expert_loading(checkpoint: Checkpoint) -> ExpertLoading:
         return ExpertLoading(f"{RUNTIME} loads the experts of llama4_text only fused")
     is_numbered = model_type_of(checkpoint) in model_types.NUMBERED
     return ExpertLoading(spelled_out=is_numbered and not _has_own_code(checkpoint))
+
+
+def obstacle(name: str) -> str | None:
+    """It replaces only plain Linear modules, and would take a subclass's codes for weights."""
+    if name.endswith((".wo_a.weight", ".o_a_proj.weight")):
+        return f"{RUNTIME} has no quantized form of a grouped linear layer"
+    return None
 
 
 def misreadings(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
@@ -48,7 +61,13 @@ def misreadings(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[s
             f"{RUNTIME} does not split the linear layers of {model_type} as transformers needs, "
             "and leaves them random."
         )
-    yield from of_renamed_layers(model_type, decisions)
+    if model_type == "falcon":
+        yield (
+            f"{RUNTIME} does not take falcon's linear layers for such, and computes wrong values "
+            "with only a logged report."
+        )
+    replaceable = [decision for decision in decisions if not obstacle(decision.tensor.name)]
+    yield from of_renamed_layers(model_type, replaceable)
 
 
 def _has_own_code(checkpoint: Checkpoint) -> bool:

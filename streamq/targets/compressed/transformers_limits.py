@@ -41,12 +41,11 @@ def misreadings(
     if model_type in model_types.SPLIT:
         yield (
             f"{RUNTIME} splits linear layers of {model_type} as it loads them, which it cannot do "
-            "once they are quantized."
+            "once they are packed."
         )
     if model_type in model_types.NEED_WEIGHT and any(map(_is_packed, decisions)):
         yield (
-            f"{RUNTIME} cannot load {model_type} with packed weights. It loads FP8_DYNAMIC and "
-            "MXFP8A16."
+            f"{RUNTIME} cannot load {model_type} with integers or 4-bit floats. Try FP8_DYNAMIC."
         )
     yield from of_renamed_layers(model_type, decisions)
 
