@@ -16,7 +16,7 @@ from streamq.sizes import parse_size
 
 
 @given(
-    st.sampled_from(sorted(CODECS)),
+    st.sampled_from(sorted(name for name, codec in CODECS.items() if not codec.row_block)),
     st.sampled_from(QUANTIZABLE),
     st.lists(st.integers(0, 7), max_size=3),
     st.integers(1, 9),
@@ -29,9 +29,31 @@ def test_pieces_tile_every_part_and_are_cells_of_a_grid(name, dtype, outer, bloc
         patch.setattr(pieces, "PIECE_ELEMENTS", limit)
         piece_shape = pieces.choose_piece_shape(shape, codec.block)
     assert math.prod(piece_shape) <= limit
+    assert_pieces_tile(codec, dtype, shape, piece_shape)
+
+
+@given(
+    st.sampled_from(sorted(name for name, codec in CODECS.items() if codec.row_block)),
+    st.lists(st.integers(1, 3), max_size=2),
+    st.integers(1, 400),
+    st.integers(1, 9),
+    st.integers(256, 100_000),
+)
+def test_pieces_are_whole_blocks_of_rows_where_a_codec_spans_rows(name, outer, rows, blocks, limit):
+    codec = CODECS[name]
+    shape = (*outer, rows, blocks * codec.block)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE_ELEMENTS", limit)
+        piece_shape = pieces._whole_rows(shape, codec.row_block)
+    assert math.prod(piece_shape) <= max(limit, codec.row_block * shape[-1])
+    assert piece_shape[-2] == rows or piece_shape[-2] % codec.row_block == 0
+    assert_pieces_tile(codec, "BF16", shape, piece_shape)
+
+
+def assert_pieces_tile(codec, dtype, shape, piece_shape):
     placed = {part.name: part for part in lay_out("f", codec.parts(dtype, shape), {})[1]}
     parts = tuple(placed[part.suffix] for part in codec.parts(dtype, shape))
-    tensor = OutputTensor("t", name, dtype, shape, piece_shape, parts)
+    tensor = OutputTensor("t", codec.name, dtype, shape, piece_shape, parts)
 
     ends, element = [part.offset for part in parts], 0
     for piece in range(tensor.grid.count):
