@@ -78,7 +78,7 @@ def run(folder: Path) -> None:
     whole = {name: statistics.median(times) for name, times in seconds.items()}
     net = {name: whole[name] - statistics.median(imports[name]) for name in whole}
     size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
-    print(f"{size / 1e9:.2f} GB of BF16, {MODEL['experts']} experts\n")
+    print(f"{size / 1e9:.2f} GB, {MODEL['experts']} experts. RSS is that of the largest process.\n")
     print_table(
         ["Job", "Median", "Range", "Times streamq's", "Imports", "Without imports", "Peak RSS"],
         [

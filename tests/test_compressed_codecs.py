@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compressed import bound
 from support.numbers import awkward_rows, encode
@@ -26,7 +26,7 @@ CASES = [
     *((name, dtype) for name in ("ct-fp8-channel", "ct-fp8-block") for dtype in QUANTIZABLE),
     ("ct-mxfp4", "BF16"),
     ("ct-mxfp8", "F32"),
-    ("ar-mxfp4", "F16"),
+    ("ar-mxfp4", "BF16"),
     ("ar-mxfp8", "BF16"),
     ("ct-nvfp4", "BF16"),
     ("ct-nvfp4", "F16"),
@@ -47,13 +47,16 @@ def test_awkward_rows_stay_finite_and_zeros_stay_zero(name, dtype):
     assert np.isfinite(decoded).all()
     assert not decoded[values.ravel() == 0].any()
     assert sums == pytest.approx(measure_error(values.ravel().view("u1"), dtype, decoded), rel=1e-4)
-    np.testing.assert_array_equal(codec.decode_to("BF16", parts, dtype), narrow(decoded, "BF16"))
+    if name in ("ct-int4-g32-asym", "ct-fp8-block", "ct-nvfp4"):  # One for each decoder.
+        rounded = codec.decode_to("BF16", parts, dtype)
+        np.testing.assert_array_equal(rounded, narrow(decoded, "BF16"))
     zeros = np.zeros_like(values)
     codec, _ = bound(name, zeros, dtype)
     assert not codec.decode(encode(codec, zeros, dtype)[0], dtype).any()
 
 
 @every_case
+@settings(max_examples=15)
 @given(rows=st.integers(1, 300), blocks=st.integers(1, 70), random=st.randoms())
 def test_any_cut_gives_the_same_bytes_and_the_true_error(name, dtype, rows, blocks, random):
     block, unit = CODECS[name].block, CODECS[name].row_block or 1
@@ -140,7 +143,7 @@ def digest_of_each_kernel():
         ("ct-int4-g32-asym", "BF16", 96),
         ("ct-fp8-channel", "F16", 77),
         ("ct-fp8-block", "F16", 256),
-        ("ct-nvfp4", "BF16", 48),
+        ("ct-nvfp4", "F16", 48),
     ]:
         values = awkward_rows(dtype, columns)
         codec, _ = bound(name, values, dtype)

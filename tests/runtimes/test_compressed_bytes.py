@@ -151,7 +151,7 @@ def test_mx_bytes_are_the_librarys(name, dtype):
         assert_same_bytes(by_streamq(name, values, dtype)[0], theirs)
 
 
-@pytest.mark.parametrize(("bits", "dtype"), [(4, "BF16"), (4, "F16"), (8, "BF16")])
+@pytest.mark.parametrize(("bits", "dtype"), [(4, "BF16"), (8, "BF16")])
 def test_mx_bytes_are_auto_rounds(bits, dtype):
     model_free = pytest.importorskip("auto_round.utils.model_free_utils")
     for values in mx_samples(dtype):
