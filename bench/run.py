@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import cluster_costs
+import compressed_jobs
 import gguf_jobs
 import jobs
 import kernels
@@ -22,6 +23,7 @@ BENCHMARKS = {
     "recipes": recipes.run,
     "gguf": gguf_jobs.run_speed,
     "gguf-quality": gguf_jobs.run_quality,
+    "compressed": compressed_jobs.run,
     "scale": scale.run,
     "cluster": cluster_costs.run,
 }

@@ -18,7 +18,9 @@ from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
 from streamq.planning.settings import Settings
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
 from streamq.recipes.recipe import BadRecipeError, Recipe
+from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
+from streamq.targets import TARGETS
 
 _Item = TypeVar("_Item", bound=Location)
 _LATEST_RUN = 1  # The newest manifest version whose settings these are.
@@ -56,6 +58,9 @@ def settings_from(
         names_gguf = any(is_gguf_name(os.fspath(path)) for path in paths if path is not None)
         targets = [base.to, *(each.target for each in recipes if each.target)]
         to = "gguf" if names_gguf or gguf.given() else targets[-1]
+    if base is _DEFAULTS and to in TARGETS:
+        usual_bits, usual_size = TARGETS[to].default_sizes
+        base = replace(base, bits=usual_bits, group_size=usual_size)
     recipes = _with_sizes([*base.recipes, *recipes], bits, group_size)
     recipes += map(read_rule, several(rule))
     if shard_size is not None:
@@ -124,6 +129,9 @@ def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None)
         elif group_size is not None and recipe.preset:
             recipe = replace(recipe, preset=replace(recipe.preset, group_size=group_size))
         elif group_size is not None and recipe.default:
+            if sized := regrouped(recipe.default, group_size):
+                changed.append(replace(recipe, default=sized))
+                continue
             if not isinstance(codec := CODECS[recipe.default], Affine):
                 raise InputError(
                     f"--group-size cannot change the {recipe.dialect} recipe's default, which is "

@@ -76,7 +76,7 @@ class Plan:
 
     def global_scales_from(self, peaks: Mapping[int, float]) -> dict[str, float]:
         return {
-            decision.tensor.name: decision.codec.global_scale(peak, decision.dtype)
+            decision.tensor.name: decision.codec.global_scale(peak, self.decisions[group[0]].dtype)
             for group in self.scale_groups
             for peak in [max(peaks[index] for index in group)]
             for decision in map(self.decisions.__getitem__, group)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
+from streamq.targets import TARGETS
 
 _MOST_NAMED = 3
 
@@ -58,4 +59,4 @@ def source_notes(plan: Plan) -> list[str]:
         if decision.tensor.weights[0].is_quantized
     )
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
-    return [*notes, *plan.importance.notes]
+    return [*notes, *plan.importance.notes, *TARGETS[plan.settings.to].notes(plan.decisions)]

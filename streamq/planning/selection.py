@@ -9,10 +9,10 @@ from streamq.codecs.copy import COPY
 from streamq.errors import InputError
 from streamq.models.roles import Role
 from streamq.models.weights import Model
+from streamq.planning.module_rules import MODULE_DIALECTS, match_modules
 from streamq.planning.name_index import WHOLE, NameIndex, Place
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import refusal, report_unmatched
-from streamq.recipes.codec_names import codec_of
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.number_sets import expand, parse_numbers
 from streamq.recipes.presets import preset_choices
@@ -26,7 +26,7 @@ from streamq.targets.target import TargetTensor
 class Selection:
     def __init__(self, settings: Settings, model: Model, tensors: Sequence[TargetTensor]) -> None:
         self._settings, self._model, self._tensors = settings, model, tensors
-        self._uniform = CODECS[codec_of("affine", settings.bits, settings.group_size)]
+        self._uniform = TARGETS[settings.to].plain_codec(settings.bits, settings.group_size)
         self.names = NameIndex(model, tensors)
         # For each tensor, all that applied to it, from the weakest to the one that won.
         self.history = [[self._without_rules(tensor)] for tensor in tensors]
@@ -37,20 +37,20 @@ class Selection:
         self.choices = [self._winner(index) for index in range(len(tensors))]
 
     def _without_rules(self, tensor: TargetTensor) -> Choice:
-        settings = self._settings
+        settings, target = self._settings, TARGETS[self._settings.to]
         for recipe in reversed(settings.recipes):
             if recipe.default:
                 verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
                 reason = f"the {recipe.dialect} recipe {verb}"
-                return uniform_choice(tensor.role, CODECS[recipe.default], reason)
+                return uniform_choice(tensor.role, CODECS[recipe.default], reason, target.spared)
         own = tensor.source_codec if settings.repack and not tensor.refusal else None
-        target = TARGETS[settings.to]
+        own = own and target.kept_codec(own)
         if own and target.holds(target.own_codec(own, tensor)):
             return Choice(own, "the source is quantized already")
         if settings.bits == 16:
             return Choice(COPY, "--bits 16 only converts the layout")
         reason = f"--bits {settings.bits} --group-size {settings.group_size}"
-        return uniform_choice(tensor.role, self._uniform, reason)
+        return uniform_choice(tensor.role, self._uniform, reason, target.spared)
 
     def _apply(self, recipe: Recipe) -> None:
         if recipe.preset:
@@ -60,8 +60,13 @@ class Selection:
                 self._assign((index, WHOLE), choice)
         missed: list[str] = []
         idle: list[str] = []
-        matched = False
-        for number, rule in enumerate(recipe.rules, 1):
+        matched, rules = False, recipe.rules
+        if recipe.dialect in MODULE_DIALECTS:
+            found = match_modules(recipe, self._tensors)
+            for index, choice in found.choices:
+                self._assign((index, WHOLE), choice)
+            matched, missed, idle, rules = found.matched, found.missed, found.idle, ()
+        for number, rule in enumerate(rules, 1):
             before = len(missed)
             places = self.select(rule, missed)
             matched |= bool(places)
@@ -72,7 +77,11 @@ class Selection:
                 is_aimed = bool(rule.tensors) or not is_never_a_matrix(self._tensors[index].role)
                 self._assign((index, weight), Choice(CODECS[rule.codec], reason, is_aimed))
         reports = report_unmatched(recipe, missed, idle, self._model, self.names)
-        if recipe.rules and not matched and not all(report.dropped for report in reports):
+        if (
+            (recipe.rules or recipe.blocks)
+            and not matched
+            and not all(report.dropped for report in reports)
+        ):
             raise refusal(recipe, reports, self._model)
         self.unmatched += reports
 

@@ -22,7 +22,7 @@ def report_unmatched(
 ) -> list[UnmatchedRule]:
     reports = [UnmatchedRule(recipe.dialect, selector, 1, None, None) for selector in selectors]
     known = _one_of_each_kind(index) if names else []
-    is_regex = any(rule.regex for rule in recipe.rules)  # Whose braces are not sets of numbers.
+    is_regex = all(rule.regex for rule in recipe.rules)  # Whose braces are not sets of numbers.
     for place, name in enumerate(names if is_regex else fold(names)):
         first, count = (name, 1) if is_regex else (next(expand(name)), count_names(name))
         hinted = place < _MOST_HINTS

@@ -33,7 +33,7 @@ class Bf16Target(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         if model.config:
             return _from_mlx(model, model.config)
-        return [_as_named(w) for w in sorted(model.weights, key=lambda w: w.stored.name)]
+        return [as_named(w) for w in sorted(model.weights, key=lambda w: w.stored.name)]
 
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
         files = shard(
@@ -48,17 +48,17 @@ class Bf16Target(Target):
         return replace(files, generated={**files.generated, CONFIG: text.encode()})
 
 
-def _as_named(weight: Weight) -> TargetTensor:
+def as_named(weight: Weight, refusal: str = _PLAIN) -> TargetTensor:
     name = weight.stored.name
     if not (isinstance(weight.stored, PackedTensor) and name.endswith("_blocks")):
-        return TargetTensor(name, [weight], refusal=_PLAIN)
+        return TargetTensor(name, [weight], refusal=refusal)
     # gpt-oss packs each expert as [out, in], and holds unpacked ones as [in, out].
     *outer, rows, columns = weight.shape
     experts = [
         changed(weight, shape=(columns, rows), start=number * rows * columns, strides=(1, columns))
         for number in range(math.prod(outer))
     ]
-    return TargetTensor(name.removesuffix("_blocks"), experts, bool(outer), _PLAIN)
+    return TargetTensor(name.removesuffix("_blocks"), experts, bool(outer), refusal)
 
 
 def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
