@@ -1,5 +1,6 @@
 """The types that pack blocks of 32 or 256 values."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,9 +14,21 @@ from streamq.codecs.ggml.tiling import whole_tiles
 from streamq.codecs.kernels.ggml.geometry import LANES, Plan
 from streamq.containers.dtypes import Bytes, Floats, Shape
 
-# Beside the most important column of its group, none counts for less than this. Fits stay well
+# Beside the most important column near it, none counts for less than this. Fits stay well
 # conditioned, and a column that calibration never saw active is not thrown away.
-_LEAST_IMPORTANCE = 2.0**-13
+_LEAST_IN_GROUP, _LEAST_IN_BLOCK = 2.0**-13, 2.0**-20
+
+
+@functools.cache
+def _settings(type_name: str, weighted: bool) -> tuple[object, ...]:
+    """The arguments of the encoder that are the same for every tensor."""
+    layout, search = LAYOUTS[type_name], (WEIGHTED if weighted else PLAIN)[type_name]
+    trials = tuple(
+        np.array(table, np.float32).reshape(len(table), -1)
+        for table in (search.starts, search.reaches)
+    )
+    plan = Plan(search.fits, float(search.emphasis), weighted)
+    return layout.geometry, bit_moves(layout, packing=True), plan, trials
 
 
 class BlockCodec(GgmlCodec):
@@ -54,15 +67,8 @@ class BlockCodec(GgmlCodec):
         from streamq.codecs.kernels.floats import KINDS
         from streamq.codecs.kernels.ggml.encoder import block_encoder
 
-        search = (PLAIN if importance is None else WEIGHTED)[self.type_name]
         weights = np.empty(0, np.uint8) if importance is None else self._weights(importance)
-        settings = (
-            self._geometry,
-            bit_moves(self._layout, packing=True),
-            Plan(search.fits, float(search.emphasis), float(search.reach), importance is not None),
-            np.array(search.starts, np.float32).reshape(len(search.starts), -1),
-            np.array(search.steps, np.float32).reshape(len(search.steps), -1),
-        )
+        settings = _settings(self.type_name, weighted=importance is not None)
         kernel = block_encoder(self._layout.family)
         return [
             kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
@@ -70,9 +76,10 @@ class BlockCodec(GgmlCodec):
         ]
 
     def _weights(self, importance: Floats) -> Bytes:
-        """Relative to each group's largest, and repeated so that a tile can start anywhere."""
-        groups = importance.astype(np.float32).reshape(-1, self._geometry.group)
-        most = groups.max(axis=1, keepdims=True)
-        shares = np.divide(groups, most, out=np.ones_like(groups), where=most > 0)
-        shares = np.maximum(shares, _LEAST_IMPORTANCE)
+        """Relative to each block's largest, and repeated so that a tile can start anywhere."""
+        blocks = importance.astype(np.float32).reshape(-1, self.block)
+        most = blocks.max(axis=1, keepdims=True)
+        shares = np.divide(blocks, most, out=np.ones_like(blocks), where=most > 0)
+        shares = np.maximum(shares, _LEAST_IN_BLOCK).reshape(-1, self._geometry.group)
+        shares = np.maximum(shares, shares.max(axis=1, keepdims=True) * _LEAST_IN_GROUP)
         return np.resize(shares, importance.size + LANES * self.block).view(np.uint8)

@@ -8,9 +8,9 @@ from streamq.codecs.kernels.ggml.grids import centered_grid, microscaled_grid, o
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row
 from streamq.codecs.kernels.ggml.levels import e2m1_level, nonlinear_level, uniform_level
 from streamq.codecs.kernels.ggml.tiles import (
-    FIELD_BYTES,
     GEOMETRY,
     MOVES,
+    TILE_BYTES,
     WORD_BYTES,
     read_blocks,
     write_rows,
@@ -32,7 +32,7 @@ def block_decoder(family: int) -> Kernel:
     stored_grid, level_of = _FAMILIES[family]
 
     def decode(packed: Any, out: Any, geometry: Any, moves: Any) -> None:
-        tile, words, values = scratch(FIELD_BYTES), scratch(WORD_BYTES), scratch(_QUAD_BYTES)
+        tile, words, values = scratch(TILE_BYTES), scratch(WORD_BYTES), scratch(_QUAD_BYTES)
         block, size, group_words = geometry.block, geometry.block_bytes, geometry.group // 4
         for number in range(packed.size // (LANES * size)):
             read_blocks(packed, number * LANES * size, size, moves, words, tile)

@@ -26,9 +26,9 @@ from streamq.codecs.kernels.ggml.levels import nearest_e2m1, nearest_nonlinear, 
 from streamq.codecs.kernels.ggml.microscaled_search import choose_microscaled
 from streamq.codecs.kernels.ggml.offset_search import choose_offset
 from streamq.codecs.kernels.ggml.tiles import (
-    FIELD_BYTES,
     GEOMETRY,
     MOVES,
+    TILE_BYTES,
     WORD_BYTES,
     read_values,
     write_blocks,
@@ -44,8 +44,8 @@ from streamq.codecs.kernels.simd import (
     store,
 )
 
-_PLAN = types.NamedTuple((types.int64, types.float64, types.float64, types.boolean), Plan)
-_TABLE = types.Array(types.float32, 2, "C", readonly=True)
+_PLAN = types.NamedTuple((types.int64, types.float64, types.boolean), Plan)
+_TRIALS = types.UniTuple(types.Array(types.float32, 2, "C"), 2)
 
 _FAMILIES = {
     CENTERED: (choose_centered, centered_grid, nearest_uniform),
@@ -55,7 +55,7 @@ _FAMILIES = {
 }
 
 
-@specialized(READ, WRITE, types.int64, READ, types.int64, GEOMETRY, MOVES, _PLAN, _TABLE, _TABLE)
+@specialized(READ, WRITE, types.int64, READ, types.int64, GEOMETRY, MOVES, _PLAN, _TRIALS)
 def block_encoder(family: int) -> Kernel:
     """The kernel takes whole tiles, and returns the sums of squared errors and squared values.
 
@@ -73,10 +73,9 @@ def block_encoder(family: int) -> Kernel:
         geometry: Any,
         moves: Any,
         plan: Any,
-        starts: Any,
-        steps: Any,
+        trials: Any,
     ) -> tuple[float, float]:
-        tile, weights, words = scratch(FIELD_BYTES), scratch(FIELD_BYTES), scratch(WORD_BYTES)
+        tile, weights, words = scratch(TILE_BYTES), scratch(TILE_BYTES), scratch(WORD_BYTES)
         block, size, group_words = geometry.block, geometry.block_bytes, geometry.group // 4
         row_bytes = LANES * (4 if kind == F32 else 2)
         total_error = total_energy = splat(0.0, float64, LANES)
@@ -86,7 +85,7 @@ def block_encoder(family: int) -> Kernel:
             if plan.weighted:
                 column = (start + index) % (importance.size // 4 - LANES * block)
                 read_values(importance, column, block, F32, weights)
-            choose(tile, weights, geometry, plan, starts, steps, nearest)
+            choose(tile, weights, geometry, plan, trials, nearest)
 
             # Codes come from the grids as they are stored, and take the place of the values.
             error = energy = splat(0.0, float32, LANES)

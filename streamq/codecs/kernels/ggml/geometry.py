@@ -10,7 +10,8 @@ CENTERED, OFFSET, NONLINEAR, MICROSCALED = range(4)
 
 # The rows of an unpacked tile. Each holds a field of every block in its low bits, or four codes,
 # one in each byte. Until they are encoded, values fill the rows before the sub-scales.
-CODES, SUB_SCALES, SUB_OFFSETS, BLOCK_SCALE, BLOCK_OFFSET, FIELDS = 0, 256, 272, 288, 289, 290
+CODES, SUB_SCALES, SUB_OFFSETS, BLOCK_SCALE, BLOCK_OFFSET = 0, 256, 272, 288, 289
+SPARE, TILE_ROWS = 290, 322  # The rows between are for a search to use.
 
 
 class Geometry(NamedTuple):
@@ -26,9 +27,8 @@ class Geometry(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The settings of a search, beside its tables of starts and steps."""
+    """The settings of a search, beside its tables of trials."""
 
     fits: int  # Least-squares fits of a group: one from each start, and the rest from the best.
     emphasis: float  # A value's weight is 1 + emphasis * (value / its group's peak)^2.
-    reach: float  # The sub-scale that the largest scale of a block is given.
     weighted: bool  # Whether importance multiplies the weights.

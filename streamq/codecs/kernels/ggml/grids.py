@@ -14,7 +14,7 @@ from streamq.codecs.kernels.ggml.geometry import (
     SUB_SCALES,
 )
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row
-from streamq.codecs.kernels.ggml.levels import integer_of
+from streamq.codecs.kernels.ggml.levels import multiple_of
 from streamq.codecs.kernels.simd import absolute, bitcast, convert, select, splat, store
 
 _LEAST_INVERTIBLE = 2.0**-127
@@ -40,8 +40,7 @@ def keep_half(fields: Any, field: int, value: Any) -> Any:
 def _factor(fields: Any, field: int, sub_field: int, geometry: Any) -> Any:
     factor = widen(convert(bits_row(fields, field), uint16), F16)
     if geometry.sub_high:
-        code = bits_row(fields, sub_field)
-        return factor * integer_of(code, geometry.sub_low, geometry.sub_high, geometry.sub_bias)
+        return factor * multiple_of(bits_row(fields, sub_field), geometry)
     return factor
 
 

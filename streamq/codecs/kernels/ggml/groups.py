@@ -1,4 +1,4 @@
-"""Passes over one group of a tile that the searches share."""
+"""Passes that the searches share. A run is (values, weights, first row, number of rows)."""
 
 from typing import Any
 
@@ -8,14 +8,13 @@ from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.grids import reciprocal
 from streamq.codecs.kernels.ggml.lanes import ROW, row
-from streamq.codecs.kernels.simd import multiply_add, splat, store
+from streamq.codecs.kernels.simd import absolute, multiply_add, select, splat, store
 from streamq.codecs.kernels.vector_type import maximum, minimum
-
-INFINITY = float("inf")
 
 
 @inlined
-def extremes(values: Any, first: int, size: int) -> Any:
+def extremes(run: Any) -> Any:
+    values, _, first, size = run
     low = high = row(values, first)
     for at in range(first, first + size, 2):
         one, other = row(values, at), row(values, at + 1)
@@ -24,8 +23,16 @@ def extremes(values: Any, first: int, size: int) -> Any:
 
 
 @inlined
-def weigh(values: Any, weights: Any, first: int, size: int, peak: Any, plan: Any) -> Any:
+def peak_of(run: Any) -> Any:
+    """The value of the largest size, with its sign."""
+    low, high = extremes(run)
+    return select(high > absolute(low), high, low)
+
+
+@inlined
+def weigh(run: Any, peak: Any, plan: Any) -> Any:
     """Set how much each value's error counts. Gives the sums of weights and weighted values."""
+    values, weights, first, size = run
     inverse = reciprocal(peak)
     total = moment = splat(0.0, float32, LANES)
     for at in range(first, first + size):
@@ -40,12 +47,11 @@ def weigh(values: Any, weights: Any, first: int, size: int, peak: Any, plan: Any
 
 
 @inlined
-def level_sums(
-    values: Any, weights: Any, first: int, inverse: Any, offset: Any, geometry: Any, nearest: Any
-) -> Any:
+def level_sums(run: Any, inverse: Any, offset: Any, geometry: Any, nearest: Any) -> Any:
     """What a least-squares fit needs: weighted sums of levels, their squares, and level * value."""
+    values, weights, first, size = run
     levels = squares = products = splat(0.0, float32, LANES)
-    for at in range(first, first + geometry.group):
+    for at in range(first, first + size):
         value = row(values, at)
         level = nearest(value - offset, inverse, geometry)[1]
         weighted = level * row(weights, at)
@@ -53,16 +59,3 @@ def level_sums(
         squares = multiply_add(weighted, level, squares)
         products = multiply_add(weighted, value, products)
     return levels, squares, products
-
-
-@inlined
-def grid_error(
-    values: Any, weights: Any, first: int, scale: Any, offset: Any, geometry: Any, nearest: Any
-) -> Any:
-    inverse, negated = reciprocal(scale), scale * -1.0
-    error = splat(0.0, float32, LANES)
-    for at in range(first, first + geometry.group):
-        value = row(values, at) - offset
-        miss = multiply_add(nearest(value, inverse, geometry)[1], negated, value)
-        error = multiply_add(miss * row(weights, at), miss, error)
-    return error

@@ -52,6 +52,17 @@ def nearest_uniform(value: Any, inverse: Any, geometry: Any) -> Any:
 
 
 @inlined
+def nearest_multiple(value: Any, inverse: Any, geometry: Any) -> Any:
+    """For sub-scales and sub-offsets, which are multiples of their block's unit."""
+    return round_within(value, inverse, geometry.sub_low, geometry.sub_high, geometry.sub_bias)
+
+
+@inlined
+def multiple_of(code: Any, geometry: Any) -> Any:
+    return integer_of(code, geometry.sub_low, geometry.sub_high, geometry.sub_bias)
+
+
+@inlined
 def uniform_level(code: Any, geometry: Any) -> Any:
     return integer_of(code, geometry.low, geometry.high, geometry.bias)
 

@@ -6,14 +6,14 @@ from numba import float32, types, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.floats import BF16, F16, F32, widen
-from streamq.codecs.kernels.ggml.geometry import CHUNK, FIELDS, LANES, Geometry
+from streamq.codecs.kernels.ggml.geometry import CHUNK, LANES, TILE_ROWS, Geometry
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row, gather, scatter
 from streamq.codecs.kernels.simd import bitcast, convert, splat, store
 
 GEOMETRY = types.NamedUniTuple(types.int64, len(Geometry._fields), Geometry)
 MOVES = types.Array(types.uint32, 2, "C", readonly=True)
 
-FIELD_BYTES = FIELDS * ROW
+TILE_BYTES = TILE_ROWS * ROW
 WORD_BYTES = 64 * ROW  # Room for blocks of 256 bytes.
 
 
