@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float32
+from numba import float32, int64
 
 from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.ggml.geometry import (
@@ -53,12 +53,11 @@ def _refit(sums: Any, total: Any, moment: Any, never_positive: bool) -> Any:
 def _fit_grid(run: Any, geometry: Any, plan: Any, starts: Any, nearest: Any) -> Any:
     """Put the extremes on each start, round, and refit. Further fits polish the best."""
     low, high = extremes(run)
-    zero = total = moment = stiffness = splat(0.0, float32, LANES)
+    zero = stiffness = splat(0.0, float32, LANES)
     never_positive = geometry.sub_high > 0  # Sub-offsets have no sign.
     if never_positive:
         low = minimum(low, 0.0)
-    if plan.fits:
-        total, moment = weigh(run, maximum(absolute(low), high), plan)
+    total, moment = weigh(run, maximum(absolute(low), high), plan)
     scale, offset, per_range = (high - low) / geometry.high, low, reciprocal(high - low)
     gain, pivot = zero - _INFINITY, zero + geometry.high / 2
     for n in range(plan.fits):
@@ -84,6 +83,11 @@ def choose_offset(
     """Whenever a scale is rounded, the offset moves so that the grid turns about its pivot."""
     starts, reaches = trials
     size, groups = geometry.group, geometry.block // geometry.group
+    if not plan.fits:  # Only blocks of one group. Rounding is so quick that more steps show.
+        low, high = extremes((tile, weights, int64(0), size))
+        keep_half(tile, BLOCK_SCALE, (high - low) * (1.0 / geometry.high))
+        keep_half(tile, BLOCK_OFFSET, low)
+        return
     for group in range(groups):
         run = tile, weights, group * size, size
         scale, offset, pivot, stiffness, total = _fit_grid(run, geometry, plan, starts, nearest)
