@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs.codec import Part
+from streamq.codecs.ggml.bundles import bundled
 from streamq.codecs.ggml.codec import GgmlCodec
 from streamq.codecs.ggml.layouts import LAYOUTS
 from streamq.codecs.ggml.moves import bit_moves
@@ -22,7 +23,7 @@ _LEAST_IN_GROUP, _LEAST_IN_BLOCK = 2.0**-13, 2.0**-20
 @functools.cache
 def _settings(type_name: str, weighted: bool) -> tuple[object, ...]:
     """The arguments of the encoder that are the same for every tensor."""
-    layout, search = LAYOUTS[type_name], (WEIGHTED if weighted else PLAIN)[type_name]
+    layout, search = bundled(LAYOUTS[type_name]), (WEIGHTED if weighted else PLAIN)[type_name]
     trials = tuple(
         np.array(table, np.float32).reshape(len(table), -1)
         for table in (search.starts, search.reaches)
@@ -35,9 +36,13 @@ class BlockCodec(GgmlCodec):
     version = 1
 
     def __init__(self, type_name: str) -> None:
-        self._layout = layout = LAYOUTS[type_name]
-        self._geometry = geometry = layout.geometry
-        super().__init__(type_name, layout.type_id, geometry.block, geometry.block_bytes)
+        layout = LAYOUTS[type_name]
+        super().__init__(
+            type_name, layout.type_id, layout.geometry.block, layout.geometry.block_bytes
+        )
+        self._layout = bundled(layout)
+        self._geometry = self._layout.geometry
+        self._tile = LANES * self._geometry.block // self.block  # Blocks.
         self.takes_importance = type_name in WEIGHTED
         self.description = (
             f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
@@ -57,7 +62,7 @@ class BlockCodec(GgmlCodec):
         kernel, moves = block_decoder(self._layout.family), bit_moves(self._layout, packing=False)
         blocks = parts[0].size // self.block_bytes
         values = np.empty(blocks * self.block, np.float32)
-        for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks):
+        for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks, self._tile):
             kernel(source, target, self._geometry, moves)
         return values
 
@@ -72,7 +77,9 @@ class BlockCodec(GgmlCodec):
         kernel = block_encoder(self._layout.family)
         return [
             kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
-            for first, source, target in whole_tiles(data, out, out.size // self.block_bytes)
+            for first, source, target in whole_tiles(
+                data, out, out.size // self.block_bytes, self._tile
+            )
         ]
 
     def _weights(self, importance: Floats) -> Bytes:
@@ -82,4 +89,4 @@ class BlockCodec(GgmlCodec):
         shares = np.divide(blocks, most, out=np.ones_like(blocks), where=most > 0)
         shares = np.maximum(shares, _LEAST_IN_BLOCK).reshape(-1, self._geometry.group)
         shares = np.maximum(shares, shares.max(axis=1, keepdims=True) * _LEAST_IN_GROUP)
-        return np.resize(shares, importance.size + LANES * self.block).view(np.uint8)
+        return np.resize(shares, importance.size + self._tile * self.block).view(np.uint8)

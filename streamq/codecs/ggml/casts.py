@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from streamq.codecs.codec import Part
 from streamq.codecs.ggml.codec import GgmlCodec
 from streamq.codecs.ggml.tiling import whole_tiles
+from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
 
 CAST_IDS = {"F32": 0, "F16": 1, "BF16": 30}
@@ -30,5 +31,5 @@ class Cast(GgmlCodec):
         from streamq.codecs.kernels.ggml.casts import caster
 
         kernel = caster(KINDS[dtype], KINDS[self.type_name])
-        runs = whole_tiles(data, out, out.size // self.block_bytes)
+        runs = whole_tiles(data, out, out.size // self.block_bytes, LANES)
         return [kernel(source, target) for _, source, target in runs]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamq.codecs.ggml.layouts import Layout
-from streamq.codecs.kernels.ggml.geometry import CHUNK, CODES
+from streamq.codecs.kernels.ggml.geometry import CHUNK, SUB_SCALES
 
 _Place = tuple[int, int]  # A row, and a bit in it.
 
@@ -23,7 +23,7 @@ def _pieces(layout: Layout) -> Iterator[tuple[_Place, _Place, int]]:
             byte = plane.byte + plane.stride * (i // (plane.stride * per_byte)) + i % plane.stride
             bit = plane.first_bit + plane.bits * (i // plane.stride % per_byte)
             word, within = divmod(byte if byte < CHUNK - gap else byte + gap, 4)
-            field, place = divmod(i, 4) if plane.first == CODES else (i, 0)
+            field, place = divmod(i, 4) if plane.first < SUB_SCALES else (i, 0)
             yield (
                 (plane.first + field, 8 * place + plane.shift),
                 (word, 8 * within + bit),

@@ -4,20 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.containers.dtypes import Bytes
 
 
-def whole_tiles(source: Bytes, out: Bytes, blocks: int) -> Iterator[tuple[int, Bytes, Bytes]]:
-    """The first block, source and output of each run. The last run is a copy, padded with zeros."""
+def whole_tiles(
+    source: Bytes, out: Bytes, blocks: int, tile: int
+) -> Iterator[tuple[int, Bytes, Bytes]]:
+    """Each run's first block, source and output. A run of under `tile` blocks is a padded copy."""
     if not blocks:
         return
     source_size, out_size = source.size // blocks, out.size // blocks
-    whole = blocks - blocks % LANES
+    whole = blocks - blocks % tile
     if whole:
         yield 0, source[: whole * source_size], out[: whole * out_size]
     if rest := blocks - whole:
-        padded, result = (np.zeros(LANES * size, np.uint8) for size in (source_size, out_size))
+        padded, result = (np.zeros(tile * size, np.uint8) for size in (source_size, out_size))
         padded[: rest * source_size] = source[whole * source_size :]
         yield whole, padded, result
         out[whole * out_size :] = result[: rest * out_size]

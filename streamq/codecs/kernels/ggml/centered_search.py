@@ -23,10 +23,10 @@ def choose_centered(
         if plan.fits:
             weigh(run, peak, plan)
         scale, stiffness = fit_scale(run, peak, starts, plan.fits, geometry, nearest)
-        if groups == 1:
-            keep_half(tile, BLOCK_SCALE, scale)
-            return
-        store(tile, ROW * (SUB_SCALES + group), scale)
-        store(weights, ROW * (SUB_SCALES + group), stiffness)
-
-    keep_multiples(tile, weights, BLOCK_SCALE, SUB_SCALES, reaches, geometry)
+        if geometry.sub_high:
+            store(tile, ROW * (SUB_SCALES + group), scale)
+            store(weights, ROW * (SUB_SCALES + group), stiffness)
+        else:
+            keep_half(tile, BLOCK_SCALE + group, scale)
+    if geometry.sub_high:
+        keep_multiples(tile, weights, BLOCK_SCALE, SUB_SCALES, reaches, geometry)

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import float32, float64, types, uint32
 
-from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
+from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
 from streamq.codecs.kernels.floats import F32
 from streamq.codecs.kernels.ggml.centered_search import choose_centered
 from streamq.codecs.kernels.ggml.geometry import (
@@ -37,6 +37,7 @@ from streamq.codecs.kernels.simd import (
     convert,
     fold_sum,
     lane,
+    load,
     multiply_add,
     prefetch,
     scratch,
@@ -44,6 +45,7 @@ from streamq.codecs.kernels.simd import (
     store,
 )
 
+_FOUR_ROWS = 4 * LANES
 _PLAN = types.NamedTuple((types.int64, types.float64, types.boolean), Plan)
 _TRIALS = types.UniTuple(types.Array(types.float32, 2, "C"), 2)
 
@@ -53,6 +55,16 @@ _FAMILIES = {
     NONLINEAR: (choose_centered, centered_grid, nearest_nonlinear),
     MICROSCALED: (choose_microscaled, microscaled_grid, nearest_e2m1),
 }
+
+
+@inlined
+def _energy(tile: Any, rows: int) -> Any:
+    """A pass of its own, since the loop that makes codes has no registers to spare."""
+    sums = splat(0.0, float32, _FOUR_ROWS)
+    for at in range(0, rows, 4):
+        values = load(tile, ROW * at, float32, _FOUR_ROWS)
+        sums = multiply_add(values, values, sums)
+    return fold_sum(sums, LANES)
 
 
 @specialized(READ, WRITE, types.int64, READ, types.int64, GEOMETRY, MOVES, _PLAN, _TRIALS)
@@ -82,29 +94,29 @@ def block_encoder(family: int) -> Kernel:
         for number in range(out.size // (LANES * size)):
             index = number * LANES * block
             read_values(source, index, block, kind, tile)
+            total_energy = total_energy + convert(_energy(tile, block), float64)
             if plan.weighted:
                 column = (start + index) % (importance.size // 4 - LANES * block)
                 read_values(importance, column, block, F32, weights)
             choose(tile, weights, geometry, plan, trials, nearest)
 
             # Codes come from the grids as they are stored, and take the place of the values.
-            error = energy = splat(0.0, float32, LANES)
+            error, ahead = splat(0.0, float32, LANES), (number + 2) * block * row_bytes
             for group in range(block // geometry.group):
                 scale, offset = stored_grid(tile, group, geometry)
                 inverse = reciprocal(scale)
                 for word in range(group * group_words, (group + 1) * group_words):
                     codes = splat(0, uint32, LANES)
                     for byte in range(4):
-                        prefetch(source, ((number + 2) * block + 4 * word + byte) * row_bytes)
-                        value = row(tile, 4 * word + byte)
-                        code, level = nearest(value - offset, inverse, geometry)
+                        prefetch(source, ahead)
+                        ahead += row_bytes
+                        shifted = row(tile, 4 * word + byte) - offset
+                        code, level = nearest(shifted, inverse, geometry)
                         codes = (codes >> 8) | (code << 24)
-                        miss = multiply_add(level, scale, offset) - value
+                        miss = multiply_add(level, scale * -1.0, shifted)
                         error = multiply_add(miss, miss, error)
-                        energy = multiply_add(value, value, energy)
                     store(tile, ROW * word, codes)
             total_error = total_error + convert(error, float64)
-            total_energy = total_energy + convert(energy, float64)
             write_blocks(tile, words, moves, out, number * LANES * size, size)
         return lane(fold_sum(total_error, 1), 0), lane(fold_sum(total_energy, 1), 0)
 

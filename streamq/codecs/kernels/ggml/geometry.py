@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 LANES = 16  # Blocks in a tile.
+BUNDLE = 4  # Blocks of one group that count as one block here. At most 7.
 CHUNK = 16  # Bytes of each block that are transposed at once.
 
 # Families: how a code becomes a level, and whether an offset is added to scale * level.
@@ -10,8 +11,8 @@ CENTERED, OFFSET, NONLINEAR, MICROSCALED = range(4)
 
 # The rows of an unpacked tile. Each holds a field of every block in its low bits, or four codes,
 # one in each byte. Until they are encoded, values fill the rows before the sub-scales.
-CODES, SUB_SCALES, SUB_OFFSETS, BLOCK_SCALE, BLOCK_OFFSET = 0, 256, 272, 288, 289
-SPARE, TILE_ROWS = 290, 322  # The rows between are for a search to use.
+CODES, SUB_SCALES, SUB_OFFSETS, BLOCK_SCALE, BLOCK_OFFSET = 0, 256, 272, 288, 296
+SPARE, TILE_ROWS = 304, 336  # The rows between are for a search to use.
 
 
 class Geometry(NamedTuple):

@@ -37,23 +37,24 @@ def keep_half(fields: Any, field: int, value: Any) -> Any:
 
 
 @inlined
-def _factor(fields: Any, field: int, sub_field: int, geometry: Any) -> Any:
-    factor = widen(convert(bits_row(fields, field), uint16), F16)
+def _factor(fields: Any, field: int, sub_field: int, group: int, geometry: Any) -> Any:
+    half = bits_row(fields, field if geometry.sub_high else field + group)
+    factor = widen(convert(half, uint16), F16)
     if geometry.sub_high:
-        return factor * multiple_of(bits_row(fields, sub_field), geometry)
+        return factor * multiple_of(bits_row(fields, sub_field + group), geometry)
     return factor
 
 
 @inlined
 def centered_grid(fields: Any, group: int, geometry: Any) -> Any:
     # Adding -0 changes nothing, not even the sign of a zero, so the compiler drops it.
-    return _factor(fields, BLOCK_SCALE, SUB_SCALES + group, geometry), splat(-0.0, float32, LANES)
+    return _factor(fields, BLOCK_SCALE, SUB_SCALES, group, geometry), splat(-0.0, float32, LANES)
 
 
 @inlined
 def offset_grid(fields: Any, group: int, geometry: Any) -> Any:
-    offset = _factor(fields, BLOCK_OFFSET, SUB_OFFSETS + group, geometry)
-    scale = _factor(fields, BLOCK_SCALE, SUB_SCALES + group, geometry)
+    offset = _factor(fields, BLOCK_OFFSET, SUB_OFFSETS, group, geometry)
+    scale = _factor(fields, BLOCK_SCALE, SUB_SCALES, group, geometry)
     return scale, offset * -1.0 if geometry.sub_high else offset
 
 
@@ -65,5 +66,5 @@ def power_of(byte: Any) -> Any:
 
 
 @inlined
-def microscaled_grid(fields: Any, _group: int, _geometry: Any) -> Any:
-    return power_of(bits_row(fields, BLOCK_SCALE)), splat(-0.0, float32, LANES)
+def microscaled_grid(fields: Any, group: int, _geometry: Any) -> Any:
+    return power_of(bits_row(fields, BLOCK_SCALE + group)), splat(-0.0, float32, LANES)

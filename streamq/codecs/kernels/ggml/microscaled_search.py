@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float32, int64, uint32
+from numba import float32, uint32
 
 from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.ggml.geometry import BLOCK_SCALE, LANES
@@ -30,9 +30,13 @@ def choose_microscaled(
     tile: Any, weights: Any, geometry: Any, plan: Any, _trials: Any, nearest: Any
 ) -> None:
     """The usual exponent can cut a quarter off the peak. The next one up is taken if better."""
-    run = tile, weights, int64(0), geometry.group
-    peak = absolute(peak_of(run))
-    weigh(run, peak, plan)
-    byte = maximum(bitcast(peak, uint32) >> 23, 3) - 2
-    fine, coarse = _error(run, byte, geometry, nearest), _error(run, byte + 1, geometry, nearest)
-    store(tile, ROW * BLOCK_SCALE, select(coarse * 4.0 < fine, byte + 1, byte))
+    for group in range(geometry.block // geometry.group):
+        run = tile, weights, group * geometry.group, geometry.group
+        peak = absolute(peak_of(run))
+        weigh(run, peak, plan)
+        byte = maximum(bitcast(peak, uint32) >> 23, 3) - 2
+        fine, coarse = (
+            _error(run, byte, geometry, nearest),
+            _error(run, byte + 1, geometry, nearest),
+        )
+        store(tile, ROW * (BLOCK_SCALE + group), select(coarse * 4.0 < fine, byte + 1, byte))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float32, int64
+from numba import float32
 
 from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.ggml.geometry import (
@@ -83,23 +83,26 @@ def choose_offset(
     """Whenever a scale is rounded, the offset moves so that the grid turns about its pivot."""
     starts, reaches = trials
     size, groups = geometry.group, geometry.block // geometry.group
-    if not plan.fits:  # Only blocks of one group. Rounding is so quick that more steps show.
-        low, high = extremes((tile, weights, int64(0), size))
-        keep_half(tile, BLOCK_SCALE, (high - low) * (1.0 / geometry.high))
-        keep_half(tile, BLOCK_OFFSET, low)
+    if not plan.fits:  # Never with sub-scales. Rounding is so quick that more steps show.
+        for group in range(groups):
+            low, high = extremes((tile, weights, group * size, size))
+            keep_half(tile, BLOCK_SCALE + group, (high - low) * (1.0 / geometry.high))
+            keep_half(tile, BLOCK_OFFSET + group, low)
         return
     for group in range(groups):
         run = tile, weights, group * size, size
         scale, offset, pivot, stiffness, total = _fit_grid(run, geometry, plan, starts, nearest)
-        if groups == 1:
-            kept = keep_half(tile, BLOCK_SCALE, scale)
-            keep_half(tile, BLOCK_OFFSET, offset + (scale - kept) * pivot)
-            return
+        if not geometry.sub_high:
+            kept = keep_half(tile, BLOCK_SCALE + group, scale)
+            keep_half(tile, BLOCK_OFFSET + group, offset + (scale - kept) * pivot)
+            continue
         store(tile, ROW * (SUB_SCALES + group), scale)
         store(weights, ROW * (SUB_SCALES + group), stiffness)
         store(weights, ROW * (SUB_OFFSETS + group), total)
         store(tile, ROW * (_PIVOTS + group), pivot)
         store(tile, ROW * (_CENTERS + group), offset + scale * pivot)
+    if not geometry.sub_high:
+        return
 
     unit = keep_multiples(tile, weights, BLOCK_SCALE, SUB_SCALES, reaches, geometry)
     for group in range(groups):
