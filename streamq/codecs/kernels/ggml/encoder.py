@@ -45,6 +45,7 @@ from streamq.codecs.kernels.simd import (
     store,
 )
 
+_CACHE_LINE = 64
 _FOUR_ROWS = 4 * LANES
 _PLAN = types.NamedTuple((types.int64, types.float64, types.boolean), Plan)
 _TRIALS = types.UniTuple(types.Array(types.float32, 2, "C"), 2)
@@ -93,6 +94,8 @@ def block_encoder(family: int) -> Kernel:
         total_error = total_energy = splat(0.0, float64, LANES)
         for number in range(out.size // (LANES * size)):
             index = number * LANES * block
+            for line in range(0, LANES * size, _CACHE_LINE):
+                prefetch(out, number * LANES * size + line)
             read_values(source, index, block, kind, tile)
             total_energy = total_energy + convert(_energy(tile, block), float64)
             if plan.weighted:
