@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import cluster_costs
+import ggml_kernels
 import gguf_jobs
 import jobs
 import kernels
@@ -20,6 +21,7 @@ BENCHMARKS = {
     "jobs": jobs.run,
     "sources": sources.run,
     "recipes": recipes.run,
+    "ggml-kernels": ggml_kernels.run,
     "gguf": gguf_jobs.run_speed,
     "gguf-quality": gguf_jobs.run_quality,
     "scale": scale.run,

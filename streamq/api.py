@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from streamq.containers.folder import Folder
@@ -17,7 +19,7 @@ from streamq.engine.export import Export
 from streamq.engine.job import Job, Outcome, disk_needed
 from streamq.engine.lazy_arrays import output_arrays, source_arrays
 from streamq.engine.runners.resources import Resources
-from streamq.engine.stores.finished import Finished, is_output, open_finished
+from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
 from streamq.engine.stores.new_store import new_store, writable_folder
 from streamq.errors import InputError, explained_os_errors
 from streamq.models.checkpoint import Checkpoint, read_as_stored, read_checkpoint
@@ -174,7 +176,8 @@ def plan(
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
     budget = resources.budget(planned.memory_needs(remote))
-    return summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
+    found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
+    return replace(found, files=list(map(folder.shown, found.files)))
 
 
 def verify(
@@ -285,7 +288,8 @@ def _output_or_source(
         and isinstance(file := output_at(path), GgufOutput)
         and is_output(file)
     ):
-        return open_finished(file)
+        with suppress(ReplacedError):
+            return open_finished(file)
     source = find_source(path, revision)
     if not source.only_file and is_output(source.folder):
         return open_finished(source.folder)
@@ -307,7 +311,7 @@ def _result(
     manifest = outcome.manifest
     totals = summary.totals(layout)
     return JobResult(
-        output=folder.locate(),
+        output=folder.locate(manifest.files[0].name if isinstance(folder, GgufOutput) else ""),
         fingerprint=manifest.fingerprint,
         already_finished=outcome.already_finished,
         pieces=layout.piece_count,

@@ -122,6 +122,8 @@ def test_split_files_are_an_output_and_a_source(source, reference, tmp_path):
     shutil.copy(parts[0], parts[2])
     with pytest.raises(streamq.InputError, match=r"its split\.no is 0"):
         streamq.plan(parts[0])
+    for part in parts[1:3]:
+        part.unlink()
     streamq.quantize(source, tmp_path / "m.gguf", restart=True)
     assert sorted(path.name for path in tmp_path.glob("*.gguf")) == ["m.gguf", "q.gguf"]
 
@@ -187,3 +189,39 @@ def test_a_value_beyond_an_f16_scale_stops_the_job(preset, source, tmp_path):
     with pytest.raises(streamq.InputError, match=r"q_proj\.weight holds .* at \[7, 9\]"):
         streamq.quantize(spoilt, tmp_path / "m.gguf", recipe=preset)
     assert not (tmp_path / "m.gguf").exists()
+
+
+def test_a_manifest_that_was_left_behind_gives_no_right_to_the_name(source, plain, tmp_path):
+    output = tmp_path / "m.gguf"
+    streamq.quantize(source, output)
+    output.rename(tmp_path / "kept.gguf")
+    shutil.copy(plain, output)
+    before = contents(tmp_path)
+    for attempt in (
+        lambda: streamq.quantize(source, output, restart=True),
+        lambda: streamq.verify(output, source=source, repair=True),
+        lambda: status(output),
+    ):
+        with pytest.raises(streamq.InputError, match="leaves it alone"):
+            attempt()
+    assert contents(tmp_path) == before
+    assert inspect(output).kind == "source"
+    output.unlink()
+    assert not streamq.quantize(source, output, recipe="Q8_0").already_finished
+
+
+def test_files_are_named_as_they_are_on_disk(source, tmp_path):
+    options = {"recipe": "Q8_0", "shard_size": "1MB"}
+    first = streamq.quantize(source, f"{tmp_path}/x.gguf/", **options).output
+    names = sorted(path.name for path in tmp_path.glob("*.gguf"))
+    assert first == str(tmp_path / names[0])
+    assert streamq.plan(source, tmp_path / "x.gguf", **options).files == names
+    streamq.export(first, tmp_path / "x.zarr")
+    (tmp_path / names[1]).unlink()
+    assert {damage.file for damage in streamq.verify(first).damaged} == {names[1]}
+
+
+def test_an_imatrix_in_the_folder_is_not_a_second_model(plain, tmp_path):
+    shutil.copy(plain, tmp_path)
+    write_imatrix(tmp_path / "imatrix.gguf", plain)
+    assert streamq.plan(tmp_path, to="gguf").fingerprint == streamq.plan(plain).fingerprint

@@ -21,7 +21,8 @@ def types_of(source, *names, **options):
 
 def test_tensor_types_match_as_in_llama_quantize(source, tmp_path):
     path = recipe_file(
-        tmp_path, "# Mine.\nBLK.1.attn_q=q5_k blk.1=Q4_0\n\n```\nffn_(up|gate)=IQ4_XS\n"
+        tmp_path,
+        "# Mine.\nBLK.1.attn_[[:alpha:]]=q5_k blk.1=Q4_0 # Kept.\n\n```\nffn_(up|gate)=IQ4_XS\n",
     )
     names = "blk.1.attn_q", "blk.12.attn_q", "blk.2.ffn_up_exps", "blk.2.attn_q", "blk.1.ffn_norm"
     for options in ({"recipe": path}, {"tensor_type_file": path}):
@@ -71,6 +72,7 @@ def test_mxfp4_is_kept_unless_the_preset_is_smaller_or_unquantized(tmp_path):
     [
         ({"tensor_type": "attn_v"}, "is not REGEX=TYPE"),
         ({"tensor_type": "attn_(=Q8_0"}, "is not a regex"),
+        ({"tensor_type": "[[:upper:]]=Q8_0"}, "is not a regex"),
         ({"tensor_type": "attn_v=IQ2_XS"}, "not a type that streamq writes"),
         ({"tensor_type": "attn_w{2}=Q8_0"}, "matches no tensor.*\n.*nearest"),
         ({"to": "gguf", "group_size": 32}, "Leave out --group-size"),

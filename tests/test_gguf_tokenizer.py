@@ -193,3 +193,12 @@ def test_no_tokenizer_library_is_imported():
     libraries = {"gguf", "sentencepiece", "tokenizers", "torch", "transformers"}
     code = f"import sys, streamq.targets.gguf.tokenizer; assert not {libraries} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_metaspace_prefix_is_warned_of(tmp_path):
+    write_sentencepiece(tmp_path, files=("tokenizer.json",))
+    step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    update(tmp_path / "tokenizer.json", normalizer=None, pre_tokenizer=step)
+    keys, warnings = keys_of(tmp_path)
+    assert keys["add_space_prefix"]
+    assert "adds no space before a space" in warnings

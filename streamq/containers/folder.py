@@ -70,6 +70,10 @@ class Folder(ABC):
     def sync(self, names: Iterable[str]) -> None:
         """Make these files, or their absence, survive a power cut."""
 
+    def shown(self, name: str) -> str:
+        """A file's name as the user sees it."""
+        return name
+
     def read_whole(self, name: str) -> bytes | None:
         entry = self.stat(name)
         if entry is None or entry.is_folder:

@@ -33,9 +33,9 @@ class GgufOutput(LocalFolder):
 
     def path(self, name: str) -> Path:
         first, _, rest = name.partition("/")
-        return self.root / self._on_disk(first) / rest if first else self.root
+        return self.root / self.shown(first) / rest if first else self.root
 
-    def _on_disk(self, name: str) -> str:
+    def shown(self, name: str) -> str:
         if name == STEM + SUFFIX:
             return self._file
         if (split := SPLIT.fullmatch(name)) and split[1] == STEM:
@@ -51,4 +51,4 @@ class GgufOutput(LocalFolder):
         neighbours = {path.name for path in self.root.iterdir()} if self.root.is_dir() else set()
         splits = [STEM + n.removeprefix(self._stem) for n in neighbours if SPLIT.fullmatch(n)]
         names = (STEM + SUFFIX, *sorted(splits), *_COMPANIONS)
-        return {n: self.stat(n) or Entry(0) for n in names if self._on_disk(n) in neighbours}
+        return {n: self.stat(n) or Entry(0) for n in names if self.shown(n) in neighbours}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from streamq.containers.checksums import checksum
+from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.makers import Piece
 from streamq.engine.ownership import (
@@ -86,7 +87,9 @@ class Job:
         """What the output holds now. Refuses if the job could not go on from there."""
         earlier: JobRecord | Finished | None = job_record.read_record(self.output)
         if earlier is None and (manifest := read_manifest(self.output)):
-            earlier = with_manifest(self.output, manifest)
+            earlier = with_manifest(self.output, manifest).refuse_replaced()
+            if isinstance(self.output, GgufOutput):  # Deleting the file is how people start again.
+                self.restart |= not any(map(self.output.stat, earlier.store.weight_files))
             if not self.restart:
                 return earlier
         refuse_foreign_files(self.output, _owned_by(earlier))
@@ -116,7 +119,8 @@ class Job:
 
     def _confirm(self, finished: Finished) -> Outcome:
         self._refuse_changes(self.work.changes_since(finished.manifest, self.runner), "finished")
-        if problems := [f"{name}: {why}" for name, why in finished.evident_problems().items()]:
+        evident = finished.evident_problems()
+        if problems := [f"{self.output.shown(name)}: {why}" for name, why in evident.items()]:
             raise StreamqError(
                 f"{self.output.locate()} was finished, but has changed since:{bulleted(problems)}"
                 "Mend it with `streamq verify OUT --source SRC --repair`, or add --restart."

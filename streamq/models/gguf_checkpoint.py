@@ -1,5 +1,6 @@
 """A GGUF file, or all the parts of a split one, as a source."""
 
+import re
 from collections.abc import Iterable
 
 from streamq.codecs.ggml import GGML_CODECS
@@ -16,13 +17,16 @@ from streamq.models.packings.packing import PackedTensor
 from streamq.models.source import Source
 
 ARCHITECTURE = "general.architecture"
+_NOT_A_MODEL = re.compile(r"^(imatrix|mmproj)|imatrix\.gguf$", re.IGNORECASE)
 
 
 def gguf_files(source: Source, names: Iterable[str]) -> list[str]:
     """The parts of the GGUF model that the source names, if it names one."""
     if source.only_file:
         return _parts(source.only_file) if is_gguf_name(source.only_file) else []
-    models = sorted({_parts(name)[0] for name in names if is_gguf_name(name)})
+    models = sorted(
+        {_parts(name)[0] for name in names if is_gguf_name(name) and not _NOT_A_MODEL.search(name)}
+    )
     if len(models) > 1:
         raise InputError(
             f"{source.locate()} holds several GGUF models:{bulleted(models, 5)}Name one of them."

@@ -53,7 +53,9 @@ def settings_from(
     base, recipes = _read_recipes(several(recipe))
     recipes += gguf.recipes()
     if to is None:
-        names_gguf = any(is_gguf_name(os.fspath(path)) for path in paths if path is not None)
+        names_gguf = any(
+            is_gguf_name(os.fspath(path).rstrip("/")) for path in paths if path is not None
+        )
         targets = [base.to, *(each.target for each in recipes if each.target)]
         to = "gguf" if names_gguf or gguf.given() else targets[-1]
     recipes = _with_sizes([*base.recipes, *recipes], bits, group_size)

@@ -35,7 +35,7 @@ def target_cpu() -> tuple[str, str, str]:
 @functools.cache
 def _build_id() -> str:
     digest = xxhash.xxh3_64(repr((target_cpu(), numba.config.BOUNDSCHECK)).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

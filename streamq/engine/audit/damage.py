@@ -20,11 +20,14 @@ class Findings:
         for number, bad_parts in sorted(self.pieces.items()):
             parts = store.layout.tensors[store.layout.find(number)[0]].parts
             for part in bad_parts:
-                name, file = parts[part].name, store.slots(number)[part].file
+                name, file = parts[part].name, store.folder.shown(store.slots(number)[part].file)
                 in_tensors.setdefault(name, Damage(file, name, "its bytes are changed or missing"))
         stray = "streamq did not write it, and a loader may read it; remove it"
         return [
-            *(Damage(name, None, problem) for name, problem in self.files.items()),
+            *(
+                Damage(store.folder.shown(name), None, problem)
+                for name, problem in self.files.items()
+            ),
             *in_tensors.values(),
             *(Damage(name, None, stray) for name in self.strays),
         ]

@@ -6,7 +6,7 @@ from streamq.engine.state.job_record import read_record
 from streamq.engine.state.journal import read_journal
 from streamq.engine.state.lock import is_locked
 from streamq.engine.state.manifest import read_manifest
-from streamq.engine.stores.finished import not_an_output
+from streamq.engine.stores.finished import not_an_output, with_manifest
 from streamq.results import Status
 
 
@@ -30,6 +30,7 @@ def _look(output: Folder) -> Status:
             source_bytes_done=sum(receipt.source_bytes for receipt in receipts),
         )
     if manifest := read_manifest(output):
+        with_manifest(output, manifest).refuse_replaced()
         pieces = sum(len(tensor.checksums) for tensor in manifest.outputs)
         size = sum(byte_size(tensor.dtype, tensor.shape) for tensor in manifest.outputs)
         return Status("finished", manifest.fingerprint, pieces, pieces, size, size)

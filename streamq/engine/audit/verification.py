@@ -61,11 +61,13 @@ class Verifier:
         if not is_output(self.output):
             if stored_settings(self.output) is None:
                 raise not_an_output(self.output)
-            return Damage(MANIFEST, None, "it is missing")
+            return Damage(
+                self.output.shown(MANIFEST), None, "it is missing, so nothing can be checked"
+            )
         try:
             return open_finished(self.output)
         except DamagedManifestError as error:
-            return Damage(MANIFEST, None, error.problem)
+            return Damage(self.output.shown(MANIFEST), None, error.problem)
 
     def _runner(self, found: Finished | None, work: Conversion | None, stack: ExitStack) -> Runner:
         folders = [self.output, *([work.source] if work else [])]
@@ -98,7 +100,9 @@ class Verifier:
                 remaining = find_damage(found, runner).as_damage(found)
                 repaired = repaired + [damage for damage in damaged if damage not in remaining]
                 damaged = remaining
-        files = {output.name: output.parts[0].file for output in manifest.outputs}
+        files = {
+            output.name: self.output.shown(output.parts[0].file) for output in manifest.outputs
+        }
         damaged += [
             Damage(files[name], name, "it does not decode to the error that the manifest records")
             for name in comparison.wrong_tensors
@@ -128,7 +132,8 @@ class Verifier:
                 return found
         raise StreamqError(
             f"{self.output.locate(MANIFEST)} cannot be made again: the weights are damaged too, "
-            "or come from another source. Delete the output, and quantize again."
+            "come from another source, or were rewritten by another tool. For an output that can "
+            "be checked, quantize again."
         )
 
 

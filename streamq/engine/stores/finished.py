@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Entry, Folder, MissingBytesError, Span
+from streamq.containers.gguf_file import MAGIC
+from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import damaged
 from streamq.engine.state.job_record import RECORD, read_record
@@ -16,6 +18,10 @@ from streamq.engine.stores.zarr_arrays import ZarrArrays, header_place
 from streamq.errors import InputError, StreamqError
 from streamq.planning.layout import Layout
 from streamq.planning.memory import MemoryNeeds, memory_needs
+
+
+class ReplacedError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,30 @@ class Finished:
         if (data := self.intact_bytes(file)) is None:
             raise damaged(self.store.folder, self.store.place_of(file.name))
         return data
+
+    def refuse_replaced(self) -> "Finished":
+        """People move a GGUF file and leave its manifest, and another model then takes the name."""
+        folder = self.store.folder
+        if isinstance(folder, GgufOutput) and any(map(self._is_another_model, self.manifest.files)):
+            raise ReplacedError(
+                f"{folder.locate()} is not the file that {folder.locate(MANIFEST)} describes, so "
+                "streamq leaves it alone. Move the manifest to the file that it belongs to, or "
+                "delete it."
+            )
+        return self
+
+    def _is_another_model(self, file: FileRecord) -> bool:
+        folder, layout = self.store.folder, self.store.layout
+        entry = folder.stat(file.name)
+        if not entry or entry.size < len(MAGIC) or self.intact_bytes(file) is not None:
+            return False
+        if folder.read(Span(file.name, 0, len(MAGIC))).tobytes() != MAGIC:
+            return False  # A repair has blanked it.
+        # Damage to the header leaves the size and the first weights as they were.
+        numbers = (n for n in range(layout.piece_count) if self.store.slots(n)[0].file == file.name)
+        if entry.size != file.size or (first := next(numbers, None)) is None:
+            return True
+        return checksum(folder.read(self.store.slots(first)[0])) != self.checksums(first)[0]
 
     def paddings(self) -> Iterator[Span]:
         """The zeros that align a weight file's tensors, which no checksum covers."""
@@ -133,4 +163,4 @@ def open_finished(folder: Folder) -> Finished:
         )
     if (manifest := read_manifest(folder)) is None:
         raise not_an_output(folder)
-    return with_manifest(folder, manifest)
+    return with_manifest(folder, manifest).refuse_replaced()

@@ -1,6 +1,7 @@
 """llama-quantize's --tensor-type and its files: REGEX=TYPE, of which the first match wins."""
 
 import re
+import warnings
 from collections.abc import Iterable
 
 from streamq.codecs.ggml import GGML_CODECS
@@ -9,6 +10,9 @@ from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 DIALECT = "tensor-type"
 TYPE_OPTIONS = "llama-quantize option"
 _SAMPLE = 10_000
+_COMMENT = re.compile(r"(?<!\S)#.*")
+# C++ has these in its regexes, and Python has not.
+_CLASSES = {"[:digit:]": "0-9", "[:alpha:]": "a-z", "[:lower:]": "a-z", "[:alnum:]": "a-z0-9"}
 _ENTRY = re.compile(r"[^=]+=[A-Za-z]\w*")
 
 
@@ -18,8 +22,7 @@ def recognizes(text: str) -> bool:
 
 
 def entries_of(text: str) -> list[str]:
-    lines = [line for line in text.split("\n") if not line.lstrip().startswith("#")]
-    return [entry for line in lines for entry in line.split()]
+    return _COMMENT.sub("", text).split()
 
 
 def read(entries: Iterable[str]) -> Recipe:
@@ -41,11 +44,15 @@ def _rule(entry: str) -> Rule:
     pattern, equals, kind = entry.partition("=")
     if not pattern or not equals:
         raise BadRecipeError(f"{entry!r:.80} is not REGEX=TYPE, such as attn_v=Q6_K. Mend it")
+    regex = pattern.lower()
+    for name, members in _CLASSES.items():
+        regex = regex.replace(name, members)
     try:
-        re.compile(pattern.lower())
-    except (re.error, OverflowError, RecursionError) as error:
+        with warnings.catch_warnings(action="error"):
+            re.compile(regex)
+    except (re.error, Warning, OverflowError, RecursionError) as error:
         raise BadRecipeError(f"{pattern!r:.80} is not a regex ({error}). Mend it") from None
-    return Rule(_codec(kind), regex=pattern.lower())
+    return Rule(_codec(kind), regex=regex)
 
 
 def _codec(kind: str) -> str:

@@ -120,7 +120,12 @@ def _space_prefix(steps: list[Step], files: TokenizerFiles) -> bool:
             case {"type": "Metaspace", "replacement": mark} if mark == SPACE:
                 respelled = True
                 never = step.get("prepend_scheme") == "never"
-                prefix = prefix or (not never and step.get("add_prefix_space") is not False)
+                if not prefix and not never and step.get("add_prefix_space") is not False:
+                    prefix = True
+                    files.warnings.append(
+                        f"{files.locate(TOKENIZER_JSON)} adds no space before a space, and "
+                        "llama.cpp does. It also adds one after each special token."
+                    )
                 if step.get("split", True):
                     files.warnings.append(
                         f"{files.locate(TOKENIZER_JSON)} cuts text at every space and llama.cpp "
