@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from generate_checkpoint import generate
-from support.files import edit_json, edit_tensors
+from support.files import edit_json, edit_tensors, raw_tensors
 from support.recipes import recipe_file
 
 import streamq
@@ -90,3 +90,11 @@ def test_a_family_file_must_use_each_value_once(tmp_path):
     source = generate(tmp_path / "fused", experts=2, fused=True)
     with pytest.raises(streamq.InputError, match="exactly once"):
         streamq.plan(source, family=recipe_file(tmp_path, BASE + "[weights.expert_up]\nhalf = 0"))
+
+
+def test_only_a_family_can_undo_mlx_s_layout(unknown, tmp_path):
+    streamq.quantize(unknown, tmp_path / "mlx", bits=8)
+    with pytest.raises(streamq.InputError, match=r"cannot undo.*--family"):
+        streamq.dequantize(tmp_path / "mlx", tmp_path / "out")
+    streamq.dequantize(tmp_path / "mlx", tmp_path / "out", family=recipe_file(tmp_path, BASE))
+    assert raw_tensors(tmp_path / "out").keys() == raw_tensors(unknown).keys()

@@ -9,7 +9,8 @@ from msgspec.structs import replace as changed
 
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
-from streamq.models.config import ModelConfig
+from streamq.models.config import ModelConfig, text_model
+from streamq.models.family import family_of
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
@@ -26,9 +27,17 @@ class Bf16Target(Target):
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
-        if checkpoint.is_mlx:
-            return recognize(checkpoint, reading.family)
-        return as_plain_tensors(checkpoint)
+        if not checkpoint.is_mlx:
+            return as_plain_tensors(checkpoint)
+        model_type = text_model(checkpoint.config or {}).get("model_type")
+        if checkpoint.config and reading.family is None and family_of(model_type) is None:
+            raise InputError(
+                f"{checkpoint.source.locate()} is an MLX folder of {model_type!r:.60}, a family "
+                "that streamq does not know, so it cannot undo mlx-lm's names, stacking and "
+                "shifted norms. Describe the family with --family, or start from the checkpoint "
+                "that this folder was made from."
+            )
+        return recognize(checkpoint, reading.family)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         if model.config:
