@@ -18,7 +18,7 @@ from streamq.models.packings.detection import (
     unpack_tensors,
     without_quantization,
 )
-from streamq.models.side_files import CONFIG, INDEX, is_side_file, unusable_side_files
+from streamq.models.side_files import CONFIG, INDEX, JANG_CONFIGS, is_side_file, unusable_side_files
 from streamq.models.source import Source
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-0*(\d{1,5})\.safetensors)")
@@ -36,10 +36,12 @@ class Checkpoint:
     is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
     unneeded: tuple[StoredTensor, ...] = ()  # Stored tensors that only a quantized runtime reads.
     gguf_metadata: dict[str, Value] | None = None
+    jang_config: dict[str, Any] | None = None
 
     @property
     def needed_files(self) -> list[str]:
-        return [CONFIG, INDEX, *self.weight_files, *self.side_files]
+        jang = [name for name in JANG_CONFIGS if name in self.ignored_files]  # Read, not copied.
+        return [CONFIG, INDEX, *jang, *self.weight_files, *self.side_files]
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
@@ -91,7 +93,10 @@ def read_as_stored(source: Source) -> Checkpoint:
     used = {*entries, *side_files, CONFIG, INDEX}
     ignored = [name for name in listing if name not in used and not name.startswith(".")]
     config = read_json_object(source.folder, CONFIG) if CONFIG in listing else None
-    return Checkpoint(source, tensors, entries, side_files, ignored, config, "mlx" in formats)
+    jang = next((read_json_object(source.folder, n) for n in JANG_CONFIGS if n in listing), None)
+    return Checkpoint(
+        source, tensors, entries, side_files, ignored, config, "mlx" in formats, jang_config=jang
+    )
 
 
 def read_json_object(folder: Folder, name: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import Family, WeightSpec, family_names, load_family
+from streamq.models.jang_folders import has_unshifted_norms
 from streamq.models.roles import Role, conventional_role
 from streamq.models.weights import Model, Weight, layer_in
 
@@ -62,6 +63,8 @@ class _Reader:
         self.path, self.given = path, text_model(checkpoint.config)
         if not isinstance(self.given.get("model_type"), str):
             raise self.refusal("it is not a name")
+        if has_unshifted_norms(checkpoint):
+            raise self.refusal("it is a JANG folder whose norms still need 1 added")
         needed = ("hidden_size", "num_hidden_layers", "num_attention_heads")
         if absent := [key for key in needed if key not in self.given]:
             raise self.refusal(f"it has no {absent[0]}")

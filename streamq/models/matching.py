@@ -14,6 +14,7 @@ from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.family import Family, WeightSpec
+from streamq.models.jang_folders import has_unshifted_norms
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
@@ -55,6 +56,7 @@ class _Matcher:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, keep_prediction: bool) -> None:
         self.config, self.family = config, config.family
         self.layers, self.experts = config.layers, config.experts
+        self.is_shifted = checkpoint.is_mlx and not has_unshifted_norms(checkpoint)
         prefix = self.family.prediction_prefix
         kept = keep_prediction and prefix and any(n.startswith(prefix) for n in checkpoint.tensors)
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
@@ -123,7 +125,7 @@ class _Matcher:
             as_held = replace(spec, half=form.half)
             self.placements[key] = place(self.config, as_held, form.spelling, layer)
         shape, expected, start, strides, expert_stride = self.placements[key]
-        add = 0.0 if form.spelling is Spelling.MLX else spec.add
+        add = 0.0 if self.is_shifted else spec.add
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
         elif stored.dtype not in QUANTIZABLE and spec.role is not Role.PARAMETER:

@@ -10,6 +10,7 @@ from streamq.sizes import MiB
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 JANG_CONFIG = "jang_config.json"
+JANG_CONFIGS = (JANG_CONFIG, "jjqf_config.json", "jang_cfg.json", "mxq_config.json")
 AXQUANT_MANIFEST = "axquant_quantizer_execution.json"
 TEMPLATE_FOLDERS = ("additional_chat_templates", "chat_templates")
 
@@ -17,6 +18,7 @@ TEMPLATE_FOLDERS = ("additional_chat_templates", "chat_templates")
 USUAL_NAMES = (
     CONFIG,
     INDEX,
+    JANG_CONFIG,
     "model.safetensors",
     "LICENSE",
     "added_tokens.json",

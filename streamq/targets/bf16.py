@@ -11,6 +11,7 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, text_model
 from streamq.models.family import family_of
+from streamq.models.jang_folders import SHIFTED_MARK
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
@@ -19,6 +20,7 @@ from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
 _PLAIN = "--to bf16 holds no quantized tensors"
+_OUTDATED = ("_name_or_path", SHIFTED_MARK)
 
 
 class Bf16Target(Target):
@@ -50,7 +52,7 @@ class Bf16Target(Target):
         )
         if (config := model.checkpoint.config) is None:
             return files
-        config = {key: value for key, value in config.items() if key != "_name_or_path"}
+        config = {key: value for key, value in config.items() if key not in _OUTDATED}
         if any(weight.is_quantized for weight in model.weights):
             config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         text = json.dumps(config, indent=2) + "\n"
@@ -86,7 +88,7 @@ def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
             )
         name = config.name_of((spec.names + spec.fused)[0], weight.layer, weight.expert)
         shape = view.stored_shape if view else weight.shape
-        groups.setdefault(name, []).append(changed(weight, shape=shape, add=-spec.add))
+        groups.setdefault(name, []).append(changed(weight, shape=shape, add=weight.add - spec.add))
     return [_joined(name, weights) for name, weights in groups.items()]
 
 

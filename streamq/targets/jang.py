@@ -9,6 +9,7 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
+from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
 from streamq.models.roles import Role
 from streamq.models.side_files import JANG_CONFIG
 from streamq.models.weights import Model
@@ -37,8 +38,8 @@ class JangTarget(MlxTarget):
 
     def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
         config = super().config_values(model, decisions)
-        if any(weight.spec.add for weight in model.weights):
-            config["jang_norms_pre_shifted"] = True  # Or JANG's loader adds the one again.
+        if loader_shifts_norms(config) or any(weight.spec.add for weight in model.weights):
+            config[SHIFTED_MARK] = True  # Or JANG's loader adds the one again.
         return config
 
 

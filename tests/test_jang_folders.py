@@ -1,0 +1,47 @@
+"""JANG folders as sources, and what --to jang carries over or refuses."""
+
+import json
+
+import numpy as np
+import pytest
+from generate_checkpoint import generate
+from support.files import edit_json, load_tensors
+from support.recipes import recipe_file
+
+import streamq
+
+SHIFTING = 'extends = ["qwen3_moe"]\n[weights.final_norm]\nadd = 1.0'
+NORM = "model.norm.weight"
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "marked", "has_jang_config", "is_shifted"),
+    [
+        ("qwen3_next", False, True, False),
+        ("qwen3_next", True, True, True),
+        ("qwen3_next", False, False, True),
+        ("mystery", False, True, True),
+    ],
+)
+def test_norms_are_shifted_where_jang_s_loader_does(
+    model_type, marked, has_jang_config, is_shifted, tmp_path
+):
+    source = generate(tmp_path / "source", experts=2, dtype="F32", model_type=model_type)
+    folder, family = tmp_path / "jang", recipe_file(tmp_path, SHIFTING)
+    streamq.quantize(source, folder, to="jang", family=family)
+    if not marked:
+        edit_json(folder / "config.json", lambda config: config.pop("jang_norms_pre_shifted"))
+    if not has_jang_config:
+        (folder / "jang_config.json").unlink()
+    stored = load_tensors(folder)[NORM]
+    streamq.quantize(folder, tmp_path / "mlx", family=family)
+    np.testing.assert_array_equal(load_tensors(tmp_path / "mlx")[NORM], stored + (not is_shifted))
+    streamq.dequantize(folder, tmp_path / "plain", family=family)
+    np.testing.assert_array_equal(load_tensors(tmp_path / "plain")[NORM], stored - is_shifted)
+    if not is_shifted:
+        with pytest.raises(streamq.InputError, match="norms still need 1 added"):
+            streamq.plan(folder)
