@@ -98,3 +98,12 @@ def test_only_a_family_can_undo_mlx_s_layout(unknown, tmp_path):
         streamq.dequantize(tmp_path / "mlx", tmp_path / "out")
     streamq.dequantize(tmp_path / "mlx", tmp_path / "out", family=recipe_file(tmp_path, BASE))
     assert raw_tensors(tmp_path / "out").keys() == raw_tensors(unknown).keys()
+
+
+@pytest.mark.parametrize("model_type", ["mystery", "olmo3"])
+def test_rope_by_layer_type_that_would_be_lost_is_refused(model_type, model):
+    sets = {"full_attention": {"rope_theta": 500.0}, "sliding_attention": {"rope_theta": 50.0}}
+    change = {"model_type": model_type, "rope_parameters": sets}
+    edit_json(model / "config.json", lambda config: config.update(change))
+    with pytest.raises(streamq.InputError, match="rope differs between layer types"):
+        streamq.plan(model)

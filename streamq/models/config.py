@@ -113,7 +113,7 @@ def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
     values.setdefault("num_key_value_heads", heads)
     if values.get("head_dim") is None:
         values["head_dim"] = config.count("hidden_size") // heads
-    _complete_yarn(values)
+    _complete_yarn(config)
     return config
 
 
@@ -149,8 +149,8 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
     values["rope_scaling"] = scaling if scaled else None
 
 
-def _complete_yarn(values: dict[str, Any]) -> None:
+def _complete_yarn(config: ModelConfig) -> None:
     """Readers disagree on this default, so write the one that transformers uses."""
-    scaling = values.get("rope_scaling") or {}
-    if scaling.get("rope_type", scaling.get("type")) == "yarn":
-        scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
+    scaling, key = config.values.get("rope_scaling") or {}, "original_max_position_embeddings"
+    if scaling.get("rope_type", scaling.get("type")) == "yarn" and key not in scaling:
+        scaling[key] = config.count("max_position_embeddings")

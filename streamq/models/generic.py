@@ -10,6 +10,7 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import Family, WeightSpec, family_names, load_family
+from streamq.models.generic_rope import UnliftableRopeError, with_lifted_rope
 from streamq.models.jang_folders import has_unshifted_norms
 from streamq.models.roles import Role, conventional_role
 from streamq.models.weights import Model, Weight, layer_in
@@ -70,12 +71,17 @@ class _Reader:
             raise self.refusal(f"it has no {absent[0]}")
         usual = load_family("_decoder")
         family = Family(str(self.given["model_type"]), {}, renames=usual.renames, drop=usual.drop)
-        self.config = self._config(checkpoint, family)
+        self.config = self._config(family)
         self.groups: dict[str, list[Weight]] = defaultdict(list)
         self.dropped: dict[str, str] = {}
 
-    def _config(self, checkpoint: Checkpoint, family: Family) -> ModelConfig:
-        config = read_config(checkpoint.config or {}, self.path, family)
+    def _config(self, family: Family) -> ModelConfig:
+        try:
+            config = read_config(with_lifted_rope(self.given), self.path, family)
+        except UnliftableRopeError as error:
+            raise self.refusal(str(error)) from None
+        if scaling := config.values["rope_scaling"]:  # Many of mlx-lm's models read only `type`.
+            config.values["rope_scaling"] = {"type": scaling.get("rope_type"), **scaling}
         for key in {"head_dim", "num_key_value_heads"} - self.given.keys():
             del config.values[key]  # The runtime knows the family's defaults; we do not.
         if (count := config.values.get("num_local_experts")) is not None:

@@ -82,3 +82,28 @@ def test_a_family_file(shared_model, tmp_path):
     check(source, tmp_path, "--family", family=tmp_path / "olmoe.toml")
     (tmp_path / "olmoe.toml").unlink()
     assert streamq.verify(tmp_path / "packed", source=source).ok
+
+
+def by_layer_type(sliding_theta, **scaling):
+    return {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": sliding_theta},
+            "full_attention": {"rope_theta": 500.0, **scaling},
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("stablelm", {}),
+        ("glm4", {"head_dim": 32}),
+        ("gemma3_text", {"head_dim": 32, **by_layer_type(50.0, rope_type="linear", factor=8.0)}),
+        ("olmo3", by_layer_type(500.0, rope_type="linear", factor=8.0)),
+    ],
+)
+def test_rope_settings_reach_the_runtime(family, changes, shared_model, tmp_path):
+    source = saved(family, tmp_path / "source", shared_model, **changes)
+    streamq.quantize(source, tmp_path / "out", bits=16)
+    assert relative_error(mlx_logits(tmp_path / "out"), torch_logits(load_in_torch(source))) <= 1e-4
