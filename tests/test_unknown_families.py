@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from generate_checkpoint import generate
 from support.files import edit_json, edit_tensors, raw_tensors
-from support.recipes import recipe_file
+from support.recipes import codecs_of, recipe_file
 
 import streamq
 from streamq.models.family import family_names
@@ -106,4 +106,13 @@ def test_rope_by_layer_type_that_would_be_lost_is_refused(model_type, model):
     change = {"model_type": model_type, "rope_parameters": sets}
     edit_json(model / "config.json", lambda config: config.update(change))
     with pytest.raises(streamq.InputError, match="rope differs between layer types"):
+        streamq.plan(model)
+
+
+def test_generic_rules_keep_clear_of_what_mlx_lm_changes(model):
+    edit_json(model / "config.json", lambda config: config.update(model_type="baichuan_m1"))
+    assert codecs_of(model, rule="lm_head=8")["lm_head"] == "copy"
+    assert any("normalizes a head" in warning for warning in streamq.plan(model).warnings)
+    edit_json(model / "config.json", lambda config: config.update(model_type="qwen3_next"))
+    with pytest.raises(streamq.InputError, match=r"shifts its norms.*--family"):
         streamq.plan(model)

@@ -10,6 +10,7 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import Family, WeightSpec, family_names, load_family
+from streamq.models.generic_limits import REFUSED, UNQUANTIZED
 from streamq.models.generic_rope import UnliftableRopeError, with_lifted_rope
 from streamq.models.jang_folders import has_unshifted_norms
 from streamq.models.roles import Role, conventional_role
@@ -55,6 +56,11 @@ def read_generic(checkpoint: Checkpoint, path: str) -> Model:
             f"{len(unknown):,} tensor(s) with unconventional names are left as they are, such as "
             f"{unknown[0].stored.name}."
         )
+    if reader.unquantized and (raw := [weight for weight in weights if weight.spec.raw]):
+        notes.append(
+            f"{len(raw):,} tensor(s) stay unquantized, such as {raw[0].stored.name}: on loading, "
+            f"mlx-lm {reader.unquantized.reason}."
+        )
     return Model(checkpoint, weights, reader.dropped, reader.config, tuple(notes))
 
 
@@ -66,6 +72,11 @@ class _Reader:
             raise self.refusal("it is not a name")
         if has_unshifted_norms(checkpoint):
             raise self.refusal("it is a JANG folder whose norms still need 1 added")
+        outer, inner = str(checkpoint.config.get("model_type")), self.given["model_type"]
+        is_converted = checkpoint.is_mlx and outer == inner  # mlx-lm has had its way already.
+        if not is_converted and (cause := REFUSED.get(outer) or REFUSED.get(inner)):
+            raise self.refusal(cause)
+        self.unquantized = UNQUANTIZED.get(inner)
         needed = ("hidden_size", "num_hidden_layers", "num_attention_heads")
         if absent := [key for key in needed if key not in self.given]:
             raise self.refusal(f"it has no {absent[0]}")
@@ -134,9 +145,13 @@ class _Reader:
         expert: int | None,
     ) -> None:
         group = self.groups[name]
-        template = name.replace("{", "{{").replace("}", "}}")
-        spec = group[0].spec if group else WeightSpec(_role(name, shape), (template,))
+        spec = group[0].spec if group else self._spec(name, shape)
         group.append(Weight(spec, stored, shape, start, layer_in(name), expert))
+
+    def _spec(self, name: str, shape: tuple[int, ...]) -> WeightSpec:
+        template = name.replace("{", "{{").replace("}", "}}")
+        raw = bool(self.unquantized and re.search(self.unquantized.pattern, name))
+        return WeightSpec(_role(name, shape), (template,), raw=raw)
 
     def finish(self) -> Iterator[Weight]:
         self._settle_head()
