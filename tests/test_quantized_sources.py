@@ -86,6 +86,8 @@ def test_codes_are_repacked_without_loss_by_default(packer, small_pieces, any_ou
     assert {record["name"] for record in manifest["tensors"]} == raw_tensors(source).keys()
     repacked = [record for record in manifest["tensors"] if "repack" in record["reason"]]
     assert {record["codec"] for record in repacked} == REPACKED_AS[packer]
+    [head] = (record for record in manifest["tensors"] if record["name"] == "lm_head.weight")
+    assert head["codec"] == ("copy" if repacked else "affine-4-g64")
     if repacked:
         name = "model.layers.0.self_attn.o_proj.weight"
         np.testing.assert_array_equal(arrays[name], exact[name])

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from streamq.codecs import CODECS
+from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
 from streamq.models.roles import Role
@@ -27,6 +28,7 @@ class Selection:
     def __init__(self, settings: Settings, model: Model, tensors: Sequence[TargetTensor]) -> None:
         self._settings, self._model, self._tensors = settings, model, tensors
         self._uniform = CODECS[codec_of("affine", settings.bits, settings.group_size)]
+        self._repacks = any(map(self._repacked_as, tensors))
         self.names = NameIndex(model, tensors)
         # For each tensor, all that applied to it, from the weakest to the one that won.
         self.history = [[self._without_rules(tensor)] for tensor in tensors]
@@ -43,14 +45,20 @@ class Selection:
                 verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
                 reason = f"the {recipe.dialect} recipe {verb}"
                 return uniform_choice(tensor.role, CODECS[recipe.default], reason)
-        own = tensor.source_codec if settings.repack and not tensor.refusal else None
-        target = TARGETS[settings.to]
-        if own and target.holds(target.own_codec(own, tensor)):
+        if own := self._repacked_as(tensor):
             return Choice(own, "the source is quantized already")
         if settings.bits == 16:
             return Choice(COPY, "--bits 16 only converts the layout")
         reason = f"--bits {settings.bits} --group-size {settings.group_size}"
-        return uniform_choice(tensor.role, self._uniform, reason)
+        choice = uniform_choice(tensor.role, self._uniform, reason)
+        if self._repacks and choice.codec != COPY and not tensor.weights[0].is_quantized:
+            return Choice(COPY, "the quantized source leaves it unquantized")
+        return choice
+
+    def _repacked_as(self, tensor: TargetTensor) -> Codec | None:
+        own = tensor.source_codec if self._settings.repack and not tensor.refusal else None
+        target = TARGETS[self._settings.to]
+        return own if own and target.holds(target.own_codec(own, tensor)) else None
 
     def _apply(self, recipe: Recipe) -> None:
         if recipe.preset:

@@ -21,6 +21,10 @@ def check_packing(model, source, output, **options):
     """Leaves the decoded weights in `model`."""
     result = streamq.quantize(source, output, shard_size="200KB", **options)
     assert result.quantized_share > 0.9
+    check_decoded(model, output)
+
+
+def check_decoded(model, output):
     expected = torch_logits(with_decoded_weights(model, output))
     assert relative_error(mlx_logits(output), expected) <= 1e-5
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from decoded_models import text_weights
-from moe_checks import check_layout, check_packing
+from moe_checks import check_decoded, check_layout, check_packing
 from oracles import (
     torch,
 )
@@ -92,10 +92,16 @@ def test_quantized_sources(case, requantize, lossless, save_model, small_pieces,
     decoded = type(model).from_pretrained(tmp_path / "bf16", dtype=torch.float32)
     torch.testing.assert_close(text_weights(decoded), text_weights(model), rtol=0, atol=0)
 
-    check_packing(model, source, tmp_path / "default")
-    assert expert_codecs(tmp_path / "default") == {lossless or "affine-4-g64"}
+    default = tmp_path / "default"
     if lossless:
+        streamq.quantize(source, default, shard_size="200KB")
+        check_decoded(model, default)
         torch.testing.assert_close(expert_weights(model), exact, rtol=0, atol=0)
+        rest = (t for t in manifest_of(default)["tensors"] if ".experts." not in t["name"])
+        assert {t["codec"] for t in rest if t["status"] != "dropped"} == {"copy"}
+    else:
+        check_packing(model, source, default)
+    assert expert_codecs(default) == {lossless or "affine-4-g64"}
     check_packing(model, source, tmp_path / "three bits", bits=3)
 
 
