@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import recipe_models
 from generate_checkpoint import generate
 from support.files import edit_json, load_tensors
 from support.recipes import recipe_file
@@ -45,3 +46,10 @@ def test_norms_are_shifted_where_jang_s_loader_does(
     if not is_shifted:
         with pytest.raises(streamq.InputError, match="norms still need 1 added"):
             streamq.plan(folder)
+
+
+def test_deepseek_v4_is_refused(tmp_path):
+    source = recipe_models.deepseek_v4_flash(tmp_path / "source", layers=1)
+    with pytest.raises(streamq.InputError, match=r"cannot run deepseek_v4.*--to mlx"):
+        streamq.plan(source, recipe="JANG_4M")
+    assert streamq.plan(source, recipe="JANG_4M", to="mlx").groups

@@ -17,7 +17,7 @@ from streamq.recipes.dialects import jang_config
 from streamq.recipes.presets import jang_profiles
 from streamq.sizes import GiB
 from streamq.targets.mlx import MlxTarget, commonest_codec, config_of, module_of
-from streamq.targets.target import Decision, Files, Request
+from streamq.targets.target import Decision, Files, Request, TargetTensor
 
 _STATE_TENSORS = (".A_log", ".D", ".dt_bias", ".conv1d.weight", ".conv1d.bias")
 _OTHER_MODALITIES = ("vision", "audio", "video")
@@ -26,6 +26,16 @@ _OTHER_MODALITIES = ("vision", "audio", "video")
 class JangTarget(MlxTarget):
     name = "jang"
     keeps_prediction_layers = True
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        config = config_of(model)
+        if config.family.module == "deepseek_v4":
+            raise InputError(
+                f"{config.path}: JANG's loader cannot run deepseek_v4 from a plain JANG folder, "
+                "since it builds mxfp modules whatever the config says. Use --to mlx, which also "
+                "takes JANG's profiles."
+            )
+        return super().arrange(model)
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or isinstance(codec, Affine)
