@@ -53,3 +53,25 @@ def test_deepseek_v4_is_refused(tmp_path):
     with pytest.raises(streamq.InputError, match=r"cannot run deepseek_v4.*--to mlx"):
         streamq.plan(source, recipe="JANG_4M")
     assert streamq.plan(source, recipe="JANG_4M", to="mlx").groups
+
+
+def jang_recipe(folder, family, names=()):
+    block = {"profile": "JANG_4M", "tensor_quantization_manifest": {n: {"bits": 8} for n in names}}
+    sections = {"capabilities": {"family": family}, "chat": {"add_bos_token": False}}
+    return recipe_file(folder, {"quantization": block, **sections})
+
+
+def test_a_list_of_another_model_s_names_is_refused(shared_model, tmp_path):
+    names = ["lm_head", *(f"backbone.layers.{n}.mixer.in_proj" for n in range(8))]
+    with pytest.raises(streamq.InputError, match="for another model"):
+        streamq.plan(shared_model, recipe=jang_recipe(tmp_path, "nemotron_h", names))
+
+
+def test_sections_carry_over_only_within_a_family(shared_model, tmp_path):
+    own, again, other = (tmp_path / name for name in ("own", "again", "other"))
+    streamq.quantize(shared_model, own, recipe=jang_recipe(tmp_path, "qwen3_moe"))
+    streamq.quantize(own, again, to="jang")
+    assert read(again / "jang_config.json")["chat"] == {"add_bos_token": False}
+    result = streamq.quantize(shared_model, other, recipe=jang_recipe(tmp_path, "nemotron_h"))
+    assert any("describe nemotron_h" in warning for warning in result.warnings)
+    assert not {"capabilities", "chat"} & read(other / "jang_config.json").keys()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
+from streamq.recipes.dialects import jang_config
 
 _MOST_NAMED = 3
 
@@ -24,8 +25,32 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
         more = ", and more; `plan --json` lists them all" * (len(unmatched) > _MOST_NAMED)
         named = "; ".join(map(describe, unmatched[:_MOST_NAMED]))
         yield f"{count:,} rule(s) or name(s) of the recipe match no tensor: {named}{more}."
+    yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
     yield from plan.importance.warnings
+
+
+def folding_warnings(plan: Plan) -> list[str]:
+    """What a plan loses when it is written as TOML."""
+    names = sorted({name for recipe in plan.settings.recipes for name in recipe.sections})
+    if not names or plan.settings.to != "jang":
+        return []
+    return [
+        f"The JANG config's sections ({', '.join(names)}) do not fold into TOML. To keep them, "
+        "give both: `--recipe jang_config.json --recipe mine.toml`. The TOML's rules then win "
+        "over the JANG config, but its default does not."
+    ]
+
+
+def _foreign_sections(plan: Plan) -> Iterator[str]:
+    if plan.settings.to != "jang" or (config := plan.model.config) is None:
+        return
+    for recipe in plan.settings.recipes:
+        if other := jang_config.other_family(recipe, config):
+            yield (
+                f"The JANG config's sections ({', '.join(recipe.sections)}) describe {other:.60}, "
+                f"not {config.family.name}, so they do not carry over."
+            )
 
 
 def _wasteful_requantizing(plan: Plan) -> Iterator[str]:

@@ -12,7 +12,7 @@ from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.name_index import WHOLE, NameIndex, Place
 from streamq.planning.settings import Settings
-from streamq.planning.unmatched import refusal, report_unmatched
+from streamq.planning.unmatched import refusal, refuse_other_model, report_unmatched
 from streamq.recipes.codec_names import codec_of
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.number_sets import expand, parse_numbers
@@ -68,11 +68,11 @@ class Selection:
                 self._assign((index, WHOLE), choice)
         missed: list[str] = []
         idle: list[str] = []
-        matched = False
+        matched: set[Role] = set()
         for number, rule in enumerate(recipe.rules, 1):
             before = len(missed)
             places = self.select(rule, missed)
-            matched |= bool(places)
+            matched.update(self._tensors[index].role for index, _ in places)
             if not places and len(missed) == before:
                 idle.append(rule.selector())
             reason = _reason(recipe, number, rule)
@@ -82,6 +82,7 @@ class Selection:
         reports = report_unmatched(recipe, missed, idle, self._model, self.names)
         if recipe.rules and not matched and not all(report.dropped for report in reports):
             raise refusal(recipe, reports, self._model)
+        refuse_other_model(recipe, matched, reports, self._model)
         self.unmatched += reports
 
     def select(self, rule: Rule, missed: list[str]) -> list[Place]:

@@ -5,6 +5,7 @@ import itertools
 import re
 
 from streamq.errors import InputError, bulleted
+from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.name_index import NameIndex
 from streamq.recipes.dialects import native
@@ -15,6 +16,7 @@ from streamq.results import UnmatchedRule
 
 # Comparing names is slow, and a person reads only the first few.
 _MOST_HINTS, _MOST_COMPARED = 20, 500
+_MANY_NAMES = 8
 
 
 def report_unmatched(
@@ -47,6 +49,25 @@ def refusal(recipe: Recipe, reports: list[UnmatchedRule], model: Model) -> Input
         f"{bulleted(list(map(describe, reports)), 5)}Check that it is meant for this model. "
         f"`streamq plan` shows the names{hint}."
     )
+
+
+def refuse_other_model(
+    recipe: Recipe, matched: set[Role], reports: list[UnmatchedRule], model: Model
+) -> None:
+    """Nearly every family has the same names for its embedding and head, so those prove nothing."""
+    missed = [report for report in reports if not report.dropped]
+    count = sum(report.count for report in missed)
+    if (
+        count >= _MANY_NAMES
+        and all(rule.tensors for rule in recipe.rules)
+        and matched <= {Role.EMBEDDING, Role.HEAD}
+    ):
+        raise InputError(
+            f"The {recipe.dialect} recipe is for another model than "
+            f"{model.checkpoint.source.locate()}: only the embedding or the head matches, and "
+            f"{count:,} names do not:{bulleted(list(map(describe, missed)), 5)}"
+            "Give this model's recipe, or a preset from `streamq recipe --list`."
+        )
 
 
 def _one_of_each_kind(index: NameIndex) -> list[str]:

@@ -81,8 +81,10 @@ def _jang_config(
     has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)
     predictors = (config.values.get("num_nextn_predict_layers") or 1) if has_prediction else 0
     prediction = {"bundle_has_mtp": has_prediction, "mtp_layers": predictors}
-    given = [recipe for recipe in request.recipes if recipe.dialect == jang_config.DIALECT]
-    sections = {key: value for recipe in given for key, value in recipe.sections.items()}
+    sections = jang_config.runtime_sections(model.checkpoint.jang_config or {})
+    for recipe in request.recipes:
+        if recipe.dialect == jang_config.DIALECT and not jang_config.other_family(recipe, config):
+            sections |= recipe.sections
     if not has_prediction:
         sections.pop("mtp", None)
     if "capabilities" in sections:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from streamq.codecs.copy import COPY
+from streamq.models.config import ModelConfig
 from streamq.recipes.codec_names import codec_of
 from streamq.recipes.dialects.records import rules_from
 from streamq.recipes.presets import jang_profiles
@@ -22,6 +23,12 @@ _COMPUTED = (
     "runtime",
     "source_model",
 )
+_JANG_FAMILIES = {  # Where JANG's name for a family is not the model_type.
+    "gemma3_text": "gemma4",
+    "glm_moe_dsa": "glm5",
+    "mimo_v2_flash": "mimo_v2",
+    "minimax": "minimax_m2",
+}
 _NOT_IMPLEMENTED = ("hadamard_rotation", "expert_prune_", "split_", "awq")
 _WIDTH_OVERRIDES = "n2_"  # They only change widths, which a tensor manifest states.
 
@@ -76,8 +83,21 @@ def read(content: dict[str, Any]) -> Recipe:
         target="jang",
         methods=(block.quantization_method.lower(),) if block.quantization_method else (),
         notes=(f"These parts of the JANG config do not carry over: {left}.",) if left else (),
-        sections={key: content[key] for key in _CARRIED if isinstance(content.get(key), dict)},
+        sections=runtime_sections(content),
     )
+
+
+def runtime_sections(content: dict[str, Any]) -> dict[str, Any]:
+    return {key: content[key] for key in _CARRIED if isinstance(content.get(key), dict)}
+
+
+def other_family(recipe: Recipe, config: ModelConfig) -> str | None:
+    """The family that the recipe's sections describe, if that is not the model's."""
+    capabilities = recipe.sections.get("capabilities")
+    stated = capabilities.get("family") if isinstance(capabilities, dict) else None
+    own = {config.family.name, *config.family.model_types, str(config.values.get("model_type"))}
+    own |= {_JANG_FAMILIES.get(name, name) for name in own}
+    return None if not stated or str(stated) in own else str(stated)
 
 
 def _refuse_options(config: _Config, block: dict[str, Any], has_entries: bool) -> None:
