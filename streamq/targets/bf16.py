@@ -13,6 +13,7 @@ from streamq.models.config import ModelConfig, text_model
 from streamq.models.family import family_of
 from streamq.models.jang_folders import SHIFTED_MARK
 from streamq.models.packings.packing import PackedTensor
+from streamq.models.prediction_layers import without_dropped_prediction
 from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
@@ -53,6 +54,8 @@ class Bf16Target(Target):
         if (config := model.checkpoint.config) is None:
             return files
         config = {key: value for key, value in config.items() if key not in _OUTDATED}
+        if model.config:
+            config = without_dropped_prediction(config, model)
         if any(weight.is_quantized for weight in model.weights):
             config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         text = json.dumps(config, indent=2) + "\n"

@@ -10,6 +10,7 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
 from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
+from streamq.models.prediction_layers import has_prediction_layers
 from streamq.models.roles import Role
 from streamq.models.side_files import JANG_CONFIG
 from streamq.models.weights import Model
@@ -78,7 +79,7 @@ def _jang_config(
     size = sum(file.size for file in files.weights)
     weights = sum(math.prod(decision.tensor.shape) for decision in decisions)
     roles = {decision.tensor.role for decision in decisions}
-    has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)
+    has_prediction = has_prediction_layers(model)
     predictors = (config.values.get("num_nextn_predict_layers") or 1) if has_prediction else 0
     prediction = {"bundle_has_mtp": has_prediction, "mtp_layers": predictors}
     sections = jang_config.runtime_sections(model.checkpoint.jang_config or {})

@@ -13,6 +13,7 @@ from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
+from streamq.models.prediction_layers import without_dropped_prediction
 from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
@@ -65,10 +66,7 @@ class MlxTarget(Target):
         config = config_of(model)
         values = dict(config.values)
         values.pop("_name_or_path", None)  # Often a private path, and never this model's.
-        has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)
-        if "num_nextn_predict_layers" in values and not has_prediction:
-            values["num_nextn_predict_layers"] = 0
-        values = config.family.logic.mlx_config(values)
+        values = config.family.logic.mlx_config(without_dropped_prediction(values, model))
         if block := _quantization_block(decisions):
             values["quantization"] = values["quantization_config"] = block
         return values

@@ -48,8 +48,6 @@ class Logic(FamilyLogic):
         }
         for key in ("architectures", "rope_scaling", "rope_theta", "partial_rotary_factor"):
             text.pop(key, None)
-        if "mtp_num_hidden_layers" in text:
-            text["mtp_num_hidden_layers"] = 0
         outer = {key: values[key] for key in _OUTER_KEYS if key in values}
         return outer | {"model_type": "qwen3_5_moe", "text_config": text}
 
