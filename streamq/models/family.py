@@ -32,6 +32,7 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unless: str | None = None  # or only if this one is false,
     optional: bool = False  # or a checkpoint may just lack it.
     mlx: str | None = None  # Its name in mlx-lm, where that is not the first of `names`.
+    jang: str | None = None  # Its name in folders from JANG's converter, where that is not `mlx`.
     raw: bool = False  # Whether mlx-lm has no quantized form of it.
 
     @property

@@ -46,10 +46,19 @@ def match_family(
     if problems:
         raise InputError(
             f"{source.locate()} does not match its {CONFIG}, as a {matcher.config.family.name} "
-            f"model:{bulleted(problems, _MOST_PROBLEMS)}"
-            "Check that the config and all the weight files come from the same model."
+            f"model:{bulleted(problems, _MOST_PROBLEMS)}{_cure(checkpoint)}"
         )
     return Model(checkpoint, matcher.weights(), matcher.dropped, matcher.config)
+
+
+def _cure(checkpoint: Checkpoint) -> str:
+    if checkpoint.jang_config is None:
+        return "Check that the config and all the weight files come from the same model."
+    return (
+        "For some families, JANG's own converter writes names and layouts that are neither "
+        "transformers' nor mlx-lm's, and streamq does not read those. Start from the checkpoint "
+        "that this folder was made from."
+    )
 
 
 class _Matcher:
@@ -166,7 +175,9 @@ class _Matcher:
 
 def _forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
     if is_mlx:
-        return {family.renamed(family.mlx.prefix + spec.mlx_name): _Form(Spelling.MLX, spec.half)}
+        names = (spec.mlx_name, spec.jang or spec.mlx_name)
+        form = _Form(Spelling.MLX, spec.half)
+        return {family.renamed(family.mlx.prefix + name): form for name in names}
     return (
         dict.fromkeys(spec.names, _Form(Spelling.OWN, spec.half))
         | dict.fromkeys(spec.fused, _Form(Spelling.FUSED, spec.half))

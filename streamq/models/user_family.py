@@ -76,7 +76,7 @@ def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
         return "is an expert's, so it needs {layer}, mlx (its stacked name), and the key experts"
     own = layer + ["expert"] * spec.per_expert
     expected = dict.fromkeys(spec.names, own) | dict.fromkeys(
-        (*spec.fused, *spec.half_of, spec.mlx_name), layer
+        (*spec.fused, *spec.half_of, spec.mlx_name, spec.jang or spec.mlx_name), layer
     )
     for name, fields in expected.items():
         if _fields(name) != fields:
