@@ -79,6 +79,12 @@ def test_a_file_may_extend_any_family(family):
         ),
         (BASE + '[weights.router]\nshape = ["experts"]', "experts is missing"),
         (BASE + "weights.router = false", "is not a tensor of this family"),
+        (BASE + "mlx.requires = { hidden = 3 }", "with hidden unset"),
+        (BASE + 'defaults = { rope_scaling = "x" }', "rope_scaling must be a table"),
+        (BASE + 'defaults = { rope_theta = "x" }', "rope_theta must be a number"),
+        (BASE + "defaults = { foo = 1979-05-27 }", "foo holds a date"),
+        (BASE + "weights.final_norm.add = nan", "has add = nan"),
+        ('weights = {}\ndrop = { "." = "why" }', "keeps no embedding"),
     ],
 )
 def test_a_bad_family_file_is_explained(text, cause, unknown, tmp_path):
@@ -116,3 +122,8 @@ def test_generic_rules_keep_clear_of_what_mlx_lm_changes(model):
     edit_json(model / "config.json", lambda config: config.update(model_type="qwen3_next"))
     with pytest.raises(streamq.InputError, match=r"shifts its norms.*--family"):
         streamq.plan(model)
+
+
+def test_an_assumed_key_may_be_unset(unknown, tmp_path):
+    family = recipe_file(tmp_path, BASE + "mlx.assumes = { hidden = 3 }")
+    assert any("hidden unset" in each for each in streamq.plan(unknown, family=family).warnings)

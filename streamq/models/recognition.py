@@ -10,6 +10,7 @@ from streamq.models.config import read_config, text_model
 from streamq.models.family import family_of
 from streamq.models.generic import read_generic
 from streamq.models.matching import match_family
+from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.user_family import parse_family
 from streamq.models.weights import Model
@@ -32,9 +33,22 @@ def recognize(
     model = match_family(checkpoint, config, keep_prediction_layers)
     if family_text is None:
         return model
+    _refuse_hollow(model, config.layers)
     _refuse_partial_use(model)
     note = "The family comes from --family, so streamq has not tested it in a runtime."
     return replace(model, notes=(*model.notes, note))
+
+
+def _refuse_hollow(model: Model, layers: int) -> None:
+    kept = {weight.layer for weight in model.weights}
+    absent = next((f"weight of layer {n}" for n in range(layers) if n not in kept), None)
+    if not any(weight.spec.role is Role.EMBEDDING for weight in model.weights):
+        absent = "embedding"
+    if absent:
+        raise InputError(
+            f"--family: it keeps no {absent} from {model.checkpoint.source.locate()}. "
+            "Check its weights, and what it drops."
+        )
 
 
 def _refuse_partial_use(model: Model) -> None:

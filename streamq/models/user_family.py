@@ -1,5 +1,6 @@
 """--family FILE: a family in the format of families/*.toml, checked as a stranger's file."""
 
+import json
 import re
 import string
 import tomllib
@@ -13,6 +14,7 @@ from streamq.errors import InputError, bulleted
 from streamq.models.family import Family, WeightSpec, base_names, with_bases
 
 VERSION = 1
+_LARGEST_ADD = 65504  # Beyond it, every sum overflows in F16.
 _CURE = "Mend it; docs/families.md describes the keys."
 
 
@@ -24,10 +26,11 @@ def parse_family(text: str, place: str) -> Family:
                 f"{place} has version {version}, from a newer streamq. Upgrade streamq."
             )
         if not (problems := list(_forbidden(own))):
+            inherited = with_bases({"extends": own.get("extends", [])}).get("defaults", {})
             family = msgspec.convert(
                 {"name": "custom", **_without_removed(with_bases(own))}, Family
             )
-            problems = list(_problems(family))
+            problems = [*_value_problems(family, inherited), *_problems(family)]
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"{place} is not a family file: {error}. {_CURE}") from None
     if problems:
@@ -52,6 +55,29 @@ def _without_removed(merged: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _value_problems(family: Family, inherited: dict[str, Any]) -> Iterator[str]:
+    limits = family.mlx
+    tables = (
+        ("defaults", family.defaults),
+        ("assumes", limits.assumes),
+        ("requires", limits.requires),
+    )
+    for table, values in tables:
+        for key, value in values.items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                yield f"{table}.{key} holds a date, a time, nan or inf, which a config cannot"
+    for key, usual in {"rope_parameters": {}, "rope_scaling": {}, **inherited}.items():
+        if _kind(family.defaults.get(key, usual)) != _kind(usual):
+            yield f"defaults.{key} must be {_kind(usual)}"
+
+
+def _kind(value: object) -> str:
+    kinds = {dict: "a table", list: "a list", str: "a string", bool: "true or false"}
+    return kinds.get(type(value), "a number")
+
+
 def _problems(family: Family) -> Iterator[str]:
     for pattern in family.drop:
         try:
@@ -71,6 +97,8 @@ def _problems(family: Family) -> Iterator[str]:
 def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
     if not spec.names + spec.fused:
         return "has neither names nor fused"
+    if not abs(spec.add) <= _LARGEST_ADD:
+        return f"has add = {spec.add}, which must be a number within {_LARGEST_ADD:,} of 0"
     layer = ["layer"] * spec.per_layer
     if spec.per_expert and not (family.experts and spec.mlx and layer):
         return "is an expert's, so it needs {layer}, mlx (its stacked name), and the key experts"

@@ -108,7 +108,7 @@ def _part_name(name: str, suffix: str) -> str:
 
 def _other_than(config: ModelConfig, expected: dict[str, Any]) -> list[str]:
     return [
-        f"{key} = {config.values[key]}"
+        f"{key} = {config.values[key]}" if key in config.values else f"{key} unset"
         for key, value in expected.items()
         if (config.values.get(key) or False) != value
     ]
