@@ -197,6 +197,7 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
     ("options", "cause"),
     [
         ({"to": "jang", "rule": "q_proj=mxfp4"}, "cannot hold mxfp4"),
+        ({"to": "mlx", "rule": "q_proj=Q4_K"}, "cannot hold ggml-q4_k"),  # Its rows do not divide.
         ({"to": "jang", "bits": 16}, "takes all experts for quantized"),
         ({"to": "jang", "rule": "role:router=8-g32"}, "reads routers in groups of 64"),
         ({"emit": "axquant", "rule": "q_proj=mxfp8"}, "no word for mxfp8"),

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import QUANTIZABLE
+from streamq.errors import InputError
 from streamq.models.weights import Model
 from streamq.recipes.recipe import Choice
 from streamq.targets.target import Decision, Target, TargetTensor
@@ -13,6 +14,11 @@ from streamq.targets.target import Decision, Target, TargetTensor
 
 def decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:
     wanted, columns = target.own_codec(choice.codec, tensor), tensor.shape[-1:]
+    if not target.holds(wanted):  # Before any fallback, which would hide the mistake.
+        raise InputError(
+            f"--to {target.name} cannot hold {wanted.name}, which {tensor.name} gets "
+            f"({choice.reason}). Choose another codec or target."
+        )
     if obstacle := obstacle_to_quantizing(tensor):
         codec = target.unquantizable_codec(tensor, model)
         if wanted not in (COPY, codec):
