@@ -253,3 +253,9 @@ def test_the_commands(shared_model, tmp_path):
     explained = run("plan", shared_model, "--recipe", path, "--explain", "lm_head").stdout
     assert "winner    affine-8-g64: rule" in explained
     assert run_json("recipe", shared_model, "--recipe", path)["toml"] == printed.stdout
+
+
+@pytest.mark.parametrize(("rule", "is_idle"), [("*=3", True), ("q_proj=3", False)])
+def test_bits_that_decide_nothing_give_a_warning(rule, is_idle, shared_model):
+    warnings = streamq.plan(shared_model, bits=8, rule=rule).warnings
+    assert any("--bits 8 decides nothing" in warning for warning in warnings) == is_idle

@@ -4,9 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from streamq import defaults
+from streamq.models.roles import Role
+from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
+from streamq.recipes.uniform import is_never_a_matrix
 
 _MOST_NAMED = 3
 
@@ -25,6 +29,7 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
         more = ", and more; `plan --json` lists them all" * (len(unmatched) > _MOST_NAMED)
         named = "; ".join(map(describe, unmatched[:_MOST_NAMED]))
         yield f"{count:,} rule(s) or name(s) of the recipe match no tensor: {named}{more}."
+    yield from _idle_bits(plan)
     yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
     yield from plan.importance.warnings
@@ -40,6 +45,24 @@ def folding_warnings(plan: Plan) -> list[str]:
         "give both: `--recipe jang_config.json --recipe mine.toml`. The TOML's rules then win "
         "over the JANG config, but its default does not."
     ]
+
+
+def _idle_bits(plan: Plan) -> Iterator[str]:
+    settings = plan.settings
+    # Beside a preset or a default, --bits was refused, or is what chose it.
+    if settings.bits == defaults.BITS or any(r.preset or r.default for r in settings.recipes):
+        return
+    overruled = [
+        len(history) > 1
+        for decision, history in zip(plan.decisions, plan.selection.history, strict=True)
+        if not obstacle_to_quantizing(tensor := decision.tensor)
+        and not (tensor.role is Role.ROUTER or is_never_a_matrix(tensor.role))
+    ]
+    if overruled and all(overruled):
+        yield (
+            f"--bits {settings.bits} decides nothing, since rules give every quantizable tensor "
+            "its codec. Leave it out, or change tensors with --rule."
+        )
 
 
 def _foreign_sections(plan: Plan) -> Iterator[str]:
