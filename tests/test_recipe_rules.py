@@ -197,6 +197,7 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
     ("options", "cause"),
     [
         ({"to": "jang", "rule": "q_proj=mxfp4"}, "cannot hold mxfp4"),
+        ({"to": "mlx", "rule": "q_proj=Q4_K"}, "cannot hold ggml-q4_k"),  # Its rows do not divide.
         ({"to": "jang", "bits": 16}, "takes all experts for quantized"),
         ({"to": "jang", "rule": "role:router=8-g32"}, "reads routers in groups of 64"),
         ({"emit": "axquant", "rule": "q_proj=mxfp8"}, "no word for mxfp8"),
@@ -252,3 +253,9 @@ def test_the_commands(shared_model, tmp_path):
     explained = run("plan", shared_model, "--recipe", path, "--explain", "lm_head").stdout
     assert "winner    affine-8-g64: rule" in explained
     assert run_json("recipe", shared_model, "--recipe", path)["toml"] == printed.stdout
+
+
+@pytest.mark.parametrize(("rule", "is_idle"), [("*=3", True), ("q_proj=3", False)])
+def test_bits_that_decide_nothing_give_a_warning(rule, is_idle, shared_model):
+    warnings = streamq.plan(shared_model, bits=8, rule=rule).warnings
+    assert any("--bits 8 decides nothing" in warning for warning in warnings) == is_idle
