@@ -29,7 +29,7 @@ from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
 from streamq.planning.order import Order, order_from, repeated_order
 from streamq.planning.plan import Plan, make_plan
-from streamq.planning.remarks import source_notes
+from streamq.planning.remarks import folding_warnings, source_notes
 from streamq.planning.settings import Settings
 from streamq.recipes.dialects import native
 from streamq.recipes.presets import PRESETS
@@ -254,7 +254,7 @@ def recipe(source: Location, *, revision: str | None, strict: bool, **options: A
     with explained_os_errors(os.fspath(source)):
         planned = _plan(source, revision, order_from({"source": source, **options}), strict)
     folded = fold_decisions(planned.decisions, planned.settings.to)
-    return RecipeText(native.write(folded), summary.warnings(planned))
+    return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
 
 
 def presets() -> Presets:

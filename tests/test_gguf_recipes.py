@@ -86,3 +86,16 @@ def test_mxfp4_is_kept_unless_the_preset_is_smaller_or_unquantized(tmp_path):
 def test_bad_options(options, cause, source):
     with pytest.raises(streamq.InputError, match=cause):
         streamq.plan(source, **options)
+
+
+def test_a_shadowed_tensor_type_is_reported(source):
+    [warning] = streamq.plan(source, tensor_type=["ffn_.*_exps=q5_k", "down_exps=q8_0"]).warnings
+    assert "down_exps decides nothing" in warning
+
+
+def test_parsing_a_large_tokenizer_counts_against_the_cap(tmp_path):
+    source = gguf_ready(tmp_path / "model", dtype="F32", headers_only=True)
+    before = streamq.plan(source, to="gguf", bits=16, workers=1).memory_bytes
+    with (source / "tokenizer.json").open("a") as file:
+        file.write(" " * 2**23)
+    assert streamq.plan(source, to="gguf", bits=16, workers=1).memory_bytes > before + 5 * 2**23

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import recipe_models
 from generate_checkpoint import generate
+from support.commands import run
 from support.files import edit_json, load_tensors
 from support.recipes import recipe_file
 
@@ -75,3 +76,8 @@ def test_sections_carry_over_only_within_a_family(shared_model, tmp_path):
     result = streamq.quantize(shared_model, other, recipe=jang_recipe(tmp_path, "nemotron_h"))
     assert any("describe nemotron_h" in warning for warning in result.warnings)
     assert not {"capabilities", "chat"} & read(other / "jang_config.json").keys()
+
+
+def test_folding_warns_that_sections_are_lost(shared_model, tmp_path):
+    result = run("recipe", shared_model, "--recipe", jang_recipe(tmp_path, "qwen3_moe"))
+    assert "do not fold into TOML" in " ".join(result.stderr.split())

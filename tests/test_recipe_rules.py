@@ -35,7 +35,7 @@ codec = "MXFP4"
 
 def test_later_wins_and_explain_says_so(shared_model, tmp_path):
     options = {
-        "recipe": ["mixed_2_6", recipe_file(tmp_path, TOML)],
+        "recipe": ["mixed_2_6", recipe_file(tmp_path, TOML.replace("default =", "# default ="))],
         "rule": ["q_proj=3", f"{Q1}=copy"],
     }
     codecs = codecs_of(shared_model, **options)
@@ -46,12 +46,7 @@ def test_later_wins_and_explain_says_so(shared_model, tmp_path):
         shared_model, explain="layers.1.mlp.experts.3.down_proj", **options
     ).explanations
     assert found.sources == ["model.layers.1.mlp.experts.{0-11}.down_proj.weight"]
-    assert [rule.codec for rule in found.rules] == [
-        "mxfp4",
-        "affine-8-g64",
-        "affine-6-g64",
-        "affine-5-g32",
-    ]
+    assert [rule.codec for rule in found.rules] == ["mxfp4", "affine-8-g64", "affine-6-g64"]
     assert found.reason == "rule 2 of the recipe (name down_proj, layers 1)"
 
 
@@ -259,3 +254,13 @@ def test_the_commands(shared_model, tmp_path):
 def test_bits_that_decide_nothing_give_a_warning(rule, is_idle, shared_model):
     warnings = streamq.plan(shared_model, bits=8, rule=rule).warnings
     assert any("--bits 8 decides nothing" in warning for warning in warnings) == is_idle
+
+
+def test_a_later_default_overrules_an_earlier_recipe(shared_model, tmp_path):
+    path = recipe_file(tmp_path, TOML)
+    both = ["mixed_2_6", path]
+    assert codecs_of(shared_model, recipe=both) == codecs_of(shared_model, recipe=path)
+    [warning] = streamq.plan(shared_model, recipe=both).warnings
+    assert "mixed_2_6 decides nothing" in warning
+    with pytest.raises(streamq.InputError, match="TOML decides nothing"):
+        streamq.plan(shared_model, recipe=both[::-1], strict=True)

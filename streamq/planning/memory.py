@@ -5,7 +5,7 @@ The constants are measured, with a margin; tests hold the projection against rea
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import byte_size
@@ -24,6 +24,7 @@ _DASK_WORKER = 50 * MiB
 _EACH_SOURCE_TENSOR = 900
 _EACH_OUTPUT_TENSOR = 4000
 _EACH_PIECE = 900
+_EACH_PARSED_BYTE = 6
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class MemoryNeeds:
 
     def peak(self, workers: int) -> int:
         return self.program + self.bookkeeping + workers * self.each_task
+
+    def after_parsing(self, size: int) -> "MemoryNeeds":
+        """A tokenizer is parsed before any kernel is compiled, so only the larger peak counts."""
+        return replace(self, program=max(self.program, _PROGRAM + size * _EACH_PARSED_BYTE))
 
     def on_dask_worker(self) -> "MemoryNeeds":
         """A worker keeps no plan and no receipts."""

@@ -67,7 +67,9 @@ class Plan:
             [*headers, *self.side_files.values(), *map(len, self.files.generated.values())]
         )
         tensors = len(self.model.checkpoint.tensors)
-        return memory_needs(self.layout, tensors, largest, remote, self.model.weights)
+        needs = memory_needs(self.layout, tensors, largest, remote, self.model.weights)
+        parsed = TARGETS[self.settings.to].embedded_files(self.model)
+        return needs.after_parsing(sum(self.model.checkpoint.side_files[n].size for n in parsed))
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -111,7 +113,13 @@ class Plan:
         """What --strict asks for."""
         fallbacks = [f"{d.tensor.name}: {d.reason}" for d in self.decisions if d.is_fallback]
         unmatched = [f"no tensor matches {describe(rule)}" for rule in self.selection.unmatched]
-        if surprises := [*self.model.notes, *self.departures, *unmatched, *fallbacks]:
+        if surprises := [
+            *self.model.notes,
+            *self.departures,
+            *unmatched,
+            *self.selection.overruled,
+            *fallbacks,
+        ]:
             raise InputError(
                 f"--strict refuses the plan for {self.model.checkpoint.source.locate()}:"
                 f"{bulleted(surprises)}Change the recipe or the options, or leave out --strict."
@@ -140,11 +148,6 @@ def make_plan(
     decisions = [
         decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
     ]
-    if unfit := next((d for d in decisions if not target.holds(d.codec)), None):
-        raise InputError(
-            f"--to {settings.to} cannot hold {unfit.codec.name}, which {unfit.tensor.name} gets "
-            f"({unfit.reason}). Choose another codec or target."
-        )
     request = settings.request()
     files = target.files(model, decisions, request)
     for name in settings.emit:

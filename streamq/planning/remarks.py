@@ -29,6 +29,7 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
         more = ", and more; `plan --json` lists them all" * (len(unmatched) > _MOST_NAMED)
         named = "; ".join(map(describe, unmatched[:_MOST_NAMED]))
         yield f"{count:,} rule(s) or name(s) of the recipe match no tensor: {named}{more}."
+    yield from plan.selection.overruled
     yield from _idle_bits(plan)
     yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
@@ -42,8 +43,7 @@ def folding_warnings(plan: Plan) -> list[str]:
         return []
     return [
         f"The JANG config's sections ({', '.join(names)}) do not fold into TOML. To keep them, "
-        "give both: `--recipe jang_config.json --recipe mine.toml`. The TOML's rules then win "
-        "over the JANG config, but its default does not."
+        "give both: `--recipe jang_config.json --recipe mine.toml`."
     ]
 
 

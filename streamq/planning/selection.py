@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
@@ -23,6 +24,13 @@ from streamq.results import UnmatchedRule
 from streamq.targets import TARGETS
 from streamq.targets.target import TargetTensor
 
+_MOST_SHADOWED = 5
+
+
+class _Decider(NamedTuple):
+    recipe: int
+    rule: int  # From 1; 0 is the recipe's default or preset.
+
 
 class Selection:
     def __init__(self, settings: Settings, model: Model, tensors: Sequence[TargetTensor]) -> None:
@@ -34,17 +42,15 @@ class Selection:
         self.history = [[self._without_rules(tensor)] for tensor in tensors]
         self._by_expert: dict[int, dict[int, Choice]] = {}
         self.unmatched: list[UnmatchedRule] = []
-        for recipe in settings.recipes:
-            self._apply(recipe)
+        self._deciders = [_Decider(-1, 0)] * len(tensors)
+        self._tried: set[_Decider] = set()
+        for position, recipe in enumerate(settings.recipes):
+            self._apply(position, recipe)
+        self.overruled = list(self._overruled())
         self.choices = [self._winner(index) for index in range(len(tensors))]
 
     def _without_rules(self, tensor: TargetTensor) -> Choice:
         settings = self._settings
-        for recipe in reversed(settings.recipes):
-            if recipe.default:
-                verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
-                reason = f"the {recipe.dialect} recipe {verb}"
-                return uniform_choice(tensor.role, CODECS[recipe.default], reason)
         if own := self._repacked_as(tensor):
             return Choice(own, "the source is quantized already")
         if settings.bits == 16:
@@ -60,12 +66,20 @@ class Selection:
         target = TARGETS[self._settings.to]
         return own if own and target.holds(target.own_codec(own, tensor)) else None
 
-    def _apply(self, recipe: Recipe) -> None:
+    def _for_every_tensor(self, recipe: Recipe) -> list[Choice]:
         if recipe.preset:
-            for index, choice in enumerate(
-                preset_choices(recipe.preset, self._model, self._tensors)
-            ):
-                self._assign((index, WHOLE), choice)
+            return preset_choices(recipe.preset, self._model, self._tensors)
+        if recipe.default is None:
+            return []
+        verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
+        codec, reason = CODECS[recipe.default], f"the {recipe.dialect} recipe {verb}"
+        return [uniform_choice(tensor.role, codec, reason) for tensor in self._tensors]
+
+    def _apply(self, position: int, recipe: Recipe) -> None:
+        for index, choice in enumerate(self._for_every_tensor(recipe)):
+            if not position:  # What lies under a whole recipe is not worth explaining.
+                self.history[index] = [choice]
+            self._assign((index, WHOLE), choice, _Decider(position, 0))
         missed: list[str] = []
         idle: list[str] = []
         matched: set[Role] = set()
@@ -78,7 +92,11 @@ class Selection:
             reason = _reason(recipe, number, rule)
             for index, weight in places:
                 is_aimed = bool(rule.tensors) or not is_never_a_matrix(self._tensors[index].role)
-                self._assign((index, weight), Choice(CODECS[rule.codec], reason, is_aimed))
+                self._assign(
+                    (index, weight),
+                    Choice(CODECS[rule.codec], reason, is_aimed),
+                    _Decider(position, number),
+                )
         reports = report_unmatched(recipe, missed, idle, self._model, self.names)
         if recipe.rules and not matched and not all(report.dropped for report in reports):
             raise refusal(recipe, reports, self._model)
@@ -126,8 +144,10 @@ class Selection:
 
         return sorted(place for place in places if fits(self._tensors[place[0]]))
 
-    def _assign(self, place: Place, choice: Choice) -> None:
+    def _assign(self, place: Place, choice: Choice, decider: _Decider) -> None:
         index, weight = place
+        self._deciders[index] = decider
+        self._tried.add(decider)
         history = self.history[index]
         if weight == WHOLE:
             self._by_expert.pop(index, None)
@@ -138,6 +158,23 @@ class Selection:
             self._by_expert[index][weight] = choice
         if history[-1] != choice:
             history.append(choice)
+
+    def _overruled(self) -> Iterator[str]:
+        """Whole recipes that decide nothing, and tensor types that their own list shadows."""
+        winners = set(self._deciders)
+        for position, recipe in enumerate(self._settings.recipes):
+            own = {decider for decider in self._tried if decider.recipe == position}
+            if own and not own & winners and not recipe.sections:
+                what = recipe.rules[0].selector() if len(recipe.rules) == 1 else recipe.dialect
+                yield f"{what} decides nothing, since a later recipe or rule overrules all of it."
+            elif recipe.dialect == tensor_types.DIALECT and position == max(
+                w.recipe for w in winners
+            ):
+                for decider in sorted(own - winners, reverse=True)[:_MOST_SHADOWED]:
+                    yield (
+                        f"The tensor type for {recipe.rules[decider.rule - 1].regex} decides "
+                        "nothing, since the first match wins and an earlier one matches too."
+                    )
 
     def _winner(self, index: int) -> Choice:
         winner, tensor = self.history[index][-1], self._tensors[index]
