@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cluster_costs
 import compressed_jobs
+import ggml_kernels
 import gguf_jobs
 import jobs
 import kernels
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "jobs": jobs.run,
     "sources": sources.run,
     "recipes": recipes.run,
+    "ggml-kernels": ggml_kernels.run,
     "gguf": gguf_jobs.run_speed,
     "gguf-quality": gguf_jobs.run_quality,
     "compressed": compressed_jobs.run,

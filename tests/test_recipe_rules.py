@@ -35,7 +35,7 @@ codec = "MXFP4"
 
 def test_later_wins_and_explain_says_so(shared_model, tmp_path):
     options = {
-        "recipe": ["mixed_2_6", recipe_file(tmp_path, TOML)],
+        "recipe": ["mixed_2_6", recipe_file(tmp_path, TOML.replace("default =", "# default ="))],
         "rule": ["q_proj=3", f"{Q1}=copy"],
     }
     codecs = codecs_of(shared_model, **options)
@@ -46,12 +46,7 @@ def test_later_wins_and_explain_says_so(shared_model, tmp_path):
         shared_model, explain="layers.1.mlp.experts.3.down_proj", **options
     ).explanations
     assert found.sources == ["model.layers.1.mlp.experts.{0-11}.down_proj.weight"]
-    assert [rule.codec for rule in found.rules] == [
-        "mxfp4",
-        "affine-8-g64",
-        "affine-6-g64",
-        "affine-5-g32",
-    ]
+    assert [rule.codec for rule in found.rules] == ["mxfp4", "affine-8-g64", "affine-6-g64"]
     assert found.reason == "rule 2 of the recipe (name down_proj, layers 1)"
 
 
@@ -197,6 +192,7 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
     ("options", "cause"),
     [
         ({"to": "jang", "rule": "q_proj=mxfp4"}, "cannot hold mxfp4"),
+        ({"to": "mlx", "rule": "q_proj=Q4_K"}, "cannot hold ggml-q4_k"),  # Its rows do not divide.
         ({"to": "jang", "bits": 16}, "takes all experts for quantized"),
         ({"to": "jang", "rule": "role:router=8-g32"}, "reads routers in groups of 64"),
         ({"emit": "axquant", "rule": "q_proj=mxfp8"}, "no word for mxfp8"),
@@ -252,3 +248,19 @@ def test_the_commands(shared_model, tmp_path):
     explained = run("plan", shared_model, "--recipe", path, "--explain", "lm_head").stdout
     assert "winner    affine-8-g64: rule" in explained
     assert run_json("recipe", shared_model, "--recipe", path)["toml"] == printed.stdout
+
+
+@pytest.mark.parametrize(("rule", "is_idle"), [("*=3", True), ("q_proj=3", False)])
+def test_bits_that_decide_nothing_give_a_warning(rule, is_idle, shared_model):
+    warnings = streamq.plan(shared_model, bits=8, rule=rule).warnings
+    assert any("--bits 8 decides nothing" in warning for warning in warnings) == is_idle
+
+
+def test_a_later_default_overrules_an_earlier_recipe(shared_model, tmp_path):
+    path = recipe_file(tmp_path, TOML)
+    both = ["mixed_2_6", path]
+    assert codecs_of(shared_model, recipe=both) == codecs_of(shared_model, recipe=path)
+    [warning] = streamq.plan(shared_model, recipe=both).warnings
+    assert "mixed_2_6 decides nothing" in warning
+    with pytest.raises(streamq.InputError, match="TOML decides nothing"):
+        streamq.plan(shared_model, recipe=both[::-1], strict=True)

@@ -14,6 +14,7 @@ from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.family import Family, WeightSpec
+from streamq.models.jang_folders import has_unshifted_norms
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
@@ -45,16 +46,26 @@ def match_family(
     if problems:
         raise InputError(
             f"{source.locate()} does not match its {CONFIG}, as a {matcher.config.family.name} "
-            f"model:{bulleted(problems, _MOST_PROBLEMS)}"
-            "Check that the config and all the weight files come from the same model."
+            f"model:{bulleted(problems, _MOST_PROBLEMS)}{_cure(checkpoint)}"
         )
     return Model(checkpoint, matcher.weights(), matcher.dropped, matcher.config)
+
+
+def _cure(checkpoint: Checkpoint) -> str:
+    if checkpoint.jang_config is None:
+        return "Check that the config and all the weight files come from the same model."
+    return (
+        "For some families, JANG's own converter writes names and layouts that are neither "
+        "transformers' nor mlx-lm's, and streamq does not read those. Start from the checkpoint "
+        "that this folder was made from."
+    )
 
 
 class _Matcher:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, keep_prediction: bool) -> None:
         self.config, self.family = config, config.family
         self.layers, self.experts = config.layers, config.experts
+        self.is_shifted = checkpoint.is_mlx and not has_unshifted_norms(checkpoint)
         prefix = self.family.prediction_prefix
         kept = keep_prediction and prefix and any(n.startswith(prefix) for n in checkpoint.tensors)
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
@@ -123,7 +134,7 @@ class _Matcher:
             as_held = replace(spec, half=form.half)
             self.placements[key] = place(self.config, as_held, form.spelling, layer)
         shape, expected, start, strides, expert_stride = self.placements[key]
-        add = 0.0 if form.spelling is Spelling.MLX else spec.add
+        add = 0.0 if self.is_shifted else spec.add
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
         elif stored.dtype not in QUANTIZABLE and spec.role is not Role.PARAMETER:
@@ -164,7 +175,9 @@ class _Matcher:
 
 def _forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
     if is_mlx:
-        return {family.renamed(family.mlx.prefix + spec.mlx_name): _Form(Spelling.MLX, spec.half)}
+        names = (spec.mlx_name, spec.jang or spec.mlx_name)
+        form = _Form(Spelling.MLX, spec.half)
+        return {family.renamed(family.mlx.prefix + name): form for name in names}
     return (
         dict.fromkeys(spec.names, _Form(Spelling.OWN, spec.half))
         | dict.fromkeys(spec.fused, _Form(Spelling.FUSED, spec.half))

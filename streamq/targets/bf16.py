@@ -9,8 +9,11 @@ from msgspec.structs import replace as changed
 
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
-from streamq.models.config import ModelConfig
+from streamq.models.config import ModelConfig, text_model
+from streamq.models.family import family_of
+from streamq.models.jang_folders import SHIFTED_MARK
 from streamq.models.packings.packing import PackedTensor
+from streamq.models.prediction_layers import without_dropped_prediction
 from streamq.models.recognition import recognize
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
@@ -18,6 +21,7 @@ from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
 _PLAIN = "--to bf16 holds no quantized tensors"
+_OUTDATED = ("_name_or_path", SHIFTED_MARK)
 
 
 class Bf16Target(Target):
@@ -26,9 +30,17 @@ class Bf16Target(Target):
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
-        if checkpoint.is_mlx:
-            return recognize(checkpoint, reading.family)
-        return as_plain_tensors(checkpoint)
+        if not checkpoint.is_mlx:
+            return as_plain_tensors(checkpoint)
+        model_type = text_model(checkpoint.config or {}).get("model_type")
+        if checkpoint.config and reading.family is None and family_of(model_type) is None:
+            raise InputError(
+                f"{checkpoint.source.locate()} is an MLX folder of {model_type!r:.60}, a family "
+                "that streamq does not know, so it cannot undo mlx-lm's names, stacking and "
+                "shifted norms. Describe the family with --family, or start from the checkpoint "
+                "that this folder was made from."
+            )
+        return recognize(checkpoint, reading.family)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         if model.config:
@@ -41,7 +53,9 @@ class Bf16Target(Target):
         )
         if (config := model.checkpoint.config) is None:
             return files
-        config = {key: value for key, value in config.items() if key != "_name_or_path"}
+        config = {key: value for key, value in config.items() if key not in _OUTDATED}
+        if model.config:
+            config = without_dropped_prediction(config, model)
         if any(weight.is_quantized for weight in model.weights):
             config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         text = json.dumps(config, indent=2) + "\n"
@@ -77,7 +91,7 @@ def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
             )
         name = config.name_of((spec.names + spec.fused)[0], weight.layer, weight.expert)
         shape = view.stored_shape if view else weight.shape
-        groups.setdefault(name, []).append(changed(weight, shape=shape, add=-spec.add))
+        groups.setdefault(name, []).append(changed(weight, shape=shape, add=weight.add - spec.add))
     return [_joined(name, weights) for name, weights in groups.items()]
 
 

@@ -9,6 +9,8 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
+from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
+from streamq.models.prediction_layers import has_prediction_layers
 from streamq.models.roles import Role
 from streamq.models.side_files import JANG_CONFIG
 from streamq.models.weights import Model
@@ -16,7 +18,7 @@ from streamq.recipes.dialects import jang_config
 from streamq.recipes.presets import jang_profiles
 from streamq.sizes import GiB
 from streamq.targets.mlx import MlxTarget, commonest_codec, config_of, module_of
-from streamq.targets.target import Decision, Files, Request
+from streamq.targets.target import Decision, Files, Request, TargetTensor
 
 _STATE_TENSORS = (".A_log", ".D", ".dt_bias", ".conv1d.weight", ".conv1d.bias")
 _OTHER_MODALITIES = ("vision", "audio", "video")
@@ -25,6 +27,16 @@ _OTHER_MODALITIES = ("vision", "audio", "video")
 class JangTarget(MlxTarget):
     name = "jang"
     keeps_prediction_layers = True
+
+    def arrange(self, model: Model) -> list[TargetTensor]:
+        config = config_of(model)
+        if config.family.module == "deepseek_v4":
+            raise InputError(
+                f"{config.path}: JANG's loader cannot run deepseek_v4 from a plain JANG folder, "
+                "since it builds mxfp modules whatever the config says. Use --to mlx, which also "
+                "takes JANG's profiles."
+            )
+        return super().arrange(model)
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or isinstance(codec, Affine)
@@ -37,8 +49,8 @@ class JangTarget(MlxTarget):
 
     def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
         config = super().config_values(model, decisions)
-        if any(weight.spec.add for weight in model.weights):
-            config["jang_norms_pre_shifted"] = True  # Or JANG's loader adds the one again.
+        if loader_shifts_norms(config) or any(weight.spec.add for weight in model.weights):
+            config[SHIFTED_MARK] = True  # Or JANG's loader adds the one again.
         return config
 
 
@@ -67,11 +79,13 @@ def _jang_config(
     size = sum(file.size for file in files.weights)
     weights = sum(math.prod(decision.tensor.shape) for decision in decisions)
     roles = {decision.tensor.role for decision in decisions}
-    has_prediction = any((weight.layer or 0) >= config.layers for weight in model.weights)
+    has_prediction = has_prediction_layers(model)
     predictors = (config.values.get("num_nextn_predict_layers") or 1) if has_prediction else 0
     prediction = {"bundle_has_mtp": has_prediction, "mtp_layers": predictors}
-    given = [recipe for recipe in request.recipes if recipe.dialect == jang_config.DIALECT]
-    sections = {key: value for recipe in given for key, value in recipe.sections.items()}
+    sections = jang_config.runtime_sections(model.checkpoint.jang_config or {})
+    for recipe in request.recipes:
+        if recipe.dialect == jang_config.DIALECT and not jang_config.other_family(recipe, config):
+            sections |= recipe.sections
     if not has_prediction:
         sections.pop("mtp", None)
     if "capabilities" in sections:
