@@ -50,6 +50,9 @@ class _Matcher:
             if not is_never_a_matrix(tensor.role) and tensor.role is not Role.EMBEDDING
         }
         self.others = {name for name in names if name not in self.linear}
+        self.others |= {"lm_head"} - self.linear.keys()  # A tied head is a module with no tensor.
+        codecs = {recipe.default, *(rule.codec for rule in recipe.rules)}
+        self.only_spares = codecs <= {None, COPY.name}
         self.text = "\n".join(names)
         self.has_word = functools.cache(self.text.__contains__)
 
@@ -63,15 +66,14 @@ class _Matcher:
                 for index in self.linear.values()
                 if self.tensors[index].role in SPARED_ON_SERVERS and not self.tensors[index].refusal
             ]
-        others = self.others | {"lm_head"}  # A tied head is a module with no tensor.
         for rule in self.recipe.rules:
             for key in _keys(rule):
                 if rule.regex:
                     matches = re.compile(key).match
                     names = list(filter(matches, self.linear))
-                    known = bool(names) or any(map(matches, others))
+                    known = bool(names) or any(map(matches, self.others))
                 else:
-                    names, known = [key] * (key in self.linear), key in others
+                    names, known = [key] * (key in self.linear), key in self.others
                 self._give(names, rule, key, is_pattern=bool(rule.regex))
                 self._note(rule, key, known or bool(names))
 
@@ -87,7 +89,11 @@ class _Matcher:
             if search:
                 names = list(filter(search, candidates)) or list(filter(search, self.linear))
                 self._give(names, rule, key, is_pattern=True)
-            self._note(rule, key, bool(names or (search and any(map(search, self.others)))))
+            self._note(
+                rule,
+                key,
+                bool(names or key in self.others or (search and any(map(search, self.others)))),
+            )
         for rule, key in entries:
             if key in self.linear:
                 self._give([key], rule, key, is_pattern=False)
@@ -125,7 +131,7 @@ class _Matcher:
         reason = f"{entry} in the {self.recipe.dialect} recipe"
         choice = Choice(CODECS[rule.codec], reason, is_explicit=True)
         self.found.choices += [(self.linear[name], choice) for name in names]
-        self.found.matched |= bool(names)
+        self.found.matched |= bool(names) and (rule.codec != COPY.name or self.only_spares)
 
     def _note(self, rule: Rule, key: str, is_known: bool) -> None:
         if not is_known and rule.regex:

@@ -12,6 +12,7 @@ from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets import TARGETS
+from streamq.targets.target import TargetTensor
 
 _MOST_NAMED = 3
 
@@ -84,10 +85,7 @@ def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
         if not output.is_quantized or decision.is_repack or not tensor.weights[0].is_quantized:
             continue
         if 8 * output.size > tensor.weights[0].source_bits * math.prod(tensor.shape):
-            own = tensor.source_codec
-            kinds.setdefault((decision.codec.name, own.name if own else None), []).append(
-                tensor.name
-            )
+            kinds.setdefault((decision.codec.name, _lossless(plan, tensor)), []).append(tensor.name)
     for (codec, own_name), names in kinds.items():
         cure = f" As {own_name} they are repacked without loss." if own_name else ""
         yield (
@@ -96,12 +94,22 @@ def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
         )
 
 
+def _lossless(plan: Plan, tensor: TargetTensor) -> str | None:
+    """The codec by which this target would repack the tensor, if it has one."""
+    target, own = TARGETS[plan.settings.to], tensor.source_codec
+    kept = own and target.kept_codec(own)
+    if not own or not kept:
+        return None
+    codec = target.own_codec(kept, tensor)
+    return codec.name if target.holds(codec) and codec.keeps_codes_of(own) else None
+
+
 def source_notes(plan: Plan) -> list[str]:
     fates = Counter(
         f"repacked without loss as {decision.codec.name}"
         if decision.is_repack
         else f"decoded to {decision.codec.parts(decision.dtype, ())[0].dtype}"
-        if decision.codec.block == 1
+        if not decision.codec.quantizes
         else f"decoded, and quantized again as {decision.codec.name}"
         for decision in plan.decisions
         if decision.tensor.weights[0].is_quantized

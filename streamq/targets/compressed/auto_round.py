@@ -55,8 +55,11 @@ class AutoRoundTarget(ModuleTarget):
     def quantization_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
         quantized = {n: d.codec for n, d in linear_layers(decisions).items() if d.codec != COPY}
         usual = Counter(quantized.values()).most_common(1)[0][0]
-        # An empty list would have the loader find blocks by itself.
-        blocks = sorted({stack for name in quantized if (stack := stack_of(name))} or quantized)
+        if not (blocks := sorted({stack for name in quantized if (stack := stack_of(name))})):
+            raise InputError(
+                "auto-round misreads a model in which nothing within the numbered layers is "
+                "quantized. Quantize some of them too, or use --to compressed-tensors."
+            )
         extra = {
             (f"^{pattern.text}" if pattern.is_regex else pattern.text): _scheme(pattern.codec)
             for pattern in patterns_of(decisions)

@@ -33,4 +33,7 @@ RENAMED = _types("axk2 bailing_hybrid deepseek_v4 hy_v3 kimi_linear laguna minic
 # It cuts one stored matrix into several linear layers.
 SPLIT = _types("gte hrm_text jina_embeddings_v3 lara_mini nomic_bert param2moe sarvam_moe")
 # It asks some linear layers for their `weight` as it initializes them, and packed ones have none.
-NEED_WEIGHT = _types("falcon falcon_mamba gpt_bigcode mamba mamba2")
+NEED_WEIGHT = _types(
+    """falcon falcon_mamba gpt_bigcode mamba mamba2 modernbert-decoder nanochat recurrent_gemma
+    rwkv"""
+)

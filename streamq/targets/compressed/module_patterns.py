@@ -7,7 +7,7 @@ pattern says only as much as it must to tell its modules from those with another
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from streamq.codecs.codec import Codec
@@ -32,13 +32,13 @@ class Pattern(NamedTuple):
 
 def linear_layers(decisions: Sequence[Decision]) -> dict[str, Decision]:
     """By module, with routers and Conv1D, which a runtime may take for linear layers."""
-    return {
-        decision.tensor.name.removesuffix(".weight"): decision
-        for decision in decisions
-        if len(decision.tensor.shape) == 2
-        and not is_never_a_matrix(decision.tensor.role)
-        and decision.tensor.role is not Role.EMBEDDING
-    }
+    return {module: d for module, d in _matrices(decisions) if d.tensor.role is not Role.EMBEDDING}
+
+
+def _matrices(decisions: Sequence[Decision]) -> Iterator[tuple[str, Decision]]:
+    for decision in decisions:
+        if len(decision.tensor.shape) == 2 and not is_never_a_matrix(decision.tensor.role):
+            yield decision.tensor.name.removesuffix(".weight"), decision
 
 
 def stack_of(module: str) -> str | None:
@@ -55,8 +55,12 @@ def patterns_of(decisions: Sequence[Decision]) -> list[Pattern]:
     if set(towers.values()) == {COPY}:
         patterns.append(Pattern(TOWER, True, COPY))
         layers = {name: each for name, each in layers.items() if name not in towers}
+    # What is named like an embedding may be a linear layer, as Gemma 3n's are.
+    tables = {module: d for module, d in _matrices(decisions) if d.tensor.role is Role.EMBEDDING}
     if not any(re.match(_OUTSIDE_LAYERS, n) and d.codec != COPY for n, d in layers.items()):
         patterns.append(Pattern(_OUTSIDE_LAYERS, True, COPY))
+        tables = {n: d for n, d in tables.items() if not re.match(_OUTSIDE_LAYERS, n)}
+    layers |= tables
     heads = [name for name, each in layers.items() if each.tensor.role is Role.HEAD]
     if "lm_head" not in layers:  # It is tied, or it has this name only once it is loaded.
         codec = layers[heads[0]].codec if len(heads) == 1 else COPY

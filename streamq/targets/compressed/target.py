@@ -89,7 +89,9 @@ class ModuleTarget(Target):
         )
         config = dict(model.checkpoint.config or {})
         config.pop("_name_or_path", None)  # Often a private path, and never this model's.
-        if any(weight.is_quantized for weight in model.weights):
+        if any(weight.is_quantized for weight in model.weights) or any(
+            map(_decodes_to_bf16, decisions)
+        ):
             config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         if any(decision.codec.quantizes for decision in decisions):
             config["quantization_config"] = self.quantization_config(decisions)
@@ -100,6 +102,16 @@ class ModuleTarget(Target):
 def compressed(codec: Codec) -> CompressedCodec:
     assert isinstance(codec, CompressedCodec)
     return codec
+
+
+def _decodes_to_bf16(decision: Decision) -> bool:
+    """compressed-tensors does so whatever the model's dtype, and then cannot multiply."""
+    codec = decision.codec
+    return (
+        isinstance(codec, CompressedCodec)
+        and codec.rounding == "ct"
+        and codec.kind in ("mx", "nvfp4")
+    )
 
 
 def _constants(decision: Decision, request: Request) -> Iterator[Constant]:
