@@ -14,13 +14,15 @@ use_environment() {
     "$python" -m venv .venv
   fi
   export PATH="$PWD/.venv/bin:$PATH" PYTHONPATH="$PWD/scripts:$PWD/tests"
+  # Modules are compiled when first used, and kept: tests and benchmarks start Python many times.
+  unset PYTHONDONTWRITEBYTECODE
   stamp=".venv/installed-$extras"
   if ! cmp -s pyproject.toml "$stamp"; then
     echo "Installing streamq${extras:+[$extras]} into .venv"
-    pip install --quiet --editable ".${extras:+[$extras]}"
+    pip install --quiet --no-compile --editable ".${extras:+[$extras]}"
     if [[ $extras == *runtimes* ]]; then
       # Only its DeepSeek-V4 model is run, which needs none of its audio and server packages.
-      pip install --quiet --no-deps mlx-vlm==0.8.6
+      pip install --quiet --no-compile --no-deps mlx-vlm==0.8.6
     fi
     cp pyproject.toml "$stamp"
   fi

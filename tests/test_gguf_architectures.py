@@ -13,6 +13,7 @@ from support.files import edit_json
 from support.tokenizer_keys import metadata_of
 
 from streamq import InputError
+from streamq.codecs.copy import COPY
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.models.checkpoint import read_checkpoint
 from streamq.models.family import WeightSpec
@@ -180,7 +181,7 @@ def test_paired_rows_in_pieces_of_any_size(heads, half, columns, limit):
     weight = Weight(WeightSpec(Role.ATTENTION_Q), stored, shape).with_paired_rows(size)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_ELEMENTS", limit)
-        grid = pieces.PieceGrid(shape, pieces.piece_shape_of(TargetTensor("q", [weight]), 1))
+        grid = pieces.PieceGrid(shape, pieces.piece_shape_of(TargetTensor("q", [weight]), COPY))
         [projected] = weight.cuts(range(math.prod(pieces.choose_piece_shape(shape, 1))))
     for run in map(grid.elements, range(grid.count)):
         [cut] = weight.cuts(run)

@@ -20,6 +20,7 @@ SHAPES = {
         "dtype": "F32",
     },
     "50,000 tensors": {"layers": 64, "experts": 256, "hidden": 64},
+    "20,000 tensors": {"layers": 26, "experts": 256, "hidden": 64},
 }
 
 
@@ -43,7 +44,7 @@ def test_the_smallest_cap_that_is_named_is_the_smallest(shared_model):
         ("a tensor larger than the cap", {"bits": 16}, 0),
         ("a tensor larger than the cap", {"bits": 8}, 400),
         ("50,000 tensors", {}, 0),
-        ("50,000 tensors", {"to": "safetensors"}, 0),
+        ("20,000 tensors", {"to": "safetensors"}, 0),
     ],
     ids=str,
 )
