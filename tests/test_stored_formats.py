@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.files import contents, flip_bit, load_tensors
+from support.files import contents, flip_bit, load_tensors, raw_tensors
 
 import streamq
 from streamq.api import status
@@ -63,3 +63,17 @@ def test_newer_versions_are_refused_with_advice(stored):
     for name in ("finished", "interrupted"):
         with pytest.raises(streamq.InputError, match="Upgrade streamq"):
             status(stored / name)
+
+
+@pytest.mark.parametrize("name", ["by-recipe", "global-scales"])
+def test_stored_recipes_give_their_weights_again(name, stored):
+    source, output = stored / "source", stored / name
+    assert streamq.verify(output, source=source).ok
+    streamq.quantize(source, stored / "again", recipe=output / "streamq-manifest.json")
+    assert raw_tensors(stored / "again") == raw_tensors(output)
+
+
+def test_a_recipe_file_and_a_family_file_keep_their_meaning(stored):
+    files = {"recipe": stored / "recipe.toml", "family": stored / "family.toml"}
+    streamq.quantize(stored / "source", stored / "again", **files)
+    assert raw_tensors(stored / "again") == raw_tensors(stored / "by-recipe")
