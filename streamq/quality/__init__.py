@@ -1,0 +1,1 @@
+"""Calibrating, evaluating and tuning with real forward passes. The only torch import."""

@@ -1,0 +1,88 @@
+"""Where each weight's importance lies in an imatrix. Every target uses llama.cpp's names."""
+
+import math
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+from streamq.errors import InputError
+from streamq.models.roles import Role
+from streamq.models.weights import Model, Weight
+from streamq.recipes.uniform import is_never_a_matrix
+from streamq.targets.gguf.architectures.architecture import architecture_of
+
+_IN_LAYER = re.compile(r"^.*?\.\d+\.|\.weight$")
+# For the families that streamq does not write as GGUF.
+_BY_ROLE = {
+    Role.EMBEDDING: "token_embd",
+    Role.HEAD: "output",
+    Role.ATTENTION_Q: "attn_q",
+    Role.ATTENTION_K: "attn_k",
+    Role.ATTENTION_V: "attn_v",
+    Role.ATTENTION_O: "attn_output",
+    Role.MLP_GATE: "ffn_gate",
+    Role.MLP_UP: "ffn_up",
+    Role.MLP_DOWN: "ffn_down",
+    Role.EXPERT_GATE: "ffn_gate_exps",
+    Role.EXPERT_UP: "ffn_up_exps",
+    Role.EXPERT_DOWN: "ffn_down_exps",
+    Role.SHARED_GATE: "ffn_gate_shexp",
+    Role.SHARED_UP: "ffn_up_shexp",
+    Role.SHARED_DOWN: "ffn_down_shexp",
+    Role.MIXER_IN: "ssm_in",
+    Role.MIXER_OUT: "ssm_out",
+    Role.ROUTER: "ffn_gate_inp",
+}
+
+
+class Slot(NamedTuple):
+    """The entry `name` has a row of `columns` values for each of its `matrices`."""
+
+    name: str
+    first: int  # The weight's own row; a weight with three axes has several.
+    matrices: int
+    columns: int
+
+
+class ImatrixNames:
+    """Of a model that a family or the generic rules have recognized."""
+
+    def __init__(self, model: Model) -> None:
+        self.weights = _slots(model)
+        self._by_place = {(w.stored.name, w.start): slot for w, slot in self.weights}
+
+    def slot_of(self, weight: Weight) -> Slot | None:
+        """For a weight of the same checkpoint, however its target reads it."""
+        slot = self._by_place.get((weight.stored.name, weight.start))
+        if not slot or weight.shape[-1:] != (slot.columns,):
+            return None
+        return slot if slot.first + math.prod(weight.shape[:-2]) <= slot.matrices else None
+
+
+def _slots(model: Model) -> list[tuple[Weight, Slot]]:
+    assert model.config
+    keys = {id(spec): key for key, spec in model.config.family.weights.items()}
+    matrices = [
+        (weight, keys.get(id(weight.spec)) or _IN_LAYER.sub("", weight.spec.names[0]))
+        for weight in model.weights
+        if len(weight.shape) > 1 and not is_never_a_matrix(weight.spec.role)
+    ]
+    names = _names(model, {key: weight.spec.role for weight, key in matrices})
+    named = [
+        (weight, names[key] if weight.layer is None else f"blk.{weight.layer}.{names[key]}")
+        for weight, key in matrices
+    ]
+    counts = {name: (w.expert or 0) + math.prod(w.shape[:-2]) for w, name in named}  # The last's.
+    return [(w, Slot(name, w.expert or 0, counts[name], w.shape[-1])) for w, name in named]
+
+
+def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:
+    with suppress(InputError):
+        return architecture_of(model).tensors
+    # Where several kinds of weight share a role, their own keys tell them apart.
+    kinds = Counter(roles.values())
+    return {
+        key: f"{_BY_ROLE.get(role, key) if key == role or kinds[role] == 1 else key}.weight"
+        for key, role in roles.items()
+    }
