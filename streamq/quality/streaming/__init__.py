@@ -1,0 +1,4 @@
+"""A forward pass through transformers' own classes that holds one layer at a time.
+
+`runner.py` explains its use.
+"""
