@@ -10,11 +10,12 @@ from support.recipes import codecs_of, published, recipe_file
 
 import streamq
 from streamq import api
+from streamq.api.plans import plan_order
 from streamq.planning.order import order_from
 
 
 def generated(source, name, **options):
-    return json.loads(api._plan(source, None, order_from(options), False).files.generated[name])
+    return json.loads(plan_order(source, None, order_from(options), False).files.generated[name])
 
 
 def test_every_axquant_record_is_honoured(tmp_path):

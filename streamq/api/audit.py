@@ -1,0 +1,98 @@
+"""The functions that look at what exists."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from streamq.api.plans import plan_order
+from streamq.containers.gguf_output import GgufOutput
+from streamq.containers.locations import Location, is_url, output_at
+from streamq.engine.audit.inspection import inspect_output, inspect_source
+from streamq.engine.audit.status import job_status
+from streamq.engine.audit.verification import Verifier
+from streamq.engine.lazy_arrays import output_arrays, source_arrays
+from streamq.engine.runners.resources import Resources
+from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
+from streamq.errors import InputError, explained_os_errors
+from streamq.models.checkpoint import Checkpoint, read_as_stored, read_checkpoint
+from streamq.models.source import Source, find_source
+from streamq.planning.order import repeated_order
+from streamq.planning.plan import Plan
+from streamq.planning.settings import Settings
+from streamq.results import (
+    Inspection,
+    Progress,
+    Status,
+    Verification,
+)
+
+if TYPE_CHECKING:
+    from dask.array import Array
+
+
+def verify(
+    output: Location,
+    *,
+    source: Location | None = None,
+    revision: str | None = None,
+    repair: bool = False,
+    imatrix: Location | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """Rehash an output. With `source`, also decode and compare, and if asked, repair."""
+    if source is None and (repair or revision or imatrix):
+        raise InputError(
+            "--repair, --revision and --imatrix need --source, the model that was quantized."
+        )
+
+    def plan_source(settings: Settings, made_from: str | None) -> Plan:
+        assert source is not None
+        order = repeated_order(settings, imatrix, encodes=repair)
+        return plan_order(source, revision, order, strict=False, default_revision=made_from)
+
+    folder = output_at(output)
+    resources = Resources(memory, workers, progress=progress)
+    verifier = Verifier(folder, None if source is None else plan_source, resources)
+    with explained_os_errors(folder.locate()):
+        return verifier.verify_and_repair() if repair else verifier.verify()
+
+
+def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"]:
+    """Any source or output as lazy, decoded dask arrays, by tensor name."""
+    with explained_os_errors(os.fspath(path)):
+        found = _output_or_source(path, revision, read_checkpoint)
+    if isinstance(found, Finished):
+        return output_arrays(found)
+    return source_arrays(found)
+
+
+def inspect(path: Location, *, revision: str | None = None) -> Inspection:
+    with explained_os_errors(os.fspath(path)):
+        found = _output_or_source(path, revision, read_as_stored)
+    return inspect_output(found) if isinstance(found, Finished) else inspect_source(found)
+
+
+def status(output: Location) -> Status:
+    folder = output_at(output)
+    with explained_os_errors(folder.locate()):
+        return job_status(folder)
+
+
+def _output_or_source(
+    path: Location, revision: str | None, read: Callable[[Source], Checkpoint]
+) -> Finished | Checkpoint:
+    if (
+        revision is None
+        and not is_url(path)
+        and isinstance(file := output_at(path), GgufOutput)
+        and is_output(file)
+    ):
+        with suppress(ReplacedError):
+            return open_finished(file)
+    source = find_source(path, revision)
+    if not source.only_file and is_output(source.folder):
+        return open_finished(source.folder)
+    return read(source)

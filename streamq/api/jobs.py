@@ -1,0 +1,221 @@
+"""The functions that run a job, and the dry run."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from streamq.api.plans import plan_order
+from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import GgufOutput
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.locations import Location, output_at
+from streamq.engine.conversion import Conversion
+from streamq.engine.export import Export
+from streamq.engine.job import Job, Outcome, disk_needed
+from streamq.engine.runners.resources import Resources
+from streamq.engine.stores.finished import open_finished
+from streamq.engine.stores.new_store import new_store, writable_folder
+from streamq.errors import explained_os_errors
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.source import download
+from streamq.planning import summary
+from streamq.planning.layout import Layout
+from streamq.planning.order import order_from
+from streamq.planning.plan import make_plan
+from streamq.planning.remarks import source_notes
+from streamq.results import (
+    JobResult,
+    PlanSummary,
+    Progress,
+)
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+def quantize(
+    source: Location,
+    output: Location,
+    *,
+    to: str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    shard_size: int | str | None = None,
+    recipe: Location | Sequence[Location] = (),
+    rule: str | Sequence[str] = (),
+    family: Location | None = None,
+    emit: str | Sequence[str] = (),
+    imatrix: Location | None = None,
+    tensor_type: str | Sequence[str] = (),
+    tensor_type_file: Location | Sequence[Location] = (),
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    pre_tokenizer: str | None = None,
+    revision: str | None = None,
+    strict: bool = False,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Quantize `source` into `output`, continuing an interrupted job if there is one."""
+    started = time.monotonic()
+    order = order_from(locals())
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
+    folder = writable_folder(output)
+    with explained_os_errors(folder.locate()):
+        planned = plan_order(source, revision, order, strict)
+        checkpoint = planned.model.checkpoint
+        needs_download = checkpoint.source.needs_download
+        needs = planned.memory_needs(
+            _is_remote(folder) or (_is_remote(checkpoint.source.folder) and not needs_download)
+        )
+        with resources.runner(needs) as runner:
+            if needs_download:  # Only now, when all that can be refused from headers has been.
+                Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
+                local = download(checkpoint.source, revision, checkpoint.needed_files)
+                planned = make_plan(read_checkpoint(local), order.settings, strict, order.imatrix)
+            work = Conversion(planned)
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
+    return _result(
+        folder, work.layout, outcome, started, summary.warnings(planned), source_notes(planned)
+    )
+
+
+def dequantize(
+    source: Location,
+    output: Location,
+    *,
+    shard_size: int | str | None = None,
+    family: Location | None = None,
+    revision: str | None = None,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Decode a quantized `source` into BF16 safetensors that transformers loads."""
+    return quantize(
+        source,
+        output,
+        to="bf16",
+        bits=16,
+        shard_size=shard_size,
+        family=family,
+        revision=revision,
+        restart=restart,
+        memory=memory,
+        workers=workers,
+        scheduler=scheduler,
+        scheduler_file=scheduler_file,
+        client=client,
+        progress=progress,
+    )
+
+
+def plan(
+    source: Location,
+    output: Location | None = None,
+    *,
+    to: str | None = None,
+    bits: int | None = None,
+    group_size: int | None = None,
+    method: str | None = None,
+    shard_size: int | str | None = None,
+    recipe: Location | Sequence[Location] = (),
+    rule: str | Sequence[str] = (),
+    family: Location | None = None,
+    emit: str | Sequence[str] = (),
+    imatrix: Location | None = None,
+    tensor_type: str | Sequence[str] = (),
+    tensor_type_file: Location | Sequence[Location] = (),
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    pre_tokenizer: str | None = None,
+    revision: str | None = None,
+    strict: bool = False,
+    explain: str | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+) -> PlanSummary:
+    """What `quantize` would do, from headers alone. No output or cluster is touched."""
+    order = order_from(locals())
+    resources = Resources(memory, workers, scheduler, scheduler_file, client)
+    folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
+    with explained_os_errors(os.fspath(source)):
+        planned = plan_order(source, revision, order, strict)
+        work, origin = Conversion(planned), planned.model.checkpoint.source
+        disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
+    remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
+    budget = resources.budget(planned.memory_needs(remote))
+    found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
+    return replace(found, files=list(map(folder.shown, found.files)))
+
+
+def export(
+    store: Location,
+    output: Location,
+    *,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Write the runtime's own files from a zarr store, with no requantizing."""
+    started = time.monotonic()
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
+    origin, folder = output_at(store), writable_folder(output)
+    with explained_os_errors(folder.locate()):
+        finished = open_finished(origin)
+        work = Export(finished)
+        needs = finished.memory_needs(_is_remote(origin) or _is_remote(folder))
+        with resources.runner(needs) as runner:
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
+    return _result(folder, work.layout, outcome, started, [], [])
+
+
+def _is_remote(folder: Folder) -> bool:
+    return not isinstance(folder, LocalFolder)
+
+
+def _result(
+    folder: Folder,
+    layout: Layout,
+    outcome: Outcome,
+    started: float,
+    warnings: list[str],
+    notes: list[str],
+) -> JobResult:
+    manifest = outcome.manifest
+    totals = summary.totals(layout)
+    return JobResult(
+        output=folder.locate(manifest.files[0].name if isinstance(folder, GgufOutput) else ""),
+        fingerprint=manifest.fingerprint,
+        already_finished=outcome.already_finished,
+        pieces=layout.piece_count,
+        pieces_resumed=outcome.pieces_resumed,
+        output_bytes=manifest.output_bytes,
+        bits_per_weight=totals.bits_per_weight,
+        quantized_share=totals.quantized_share,
+        relative_error=manifest.error.relative,
+        seconds=time.monotonic() - started,
+        warnings=warnings,
+        notes=notes,
+    )

@@ -1,0 +1,47 @@
+"""From a source and an order to a plan, and what can be said of it without a job."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from streamq.containers.locations import Location
+from streamq.errors import explained_os_errors
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.source import find_source
+from streamq.planning import summary
+from streamq.planning.folding import fold_decisions
+from streamq.planning.order import Order, order_from
+from streamq.planning.plan import Plan, make_plan
+from streamq.planning.remarks import folding_warnings
+from streamq.recipes.dialects import native
+from streamq.recipes.presets import PRESETS
+from streamq.results import (
+    Presets,
+    RecipeText,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+def plan_order(
+    source: Location,
+    revision: str | None,
+    order: Order,
+    strict: bool,
+    default_revision: str | None = None,
+) -> Plan:
+    order.settings.check()
+    checkpoint = read_checkpoint(find_source(source, revision, default_revision))
+    return make_plan(checkpoint, order.settings, strict, order.imatrix)
+
+
+def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:
+    """What the options of `quantize` come to for this source, as a short recipe to edit."""
+    with explained_os_errors(os.fspath(source)):
+        planned = plan_order(source, revision, order_from({"source": source, **options}), strict)
+    folded = fold_decisions(planned.decisions, planned.settings.to)
+    return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
+
+
+def presets() -> Presets:
+    return Presets(PRESETS)
