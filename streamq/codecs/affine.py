@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.packed import Packed
-from streamq.containers.dtypes import Bytes, Shape
+from streamq.codecs.search import search_integers
+from streamq.containers.dtypes import Bytes, Floats, Shape
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -12,6 +13,8 @@ GROUP_SIZES = (32, 64, 128)
 
 class Affine(Packed):
     version = 1
+    takes_importance = True
+    search_is_default = True
 
     def __init__(self, bits: int, group_size: int) -> None:
         self.bits = bits
@@ -40,6 +43,13 @@ class Affine(Packed):
 
         kernel = affine.rtn_encoder(floats.KINDS[dtype], self.bits, self.block)
         return ErrorSums(*kernel(data, *parts))
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> ErrorSums:
+        from streamq.codecs.kernels.affine import BIASED
+
+        return search_integers(data, dtype, parts, importance, self.bits, self.block, BIASED)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import affine, floats

@@ -45,6 +45,8 @@ class Codec(ABC):
     block: int  # A row's length must be a multiple of this.
     description: str  # How to decode, for the manifest.
     takes_importance = False
+    search_version = 1  # As `version`, for `encode_weighted`.
+    search_is_default = False  # Whether `encode_weighted` was measured to lose less than `encode`.
     row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.
     has_global_scale = False  # One number that follows from the peak of a group of tensors.
 

@@ -13,6 +13,7 @@ from streamq.codecs.codec import (
     measure_error,
     refuse_non_finite,
 )
+from streamq.codecs.search import check_importance
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, byte_size, widen
 
 
@@ -39,6 +40,23 @@ class Packed(Codec):
             largest = int(np.argmax(np.abs(values)))
             raise UnencodableError(group * self.block + largest, float(values[largest]))
         return measure_error(data, dtype, decoded)
+
+    def encode_weighted(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> ErrorSums:
+        """No group has more weighted error than `encode` gives it. The sums are not weighted."""
+        check_importance(importance, data.size // ITEM_SIZES[dtype], self.block)
+        sums = self.encode(
+            data, dtype, parts
+        )  # It refuses bad values, and gives the grids to beat.
+        if not self.takes_importance or not data.size:
+            return sums
+        return self._run_search(data, dtype, parts, importance)
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> ErrorSums:
+        raise NotImplementedError
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
         return self.decode_to("F32", parts, dtype).view(np.float32)

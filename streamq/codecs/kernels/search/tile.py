@@ -1,0 +1,66 @@
+"""What the searches share: a tile's importance, the test of a grid, and the packing of codes."""
+
+from typing import Any
+
+from numba import float32, float64, uint32
+
+from streamq.codecs.kernels.compiler import inlined
+from streamq.codecs.kernels.floats import F32
+from streamq.codecs.kernels.ggml.geometry import LANES
+from streamq.codecs.kernels.ggml.lanes import ROW, bits_row, row
+from streamq.codecs.kernels.ggml.tiles import read_values
+from streamq.codecs.kernels.simd import (
+    convert,
+    fold_sum,
+    lane,
+    load,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+)
+
+TILE_BYTES = 128 * ROW
+
+
+@inlined
+def read_tile(source: Any, first: int, size: int, kind: int, values: Any) -> None:
+    read_values(source, first * size, size, kind, values)
+    length = LANES * size * (4 if kind == F32 else 2)
+    for offset in range(0, length, 64):
+        prefetch(source, (first // LANES + 1) * length + offset)
+
+
+@inlined
+def read_importance(table: Any, group: int, size: int, tile: Any) -> None:
+    """`table` has a line for each place in a group, which runs a tile past the row's end."""
+    line = table.size // size
+    start = 4 * (group % (line // 4 - LANES))
+    for n in range(size):
+        store(tile, ROW * n, load(table, start + n * line, float32, LANES))
+
+
+@inlined
+def write_codes(codes: Any, size: int, bits: int, packed: Any, first: int) -> None:
+    """Pack the low bits of each row into each group's little-endian bit stream."""
+    group_bytes = size * bits // 8
+    at, filled, word = first * group_bytes, 0, splat(0, uint32, LANES)
+    for n in range(size):
+        code = bits_row(codes, n) & ((1 << bits) - 1)
+        word = word | (code << filled)
+        filled += bits
+        if filled >= 32:
+            for group in range(LANES):
+                store(packed, at + group * group_bytes, splat(lane(word, group), uint32, 1))
+            at, filled = at + 4, filled - 32
+            word = code >> (bits - filled)
+
+
+@inlined
+def sum_of_squares(tile: Any, size: int) -> Any:
+    """In float64, which no square overflows."""
+    total = splat(0.0, float64, LANES)
+    for n in range(size):
+        wide = convert(row(tile, n), float64)
+        total = multiply_add(wide, wide, total)
+    return lane(fold_sum(total, 1), 0)
