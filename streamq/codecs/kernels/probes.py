@@ -1,0 +1,77 @@
+"""A matrix times a few vectors. BLAS would sum in an order that depends on the CPU."""
+
+from typing import Any
+
+from numba import float32, int64
+
+from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized, target_cpu
+from streamq.codecs.kernels.floats import RUN, load_run
+from streamq.codecs.kernels.simd import fold_sum, load, multiply_add, splat, store
+
+# Only AVX-512 has the registers for four rows at once. Each sum's order is the same either way.
+_TILE_ROWS = 4 if "+avx512f" in target_cpu()[2] else 1
+_TILE_VECTORS = 4
+_CACHED_ROWS = 32
+
+
+@inlined
+def _four(first: int, count: int, stride: int) -> Any:
+    """Where four rows start. Past the end, the last one is done again."""
+    last = count - 1
+    return (
+        first * stride,
+        min(first + 1, last) * stride,
+        min(first + 2, last) * stride,
+        min(first + 3, last) * stride,
+    )
+
+
+@inlined
+def _add(sums: Any, inputs: Any, weights: Any) -> Any:
+    return (
+        multiply_add(inputs[0], weights, sums[0]),
+        multiply_add(inputs[1], weights, sums[1]),
+        multiply_add(inputs[2], weights, sums[2]),
+        multiply_add(inputs[3], weights, sums[3]),
+    )
+
+
+@inlined
+def _put(out: Any, starts: Any, row: int, sums: Any) -> None:
+    store(out, 4 * (starts[0] + row), fold_sum(sums[0], 1))
+    store(out, 4 * (starts[1] + row), fold_sum(sums[1], 1))
+    store(out, 4 * (starts[2] + row), fold_sum(sums[2], 1))
+    store(out, 4 * (starts[3] + row), fold_sum(sums[3], 1))
+
+
+@specialized(READ, READ, WRITE, int64, int64, int64)
+def multiplier(kind: int) -> Kernel:
+    """out[count, rows] = vectors[count, columns] matrix[rows, columns]^T, in whole RUNs."""
+
+    def multiply(matrix: Any, vectors: Any, out: Any, rows: int, columns: int, count: int) -> None:
+        zero = splat(0.0, float32, RUN)
+        for top in range(0, rows, _CACHED_ROWS):
+            for first in range(0, count, _TILE_VECTORS):
+                ins, outs = _four(first, count, 4 * columns), _four(first, count, rows)
+                for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
+                    starts = _four(row, rows, columns)
+                    a = b = c = d = (zero, zero, zero, zero)
+                    for at in range(0, columns, RUN):
+                        inputs = (
+                            load(vectors, ins[0] + 4 * at, float32, RUN),
+                            load(vectors, ins[1] + 4 * at, float32, RUN),
+                            load(vectors, ins[2] + 4 * at, float32, RUN),
+                            load(vectors, ins[3] + 4 * at, float32, RUN),
+                        )
+                        a = _add(a, inputs, load_run(matrix, starts[0] + at, kind))
+                        if _TILE_ROWS > 1:
+                            b = _add(b, inputs, load_run(matrix, starts[1] + at, kind))
+                            c = _add(c, inputs, load_run(matrix, starts[2] + at, kind))
+                            d = _add(d, inputs, load_run(matrix, starts[3] + at, kind))
+                    _put(out, outs, row, a)
+                    if _TILE_ROWS > 1:
+                        _put(out, outs, min(row + 1, rows - 1), b)
+                        _put(out, outs, min(row + 2, rows - 1), c)
+                        _put(out, outs, min(row + 3, rows - 1), d)
+
+    return multiply

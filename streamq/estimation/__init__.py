@@ -1,0 +1,1 @@
+"""Importance from the weights alone: a few probe tokens go through the model, layer by layer."""
