@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from streamq.cli import options
+from streamq.cli import options, quality
 from streamq.cli.reporting import reporting
 from streamq.version import __version__
 
@@ -154,3 +154,7 @@ def export(as_json: bool, **arguments: Any) -> None:
         from streamq import api
 
         report.show(api.export(**arguments, progress=report.progress))
+
+
+main.add_command(quality.calibrate)
+main.add_command(quality.evaluate)

@@ -1,0 +1,191 @@
+"""`streamq calibrate`: its values against llama-imatrix's, and what it survives and refuses."""
+
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import recipe_families
+import tiny_gguf_models
+import tiny_moe_models
+from click.testing import CliRunner
+from generate_checkpoint import generate
+from llama_oracle import gguf, needs_llama_cpp
+from streamed import opened
+from support.files import edit_tensors
+from support.tokenizer_files import TEXTS
+
+import streamq
+from streamq.api.quality import calibrate
+from streamq.cli.main import main
+from streamq.models.imatrix import read_imatrix
+from streamq.models.roles import Role
+from streamq.quality.streaming import runner
+from streamq.quality.streaming.budget import Budget
+from streamq.targets.gguf.imatrix_names import ImatrixNames
+
+SMALL = {"tokens": 96, "context": 32}
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    return tiny_gguf_models.write_tokenizers(tmp_path_factory.mktemp("tokenizers"))
+
+
+def arrays_in(file):
+    return {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(file).tensors}
+
+
+def interrupt(model, output, layers_done, **options):
+    calls = iter(range(layers_done))
+
+    def progress(*_):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(model, output, **SMALL | options, progress=progress)
+    assert not output.exists()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("case", ["llama", "granitemoe", "gpt-oss"])
+def test_llama_cpp_measures_the_same_and_accepts_the_file(case, tokenizers, tmp_path):
+    def run(command):
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True, timeout=120)
+
+    _, folder = tiny_gguf_models.saved(tmp_path / "model", tokenizers, case)
+    (tmp_path / "text.txt").write_text(4 * TEXTS["prose"] + 2 * TEXTS["digits"])
+    calibrate(folder, tmp_path / "ours.gguf", text=tmp_path / "text.txt", **SMALL)
+    streamq.quantize(folder, tmp_path / "model.gguf", bits=16)
+    run(
+        "llama-imatrix -m model.gguf -f text.txt -c 32 -b 32 -t 1 --chunks 3 --process-output "
+        "-fa off -ctk f32 -ctv f32 -o theirs.gguf"
+    )
+    ours, theirs = arrays_in(tmp_path / "ours.gguf"), arrays_in(tmp_path / "theirs.gguf")
+    tied = {"token_embd.weight.in_sum2", "token_embd.weight.counts"}
+    assert ours.keys() == theirs.keys() | (tied if case == "granitemoe" else set())
+    for name, expected in theirs.items():
+        np.testing.assert_allclose(ours[name].ravel(), expected.ravel(), 2e-3, 1e-5, err_msg=name)
+
+    run("llama-quantize --imatrix ours.gguf model.gguf weighted.gguf Q4_0 1")
+    run("llama-quantize model.gguf plain.gguf Q4_0 1")
+    weighted, plain = arrays_in(tmp_path / "weighted.gguf"), arrays_in(tmp_path / "plain.gguf")
+    assert not np.array_equal(weighted["blk.0.attn_q.weight"], plain["blk.0.attn_q.weight"])
+
+
+@pytest.mark.parametrize("case", ["nemotron_h", "deepseek_v4", "deepseek", "gemma sharing keys"])
+def test_every_matrix_has_an_entry_or_a_warning(case, shared_model, tmp_path):
+    if case in recipe_families.FAMILIES:
+        folder = recipe_families.tiny(case, tmp_path / "model").folder
+    else:
+        folder = tiny_moe_models.saved(tmp_path / "model", shared_model, case)[1]
+    result = calibrate(folder, tmp_path / "imatrix.gguf", tokens=132)
+    slots = ImatrixNames(opened(folder)[0]).weights
+    shapes = {s.name: (s.matrices, s.columns) for w, s in slots if w.spec.role != Role.EMBEDDING}
+    coverage = read_imatrix(tmp_path / "imatrix.gguf").coverage(shapes)
+    turned = [f"blk.{layer}.attn_k_b.weight" for layer in range(2)] if case == "deepseek" else []
+    assert coverage.missing == turned
+    assert any("have no entry" in warning for warning in result.warnings) == bool(turned)
+
+
+def test_the_command_reports_the_experts_that_no_token_reached(shared_model, tmp_path):
+    output = tmp_path / "imatrix.gguf"
+    command = ["calibrate", str(shared_model), str(output), "--tokens", "4"]
+    found = json.loads(CliRunner().invoke(main, [*command, "--json"]).stdout)["coverage"]
+    counts = [arrays_in(output)[f"blk.{n}.ffn_up_exps.weight.counts"].ravel() for n in range(2)]
+    assert [own.sum() for own in counts] == [8, 8]
+    assert found["unreached"] == {str(n): np.flatnonzero(counts[n] == 0).tolist() for n in range(2)}
+    first = output.read_bytes()
+    assert f"Reached {found['reached']} of 24 experts" in CliRunner().invoke(main, command).stdout
+    assert output.read_bytes() == first
+    assert list(tmp_path.iterdir()) == [output]
+
+
+@pytest.mark.parametrize(("case", "done", "resumed"), [("glm", 1, 1), ("gemma sharing keys", 3, 0)])
+def test_it_resumes_by_layer(case, done, resumed, shared_model, tmp_path):
+    """Gemma's first layers leave keys for its last, so it must run them again."""
+    folder = tiny_moe_models.saved(tmp_path / "model", shared_model, case)[1]
+    whole, output = tmp_path / "whole.gguf", tmp_path / "resumed.gguf"
+    calibrate(folder, whole, **SMALL)
+    interrupt(folder, output, done)
+    assert calibrate(folder, output, **SMALL).layers_resumed == resumed
+    assert output.read_bytes() == whole.read_bytes()
+
+
+def test_it_resumes_with_smaller_batches_on_disk(shared_model, tmp_path, monkeypatch):
+    whole, output = tmp_path / "whole.gguf", tmp_path / "resumed.gguf"
+    calibrate(shared_model, whole, **SMALL)
+    interrupt(shared_model, output, 1)
+    monkeypatch.setattr(runner, "choose_budget", lambda *_: Budget(2, True, 0))
+    assert calibrate(shared_model, output, **SMALL).layers_resumed == 1
+    found = arrays_in(output)
+    for name, expected in arrays_in(whole).items():
+        np.testing.assert_allclose(found[name], expected, 1e-3, 1e-6)
+
+
+def test_damaged_progress_is_not_trusted(shared_model, tmp_path):
+    output = tmp_path / "imatrix.gguf"
+    interrupt(shared_model, output, 1)
+    (states,) = tmp_path.rglob("states-1")
+    data = bytearray(states.read_bytes())
+    data[1000] ^= 1
+    states.write_bytes(data)
+    result = calibrate(shared_model, output, **SMALL)
+    assert result.layers_resumed == 0 and "damaged" in result.warnings[0]
+
+
+def test_progress_on_other_weights_or_tokens_needs_restart(model, tmp_path):
+    output = tmp_path / "imatrix.gguf"
+    interrupt(model, output, 1)
+    with pytest.raises(streamq.InputError, match="--restart"):
+        calibrate(model, output, tokens=64, context=32)
+    edit_tensors(model, lambda _: None)
+    with pytest.raises(streamq.InputError, match="--restart"):
+        calibrate(model, output, **SMALL)
+    assert calibrate(model, output, **SMALL, restart=True).layers_resumed == 0
+
+
+def test_it_replaces_only_an_imatrix_outside_the_source(model, tmp_path):
+    (tmp_path / "notes.gguf").write_text("precious")
+    for output, cause in {
+        tmp_path / "notes.gguf": "not an importance matrix",
+        model / "imatrix.gguf": "inside the source",
+        tmp_path / "imatrix.dat": "ends in .gguf",
+    }.items():
+        with pytest.raises(streamq.InputError, match=cause):
+            calibrate(model, output, **SMALL)
+    assert (tmp_path / "notes.gguf").read_text() == "precious"
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "notes.gguf"}
+
+
+def test_a_nan_leaves_no_file(model, tmp_path):
+    edit_tensors(
+        model, lambda tensors: tensors["model.layers.0.input_layernorm.weight"].fill(np.nan)
+    )
+    with pytest.raises(streamq.InputError, match="NaN"):
+        calibrate(model, tmp_path / "imatrix.gguf", **SMALL)
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_a_cap_that_cannot_be_kept_names_one_that_can(tmp_path):
+    folder, output = generate(tmp_path / "model", "llama"), tmp_path / "imatrix.gguf"
+    with pytest.raises(streamq.InputError, match="smallest cap") as refusal:
+        calibrate(folder, output, **SMALL, memory="100MiB")
+    least = re.search(r"--memory (\w+)", str(refusal.value))[1]
+    assert calibrate(folder, output, **SMALL, memory=least).coverage is None
+
+
+def test_without_the_extra_it_says_how_to_install_it(shared_model, tmp_path, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "torch" else find(n))
+    ending = CliRunner().invoke(main, ["calibrate", str(shared_model), str(tmp_path / "i.gguf")])
+    assert ending.exit_code == 2 and "pip install 'streamq[quality]'" in ending.stderr
+
+
+def test_random_tokens_need_no_tokenizer(model, tmp_path):
+    shutil.move(model / "tokenizer.json", tmp_path)
+    assert "tokenizer" in calibrate(model, tmp_path / "imatrix.gguf", **SMALL).warnings[0]
