@@ -1,4 +1,4 @@
-"""Decoders of quantized sources. Each gives the bytes of BF16 values, rounded once from float32."""
+"""Decoders of quantized sources. Each gives the bytes of F32 values, or of BF16 rounded once."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
 from streamq.codecs.microscaled import Microscaled
 from streamq.codecs.packed import Packed
-from streamq.containers.dtypes import Bytes, Floats, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
 
 _LARGEST = float(np.finfo(np.float32).max)
 _GROUPS_AT_ONCE = 4096  # Bounds the memory of a closer look.
@@ -22,6 +22,7 @@ def unpack_fp8(
     block_rows: int,
     block_columns: int,
     first_row: int,
+    target: str = "BF16",
 ) -> Bytes:
     """E4M3fn codes times the scale of their block.
 
@@ -40,19 +41,20 @@ def unpack_fp8(
     if scales.dtype != np.float32 or scales.shape != shape:
         raise ValueError(f"expected float32 scales {shape}, not {scales.dtype} {scales.shape}")
 
-    from streamq.codecs.kernels.floats import BF16
+    from streamq.codecs.kernels.floats import KINDS
     from streamq.codecs.kernels.fp8_blocks import block_decoder
 
-    out = np.empty(2 * codes.size, np.uint8)
+    out = np.empty(ITEM_SIZES[target] * codes.size, np.uint8)
     # A block may be declared larger than any integer that the kernel takes.
     block = min(block_rows, first_row + rows), min(block_columns, columns)
-    block_decoder(BF16)(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
+    decode = block_decoder(KINDS[target])
+    decode(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
     return out
 
 
-def unpack_with(codec: Codec, parts: Sequence[Bytes], dtype: str) -> Bytes:
-    """What `codec.decode` gives, as BF16. `dtype` is that of affine scales and biases."""
-    return _packed(codec).decode_to("BF16", parts, dtype)
+def unpack_with(codec: Codec, parts: Sequence[Bytes], dtype: str, target: str = "BF16") -> Bytes:
+    """What `codec.decode` gives, as `target`. `dtype` is that of affine scales and biases."""
+    return _packed(codec).decode_to(target, parts, dtype)
 
 
 def refuse_non_finite_codes(codec: Codec, parts: Sequence[Bytes], dtype: str) -> None:

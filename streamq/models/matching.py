@@ -71,7 +71,7 @@ class _Matcher:
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
         self.by_name: dict[str, list[tuple[WeightSpec, _Form]]] = defaultdict(list)
         for spec in self.family.weights.values():
-            for name, form in _forms(self.family, spec, checkpoint.is_mlx).items():
+            for name, form in stored_forms(self.family, spec, checkpoint.is_mlx).items():
                 self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, form))
         self.placements: dict[tuple[int, _Form, int | None], Placement] = {}
         self.found: dict[_Place, Weight] = {}
@@ -173,7 +173,7 @@ class _Matcher:
         return weights
 
 
-def _forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
+def stored_forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:
     if is_mlx:
         names = (spec.mlx_name, spec.jang or spec.mlx_name)
         form = _Form(Spelling.MLX, spec.half)

@@ -60,6 +60,7 @@ class Fp8Blocks(Packing, frozen=True):
                 self.rows,
                 self.columns,
                 own.start % height % self.rows,
+                tensor.dtype,
             )
             for own, blocks in self._by_matrix(tensor, rows)
         ]

@@ -26,7 +26,7 @@ class Grouped(Packing, frozen=True):
 
     def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
         parts = self.repack(tensor, rows, data)
-        return unpack_with(CODECS[self.codec], parts, self.repacked_dtype(tensor))
+        return unpack_with(CODECS[self.codec], parts, self.repacked_dtype(tensor), tensor.dtype)
 
 
 class SymmetricIntegers(Grouped, frozen=True):

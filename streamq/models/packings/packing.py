@@ -19,11 +19,11 @@ class Packing(msgspec.Struct, frozen=True):
         return tuple(row_span(part, math.prod(tensor.shape[:-1]), rows) for part in tensor.parts)
 
     def unpack(self, tensor: "PackedTensor", rows: range, data: Sequence[Bytes]) -> Bytes:
-        """The rows as BF16."""
+        """The rows in the tensor's dtype: BF16, or F32."""
         raise NotImplementedError
 
     def lossless_codec(self, tensor: "PackedTensor") -> Codec | None:
-        raise NotImplementedError
+        return None
 
     def repacked_dtype(self, tensor: "PackedTensor") -> str:
         return tensor.dtype

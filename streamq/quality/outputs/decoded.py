@@ -1,0 +1,31 @@
+"""An output's weights as numbers."""
+
+from dataclasses import dataclass, field, replace
+
+from streamq.containers.dtypes import Floats
+from streamq.containers.folder import Folder
+from streamq.models.weights import Weight
+from streamq.quality.outputs.places import Key, Place, key_of
+
+
+@dataclass(frozen=True)
+class DecodedOutput:
+    """A `WeightValues`: it takes the source's weights, and gives them as the output holds them.
+
+    Codes are decoded to float32 with no further rounding, and nothing is kept between calls.
+    """
+
+    kind: str
+    weight_bytes: int  # Of all its tensors, with their scales, and without headers or tokenizer.
+    notes: tuple[str, ...]
+    folder: Folder
+    places: dict[Key, Place] = field(repr=False)
+    head_places: dict[Key, Place] = field(repr=False)
+
+    def __call__(self, weight: Weight, rows: range | None = None) -> Floats:
+        return self.places[key_of(weight)].read(self.folder, rows)
+
+    @property
+    def as_head(self) -> "DecodedOutput":
+        """For a tied embedding in its use as the head, for which an output may hold a copy."""
+        return replace(self, places=self.head_places) if self.head_places else self
