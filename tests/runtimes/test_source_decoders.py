@@ -138,6 +138,35 @@ def test_compressed_tensors_agrees_with_its_library(preset, form, changes, grid,
     assert_decodes_to(source, {NAME: expected})
 
 
+@pytest.mark.parametrize(
+    ("preset", "changes", "grid"),
+    [
+        ("W4A16_ASYM", {"group_size": 32}, (70, 8)),
+        ("W4A16_ASYM", {"num_bits": 3}, (70, 2)),
+        ("W4A16", {"num_bits": 2, "group_size": 16}, (70, 16)),
+        ("W8A16", {"strategy": "channel", "group_size": None}, (70, 1)),
+        ("NVFP4A16", {}, (70, 16)),
+    ],
+)
+def test_what_no_codec_repacks_agrees_with_compressed_tensors(preset, changes, grid, tmp_path):
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    form, half = "pack-quantized", 2 ** (scheme.weights.num_bits - 1)
+    state = {"weight": torch.randn(70, 256), "weight_scale": (1 + torch.rand(grid)) / half}
+    if "ASYM" in preset:
+        state["weight_zero_point"] = torch.randint(-half, half, grid, dtype=torch.int8)
+    if "NVFP4" in preset:  # With a power of two, the order of the library's roundings is moot.
+        form, state["weight_global_scale"] = "nvfp4-pack-quantized", torch.tensor([0.25])
+    compressor = compressors.BaseCompressor.get_value_from_registry(form)
+    stored = compressor.compress(state, scheme)
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=form)
+    tensors = {NAME.removesuffix("weight") + part: v.contiguous() for part, v in stored.items()}
+    source = saved(tmp_path / "source", config.model_dump(mode="json"), tensors)
+    expected = compressor.decompress(stored, scheme)["weight"]
+    assert expected.unique().numel() > 15
+    assert_decodes_to(source, {NAME: expected})
+
+
 def spell_out_overrides(config):
     block, defaults = config["quantization"], {"group_size": 64, "mode": "affine"}
     block |= {path: defaults | own for path, own in block.items() if isinstance(own, dict)}
