@@ -118,6 +118,8 @@ class Journal:
                 self._check_source(read)
                 self._folder.sync(unsynced)
                 self._append(b"".join(map(_line, receipts)))
+                if isinstance(self._folder, LocalFolder):
+                    self._folder.evict(unsynced)
                 with self._changed:
                     del self._waiting_since[0]
                     self._changed.notify_all()
