@@ -3,5 +3,5 @@
 TARGET = "mlx"
 BITS = 4
 GROUP_SIZE = 64
-METHOD = "rtn"
+METHOD = "auto"
 SHARD_SIZE = "5GiB"

@@ -99,6 +99,7 @@ class JobResult:
     seconds: float
     warnings: list[str]
     notes: list[str]
+    method: str = "rtn"
 
 
 @dataclass(frozen=True)

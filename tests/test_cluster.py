@@ -78,9 +78,11 @@ def watch_pieces(cluster, pause):
 
 def test_workers_with_different_cpus_give_the_local_bytes(steady, source, local, any_output):
     counts = watch_pieces(steady, 0.002)
-    run("quantize", source, any_output, "--scheduler-file", steady.file, "--shard-size", "1MB")
+    method = "search" if any_output.suffix else "rtn"
+    options = ["--shard-size", "1MB", "--method", method]
+    run("quantize", source, any_output, "--scheduler-file", steady.file, *options)
     assert all(counts())
-    assert contents(any_output) == local(any_output, shard_size="1MB")
+    assert contents(any_output) == local(any_output, shard_size="1MB", method=method)
 
 
 def test_weights_do_not_pass_through_the_driver_or_the_scheduler(steady, tmp_path, monkeypatch):

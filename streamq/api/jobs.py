@@ -13,7 +13,7 @@ from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.engine.conversion import Conversion
 from streamq.engine.export import Export
-from streamq.engine.job import Job, Outcome, disk_needed
+from streamq.engine.job import Job, Outcome, disk_needed, earlier_method
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import open_finished
 from streamq.engine.stores.new_store import new_store, writable_folder
@@ -71,6 +71,7 @@ def quantize(
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
+        order = order if restart else order.continuing(earlier_method(folder))
         planned = plan_order(source, revision, order, strict)
         checkpoint = planned.model.checkpoint
         needs_download = checkpoint.source.needs_download
@@ -81,7 +82,7 @@ def quantize(
             if needs_download:  # Only now, when all that can be refused from headers has been.
                 Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
                 local = download(checkpoint.source, revision, checkpoint.needed_files)
-                planned = make_plan(read_checkpoint(local), order.settings, strict, order.imatrix)
+                planned = make_plan(read_checkpoint(local), order, strict)
             work = Conversion(planned)
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     return _result(
@@ -157,6 +158,7 @@ def plan(
     resources = Resources(memory, workers, scheduler, scheduler_file, client)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
+        order = order if output is None else order.continuing(earlier_method(folder))
         planned = plan_order(source, revision, order, strict)
         work, origin = Conversion(planned), planned.model.checkpoint.source
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
@@ -218,4 +220,5 @@ def _result(
         seconds=time.monotonic() - started,
         warnings=warnings,
         notes=notes,
+        method=manifest.settings.method,
     )

@@ -1,7 +1,7 @@
 """From a source and an order to a plan, and what can be said of it without a job."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamq.containers.locations import Location
 from streamq.errors import explained_os_errors
@@ -19,9 +19,6 @@ from streamq.results import (
     RecipeText,
 )
 
-if TYPE_CHECKING:
-    pass
-
 
 def plan_order(
     source: Location,
@@ -32,7 +29,7 @@ def plan_order(
 ) -> Plan:
     order.settings.check()
     checkpoint = read_checkpoint(find_source(source, revision, default_revision))
-    return make_plan(checkpoint, order.settings, strict, order.imatrix)
+    return make_plan(checkpoint, order, strict)
 
 
 def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:

@@ -33,10 +33,11 @@ restart = click.option("--restart", is_flag=True, help="Replace the job that OUT
 family = click.option("--family", metavar="FILE", help="Read the model as this file describes.")
 shard_size = _optional("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file.")
 
-imatrix = click.option("--imatrix", metavar="FILE", help="GGUF: llama.cpp's importance matrix.")
+imatrix = click.option(
+    "--imatrix", metavar="FILE", help="Importance from `streamq calibrate` or llama-imatrix."
+)
 
 _llama_cpp = _together(
-    imatrix,
     click.option(
         "--tensor-type", multiple=True, metavar="REGEX=TYPE", help="GGUF: the first match wins."
     ),
@@ -74,7 +75,14 @@ settings = _together(
     family,
     click.option("--strict", is_flag=True, help="Refuse a plan with a fallback or an idle rule."),
     revision,
-    _optional("--method", defaults.METHOD, "NAME", "rtn: round to nearest, as MLX does."),
+    _optional(
+        "--method",
+        defaults.METHOD,
+        "NAME",
+        "search: spare the important weights; rtn: the format's reference rounding; "
+        "auto: search where it measures better.",
+    ),
+    imatrix,
     shard_size,
     click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
     _llama_cpp,

@@ -105,7 +105,8 @@ def _job(result: JobResult) -> Iterator[str]:
         yield f"Wrote {result.output} in {duration(result.seconds)}{ending}."
     yield (
         f"{format_size(result.output_bytes)}, {result.bits_per_weight:.3f} bits per weight, "
-        f"{result.quantized_share:.2%} quantized, relative error {result.relative_error:.4f}"
+        f"{result.quantized_share:.2%} quantized by {result.method}, "
+        f"relative error {result.relative_error:.4f}"
     )
 
 

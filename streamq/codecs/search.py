@@ -1,6 +1,5 @@
 """Feeds the search kernels: importance in their layout, their starts, and whole tiles."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
 from streamq.engine import known_sources
+from streamq.engine.importance import RowOfEstimate, estimate
 from streamq.engine.makers import Encode
 from streamq.engine.manifest_records import build_manifest, source_checksums
 from streamq.engine.runners.runner import Runner
@@ -17,10 +19,16 @@ from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
 from streamq.models.packings.packing import stored_parts
 from streamq.models.weights import Weight
+from streamq.planning.importance import EstimatedRow
 from streamq.planning.plan import Plan
+
+if TYPE_CHECKING:
+    from streamq.engine.estimate import Estimate
 
 
 class Conversion(Work):
+    estimate: "Estimate | None" = None
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         checkpoint = plan.model.checkpoint
@@ -41,6 +49,11 @@ class Conversion(Work):
     def take_peaks(self, peaks: Mapping[int, float]) -> None:
         self.plan = self.plan.with_global_scales(self.plan.global_scales_from(peaks))
         self.layout, self.weight_files = self.plan.layout, self.plan.files.weights
+
+    def estimate_again(self, runner: Runner) -> None:
+        """A finished job keeps no estimate, and the same source gives the same one."""
+        if not self.estimate and (model := self.plan.importance.estimated_from):
+            self.estimate = estimate(model, runner)
 
     def reading_order(self) -> Iterator[int]:
         runs = sorted(
@@ -67,9 +80,12 @@ class Conversion(Work):
             global_scale=tensor.global_scale,
         )
         if rows := self.plan.importance.rows.get(tensor.name):
-            first, last = (at // math.prod(tensor.shape[-2:]) for at in (elements[0], elements[-1]))
-            column = elements.start % tensor.shape[-1]
-            maker = replace(maker, importance=tuple(rows[first : last + 1]), first_column=column)
+            matrix = math.prod(weights[0].shape[-2:])
+            own = tuple(
+                RowOfEstimate(self.estimate, row) if isinstance(row, EstimatedRow) else row
+                for row in rows[elements[0] // matrix : elements[-1] // matrix + 1]
+            )
+            maker = replace(maker, importance=own, first_column=elements.start % tensor.shape[-1])
         return reads, maker
 
     def _bytes_read(self, weight: Weight, numbers: range) -> int:

@@ -6,11 +6,13 @@ removing it is the one step that finishes the job.
 
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from streamq.containers.checksums import checksum
+from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.conversion import Conversion
@@ -21,7 +23,7 @@ from streamq.engine.ownership import (
     refuse_taken_names,
     remove_owned,
 )
-from streamq.engine.peaks import measure_peaks
+from streamq.engine.preparation import Preparation
 from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state import job_record
@@ -90,8 +92,7 @@ class Job:
         earlier: JobRecord | Finished | None = job_record.read_record(self.output)
         if earlier is None and (manifest := read_manifest(self.output)):
             earlier = with_manifest(self.output, manifest).refuse_replaced()
-            if isinstance(self.output, GgufOutput):  # Deleting the file is how people start again.
-                self.restart |= not any(map(self.output.stat, earlier.store.weight_files))
+            self.restart |= _is_deleted(earlier)
             if not self.restart:
                 return earlier
         refuse_foreign_files(self.output, _owned_by(earlier))
@@ -163,7 +164,10 @@ class Job:
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
-        self._prepare(record, fence)
+        if isinstance(self.work, Conversion):
+            Preparation(
+                self.work, self.output, record, self.runner, fence, self._refuse_changed_source
+            ).run(has_pieces=bool(receipts))
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)
@@ -187,21 +191,6 @@ class Job:
         headline = decode_headline(manifest)
         self.work.remember(headline.checksum)
         return Outcome(headline, resumed)
-
-    def _prepare(self, record: JobRecord, fence: Fence) -> None:
-        work = self.work
-        if not (isinstance(work, Conversion) and work.plan.scale_groups):
-            return
-        receipts = read_journal(self.output, record.peaks_folder)
-        with Journal(self.output, record.peaks_folder, self._refuse_changed_source) as journal:
-            peaks = measure_peaks(
-                work,
-                receipts,
-                self.runner,
-                fence,
-                lambda made: journal.add(made.receipts, (), made.source_files),
-            )
-        work.take_peaks(peaks)
 
     def _make_pieces(
         self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence
@@ -237,6 +226,22 @@ class Job:
                     f"{source.locate(name)} changed while it was being read. Run the same command "
                     "again: it checks the work so far against the file as it is now."
                 )
+
+
+def earlier_method(output: Folder) -> str | None:
+    """That of the job which the output holds. What is wrong there is for the job to report."""
+    with suppress(StreamqError):
+        if record := job_record.read_record(output):
+            return record.identity.get("--method")
+        if (manifest := read_manifest(output)) and not _is_deleted(with_manifest(output, manifest)):
+            return manifest.settings.method
+    return None
+
+
+def _is_deleted(finished: Finished) -> bool:
+    """Deleting a GGUF file is how people start again."""
+    folder = finished.store.folder
+    return isinstance(folder, GgufOutput) and not any(map(folder.stat, finished.store.weight_files))
 
 
 def weight_file_records(work: Work) -> list[FileRecord]:

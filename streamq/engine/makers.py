@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import msgspec
 import numpy as np
@@ -16,11 +17,10 @@ from streamq.codecs.codec import (
 )
 from streamq.codecs.unpacking import refuse_non_finite_codes
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
 from streamq.models.cuts import Cut
-from streamq.models.imatrix import ImatrixRow
 from streamq.models.packings.packing import PackedTensor, stored_parts
 
 
@@ -30,15 +30,17 @@ class Slot(Span, frozen=True, array_like=True, gc=False):
     padding: int = 0
 
 
+class ImportanceRow(Protocol):
+    def read(self) -> Floats: ...
+
+
 class Encode(msgspec.Struct, frozen=True, gc=False):
     codec: str
     dtype: str
     cut: Cut
     twin: Cut | None = None
     repack: bool = False
-    importance: tuple[
-        ImatrixRow, ...
-    ] = ()  # One for each matrix that the piece holds or is part of.
+    importance: tuple[ImportanceRow, ...] = ()  # For each matrix that the piece holds or is in.
     first_column: int = 0
     columns: int = 1
     global_scale: float | None = None

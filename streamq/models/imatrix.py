@@ -85,7 +85,7 @@ class Imatrix:
             wanted = f"{experts} x " * (experts > 1) + f"{columns:,}"
             raise InputError(
                 f"{self.path} has {found} values for {name}, where this model needs {wanted}. "
-                "It was made for another model: give one that llama-imatrix made from this one."
+                "It was made for another model: give one that was made from this one."
             )
         folder = folder_at(self.folder)
         values = _means(folder, self.file, entry)

@@ -24,7 +24,6 @@ class GgufOptions:
     output_tensor_type: str | None = None
     token_embedding_type: str | None = None
     pure: bool = False
-    imatrix: str | None = None  # The checksum of its values.
     pre_tokenizer: str | None = None
 
     def given(self) -> list[str]:

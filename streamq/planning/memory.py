@@ -42,6 +42,11 @@ class MemoryNeeds:
         """A tokenizer is parsed before any kernel is compiled, so only the larger peak counts."""
         return replace(self, program=max(self.program, _PROGRAM + size * _EACH_PARSED_BYTE))
 
+    def with_search(self, kernels: int, estimate: int) -> "MemoryNeeds":
+        """Only the driver holds an estimate."""
+        program = self.program + kernels * _EACH_KERNEL
+        return replace(self, program=program, bookkeeping=self.bookkeeping + estimate)
+
     def on_dask_worker(self) -> "MemoryNeeds":
         """A worker keeps no plan and no receipts."""
         return MemoryNeeds(self.program + _DASK_WORKER, 0, self.each_task, self.remote)

@@ -15,7 +15,7 @@ from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.user_family import parse_family
 from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
-from streamq.planning.settings import Settings
+from streamq.planning.settings import AUTO, RTN, Settings
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
 from streamq.recipes.recipe import BadRecipeError, Recipe
 from streamq.recipes.schemes import regrouped
@@ -24,6 +24,7 @@ from streamq.targets import TARGETS
 
 _Item = TypeVar("_Item", bound=Location)
 _LATEST_RUN = 1  # The newest manifest version whose settings these are.
+_LLAMA_CPP = {None, AUTO, RTN}  # The methods that say nothing against GGUF.
 _DEFAULTS = Settings(
     defaults.TARGET,
     defaults.BITS,
@@ -44,12 +45,14 @@ def settings_from(
     rule: str | Sequence[str] = (),
     family: Location | None = None,
     emit: str | Sequence[str] = (),
+    imatrix: str | None = None,
     gguf: GgufOptions | None = None,
     paths: Sequence[Location | None] = (),
 ) -> Settings:
     """An option that is given wins over what a recipe or an earlier run's manifest says.
 
-    `paths` are the source and the output, whose names may imply the target.
+    `imatrix` is the checksum of its values. `paths` are the source and the output, whose names
+    may imply the target.
     """
     gguf = gguf or GgufOptions()
     base, recipes = _read_recipes(several(recipe))
@@ -59,7 +62,10 @@ def settings_from(
             is_gguf_name(os.fspath(path).rstrip("/")) for path in paths if path is not None
         )
         targets = [base.to, *(each.target for each in recipes if each.target)]
-        to = "gguf" if names_gguf or gguf.given() else targets[-1]
+        # Where nothing speaks against it, --imatrix is llama-quantize's option.
+        is_other = group_size or {method, base.method} - _LLAMA_CPP or any(map(_is_other, recipes))
+        is_gguf = names_gguf or gguf.given() or (imatrix and not is_other)
+        to = "gguf" if is_gguf else targets[-1]
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
         base = replace(base, bits=usual_bits, group_size=usual_size)
@@ -67,7 +73,7 @@ def settings_from(
     recipes += map(read_rule, several(rule))
     if shard_size is not None:
         shard_size = parse_size(shard_size, "--shard-size")
-    imatrix = gguf.imatrix or base.imatrix
+    imatrix = imatrix or base.imatrix
     if to == "gguf":
         if group_size is not None:
             raise InputError("GGUF's types fix their own groups. Leave out --group-size.")
@@ -98,6 +104,14 @@ def several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
     if isinstance(value, str | os.PathLike):
         return [value]
     return value or ()
+
+
+def _is_other(recipe: Recipe) -> bool:
+    """Whether it is for another target than GGUF."""
+    if recipe.target or recipe.preset:
+        return recipe.target != "gguf"
+    codecs = (recipe.default, *(rule.codec for rule in recipe.rules))
+    return any(isinstance(CODECS.get(codec or ""), Affine) for codec in codecs)
 
 
 def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]]:

@@ -9,12 +9,20 @@ from streamq.errors import InputError
 from streamq.models.imatrix import Imatrix, read_imatrix
 from streamq.planning.gguf_options import GgufOptions
 from streamq.planning.options import settings_from, several
-from streamq.planning.settings import Settings
+from streamq.planning.settings import AUTO, RTN, Settings
 
 
 class Order(NamedTuple):
     settings: Settings
     imatrix: Imatrix | None
+    continues_rtn: bool = False
+
+    def continuing(self, earlier_method: str | None) -> "Order":
+        """The default may have changed since a job began, and its command must still serve."""
+        settings = self.settings
+        if (settings.method, earlier_method) != (AUTO, RTN):
+            return self
+        return self._replace(continues_rtn=not settings.imatrix or settings.to == "gguf")
 
 
 def order_from(arguments: Mapping[str, Any]) -> Order:
@@ -27,12 +35,12 @@ def order_from(arguments: Mapping[str, Any]) -> Order:
         get("output_tensor_type"),
         get("token_embedding_type"),
         bool(get("pure")),
-        imatrix.checksum if imatrix else None,
         get("pre_tokenizer"),
     )
     known = inspect.signature(settings_from).parameters.keys() & arguments.keys()
     options = {name: arguments[name] for name in known}
-    settings = settings_from(**options, gguf=gguf, paths=(get("source"), get("output")))
+    options |= {"imatrix": imatrix.checksum if imatrix else None, "gguf": gguf}
+    settings = settings_from(**options, paths=(get("source"), get("output")))
     if settings.imatrix and not imatrix:
         raise _needs_imatrix()
     return Order(settings, imatrix)

@@ -12,19 +12,21 @@ from msgspec.structs import replace
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
+from streamq.estimation import coverage
 from streamq.models.checkpoint import Checkpoint
-from streamq.models.imatrix import Imatrix
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import decide
 from streamq.planning.fused_groups import settle_groups
-from streamq.planning.importance import Importance, match_importance
+from streamq.planning.importance import Importance, is_searchable
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
+from streamq.planning.methods import Method, choose_guidance
+from streamq.planning.order import Order
 from streamq.planning.pieces import piece_shape_of
 from streamq.planning.selection import Selection
-from streamq.planning.settings import Settings
+from streamq.planning.settings import RTN, Settings
 from streamq.planning.unmatched import describe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Decision, Files, Reading, Request
@@ -40,6 +42,7 @@ class Plan:
     side_files: dict[str, int]  # Those to copy, with their sizes.
     departures: list[str]
     selection: Selection
+    method: Method
     importance: Importance
     unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
 
@@ -97,8 +100,23 @@ class Plan:
         )
         tensors = len(self.model.checkpoint.tensors)
         needs = memory_needs(self.layout, tensors, largest, remote, self.model.weights)
+        needs = self.with_search_memory(needs)
         parsed = TARGETS[self.settings.to].embedded_files(self.model)
         return needs.after_parsing(sum(self.model.checkpoint.side_files[n].size for n in parsed))
+
+    def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
+        estimated = self.importance.estimated_from
+        return needs.with_search(
+            len(self._searches), coverage.driver_bytes(estimated) if estimated else 0
+        )
+
+    @cached_property
+    def _searches(self) -> dict[str, int]:
+        """The codecs that search, with the version of each search."""
+        if self.settings.method == RTN:
+            return {}
+        codecs = {d.codec for d in self.decisions if is_searchable(d)}
+        return dict(sorted((codec.name, codec.search_version) for codec in codecs))
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -109,6 +127,7 @@ class Plan:
         tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
         codecs = sorted({(d.codec.name, d.codec.version) for d in self.decisions})
         config = self.model.config.values if self.model.config else {}
+        is_estimated = self.importance.estimated_from is not None
         packings = sorted(
             (name, repr(t.packing), [part.dtype for part in t.parts])
             for name, t in checkpoint.tensors.items()
@@ -123,6 +142,8 @@ class Plan:
             ),
             "the source's side files": _digest(sorted(self.side_files.items())),
             **{f"the version of codec {name}": str(version) for name, version in codecs},
+            **{f"the version of search {name}": str(v) for name, v in self._searches.items()},
+            **({"the version of the estimate": str(coverage.VERSION)} if is_estimated else {}),
             "the output's layout": combined_checksum(
                 [_digest(self.layout.tensors), *map(checksum, self.files.generated.values())]
             ),
@@ -157,10 +178,9 @@ class Plan:
             )
 
 
-def make_plan(
-    checkpoint: Checkpoint, settings: Settings, strict: bool = False, imatrix: Imatrix | None = None
-) -> Plan:
-    """With no `imatrix` where the settings have one, the plan is only good for comparing."""
+def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Plan:
+    """With no imatrix where the settings have one, the plan is only good for comparing."""
+    settings = order.settings
     target = TARGETS[settings.to]
     if checkpoint.gguf_metadata and not target.reads_gguf:
         raise InputError(
@@ -180,14 +200,24 @@ def make_plan(
         decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
     ]
     decisions = settle_groups(decisions, selection.choices, target)
+    method, importance = choose_guidance(order, model, decisions)
+    settings = replace(settings, method=method.name)
     files = _files(settings, model, decisions, settings.request())
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
     departures = [*target.departures(model), *target.misreadings(model, decisions)]
-    importance = match_importance(imatrix, decisions) if imatrix else Importance()
     plan = Plan(
-        settings, model, decisions, layout, files, side_files, departures, selection, importance
+        settings,
+        model,
+        decisions,
+        layout,
+        files,
+        side_files,
+        departures,
+        selection,
+        method,
+        importance,
     )
     if strict:
         plan.refuse_surprises()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from streamq import defaults
 from streamq.models.roles import Role
 from streamq.planning.decisions import obstacle_to_quantizing
+from streamq.planning.methods import method_asked_by
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
@@ -21,10 +22,11 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     for recipe in settings.recipes:
         yield from recipe.notes
-        if asked := [method for method in recipe.methods if method != settings.method]:
+        if asked := [word for word in recipe.methods if method_asked_by(word) != settings.method]:
+            lack = "" if all(map(method_asked_by, asked)) else ", which streamq does not have"
             yield (
-                f"The {recipe.dialect} recipe asks for {' and '.join(asked)}, which streamq does "
-                f"not have. It runs as {settings.method}, and the output says so."
+                f"The {recipe.dialect} recipe asks for {' and '.join(asked)}{lack}. It runs as "
+                f"{settings.method}, and the output says so."
             )
     if unmatched := plan.selection.unmatched:
         count = sum(rule.count for rule in unmatched)
@@ -115,4 +117,6 @@ def source_notes(plan: Plan) -> list[str]:
         if decision.tensor.weights[0].is_quantized
     )
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
+    if plan.method.reason:
+        notes.append(f"The method is {plan.method.name}: {plan.method.reason}.")
     return [*notes, *plan.importance.notes, *TARGETS[plan.settings.to].notes(plan.decisions)]

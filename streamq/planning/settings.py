@@ -12,7 +12,7 @@ from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Request
 
-METHODS = ("rtn",)
+AUTO, RTN, SEARCH = METHODS = ("auto", "rtn", "search")  # A plan never has the first.
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):

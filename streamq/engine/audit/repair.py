@@ -55,6 +55,8 @@ def repair(
     finished: Finished, findings: Findings, work: Conversion, fence: Fence, runner: Runner
 ) -> None:
     store, folder = finished.store, finished.store.folder
+    if findings.pieces:
+        work.estimate_again(runner)
     pieces = [Piece(n, *work.recipe_for(n), store.slots(n)) for n in sorted(findings.pieces)]
     touched = {*findings.files, *(slot.file for piece in pieces for slot in piece.writes)}
     files = {
@@ -135,6 +137,7 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
     if work.plan.scale_groups:
         work.take_peaks(measure_peaks(work, Receipts(), runner))
+    work.estimate_again(runner)
 
     def piece(number: int) -> Piece:
         tensor, own = work.layout.find(number)

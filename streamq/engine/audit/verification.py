@@ -74,6 +74,7 @@ class Verifier:
         remote = not all(isinstance(folder, LocalFolder) for folder in folders)
         if found:
             needs = found.memory_needs(remote)
+            needs = work.plan.with_search_memory(needs) if work else needs
         else:
             assert work
             needs = work.plan.memory_needs(remote)

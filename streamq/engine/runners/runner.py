@@ -31,6 +31,7 @@ class Stage:
 class Runner(ABC):
     is_cluster: bool
     task_bytes: int
+    driver_threads = 1  # For work that no task can do.
     progress: Progress | None
 
     @abstractmethod

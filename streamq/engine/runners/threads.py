@@ -19,7 +19,7 @@ class ThreadRunner(Runner):
     task_bytes = 24 * MiB
 
     def __init__(self, workers: int, progress: Progress | None) -> None:
-        self.workers = workers
+        self.workers = self.driver_threads = workers
         self.progress = progress
 
     def admit(self, source: Folder, files: Mapping[str, Entry], fence: Fence | None) -> None:

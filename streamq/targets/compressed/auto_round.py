@@ -84,7 +84,7 @@ class AutoRoundTarget(ModuleTarget):
         return list(auto_round_limits.misreadings(model, decisions))
 
     def notes(self, decisions: Sequence[Decision]) -> list[str]:
-        return ["iters: 0. The weights are rounded to nearest, with no AutoRound tuning."]
+        return ["iters: 0. No AutoRound tuning ran."]
 
 
 def _scheme(codec: Codec) -> dict[str, Any]:

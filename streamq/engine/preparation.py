@@ -1,0 +1,73 @@
+"""The stages before encoding. They make the side inputs that pieces refer to, and each resumes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from streamq.containers.folder import Folder
+from streamq.engine.conversion import Conversion
+from streamq.engine.importance import estimate
+from streamq.engine.peaks import measure_peaks
+from streamq.engine.runners.runner import Runner
+from streamq.engine.state.job_record import JobRecord
+from streamq.engine.state.journal import Journal, read_journal
+from streamq.engine.state.lock import Fence
+from streamq.errors import InputError, StreamqError
+from streamq.models.weights import Model
+
+
+@dataclass(frozen=True)
+class Preparation:
+    work: Conversion
+    output: Folder
+    record: JobRecord
+    runner: Runner
+    fence: Fence
+    refuse_changed_source: Callable[[Iterable[str]], None]
+
+    def run(self, has_pieces: bool) -> None:
+        if self.work.plan.scale_groups:
+            self._measure_peaks()
+        if model := self.work.plan.importance.estimated_from:
+            self._estimate(model, has_pieces)
+
+    def _measure_peaks(self) -> None:
+        folder = self.record.peaks_folder
+        receipts = read_journal(self.output, folder)
+        with Journal(self.output, folder, self.refuse_changed_source) as journal:
+            peaks = measure_peaks(
+                self.work,
+                receipts,
+                self.runner,
+                self.fence,
+                lambda made: journal.add(made.receipts, (), made.source_files),
+            )
+        self.work.take_peaks(peaks)
+
+    def _estimate(self, model: Model, has_pieces: bool) -> None:
+        """Every weight bears on it, so it is made again if any file may have changed."""
+        record, output = self.record, self.output
+        subfolder = f"{record.folder}/estimate"
+        if not all(record.stamps.values()):  # Nothing would show that its files are stale.
+            output.remove_tree(subfolder)
+
+        def check() -> None:
+            self.fence.check()
+            try:
+                self.refuse_changed_source(record.stamps)
+            except StreamqError:
+                output.remove_tree(subfolder)  # The file may be swapped back.
+                raise
+
+        found = estimate(model, self.runner, output, subfolder, check)
+        check()
+        used = f"{record.folder}/estimate-used"
+        if not has_pieces:
+            output.replace(used, found.checksum.encode(), record.folder)
+            output.sync([used])
+        elif output.read_whole(used) != found.checksum.encode():
+            raise InputError(
+                f"{output.locate()} holds an unfinished job whose importance was estimated from "
+                "other weights than the source has now. Undo the change, choose another output, "
+                "or add --restart to replace that job."
+            )
+        self.work.estimate = found
