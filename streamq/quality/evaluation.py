@@ -114,6 +114,6 @@ class Reference:
         for rows, head in ends.head_slices(values):
             start = 0
             for batch in inputs:
-                for part in batch.flatten(0, 1).split(_TILE_TOKENS):
+                for part in torch.split(batch.flatten(0, 1), _TILE_TOKENS):
                     yield slice(start, start + len(part)), rows, ends.logits(part, head)
                     start += len(part)

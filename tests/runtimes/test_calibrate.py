@@ -2,9 +2,9 @@
 
 import importlib.util
 import json
-import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ import tiny_moe_models
 from click.testing import CliRunner
 from generate_checkpoint import generate
 from llama_oracle import gguf, needs_llama_cpp
+from peak_memory import measure
 from streamed import opened
 from support.files import edit_tensors
 from support.tokenizer_files import TEXTS
@@ -25,9 +26,22 @@ from streamq.models.imatrix import read_imatrix
 from streamq.models.roles import Role
 from streamq.quality.streaming import runner
 from streamq.quality.streaming.budget import Budget
+from streamq.sizes import MiB
 from streamq.targets.gguf.imatrix_names import ImatrixNames
 
 SMALL = {"tokens": 96, "context": 32}
+UNDER_THE_SMALLEST_CAP = """
+import pathlib, re, sys
+from streamq import InputError
+from streamq.api.quality import calibrate
+source, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+try:
+    calibrate(source, folder / "imatrix.gguf", tokens=1024, memory="100MiB")
+except InputError as refusal:
+    cap = re.search("smallest cap .* --memory (.*)MiB", str(refusal))[1]
+calibrate(source, folder / "imatrix.gguf", tokens=1024, memory=f"{cap}MiB")
+(folder / "cap").write_text(cap)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -171,12 +185,13 @@ def test_a_nan_leaves_no_file(model, tmp_path):
     assert list(tmp_path.iterdir()) == [model]
 
 
-def test_a_cap_that_cannot_be_kept_names_one_that_can(tmp_path):
-    folder, output = generate(tmp_path / "model", "llama"), tmp_path / "imatrix.gguf"
-    with pytest.raises(streamq.InputError, match="smallest cap") as refusal:
-        calibrate(folder, output, **SMALL, memory="100MiB")
-    least = re.search(r"--memory (\w+)", str(refusal.value))[1]
-    assert calibrate(folder, output, **SMALL, memory=least).coverage is None
+def test_the_smallest_cap_that_it_names_is_kept(tmp_path):
+    """The layer is 384 MiB in float32."""
+    folder = generate(tmp_path / "model", layers=1, hidden=512, width=256, num_experts_per_tok=8)
+    usage = measure([sys.executable, "-c", UNDER_THE_SMALLEST_CAP, folder, tmp_path])
+    cap = int((tmp_path / "cap").read_text()) * MiB
+    assert cap - 256 * MiB < usage.peak_bytes <= cap
+    assert len(read_imatrix(tmp_path / "imatrix.gguf").entries) == 9
 
 
 def test_without_the_extra_it_says_how_to_install_it(shared_model, tmp_path, monkeypatch):

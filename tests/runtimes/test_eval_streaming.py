@@ -58,7 +58,12 @@ def test_families_as_transformers_saves_them(case, tmp_path, shared_model):
 
 @pytest.mark.parametrize(
     ("family", "form"),
-    [("nemotron_h", "published"), ("step3p5", "published"), ("deepseek_v4", "native")],
+    [
+        ("nemotron_h", "published"),
+        ("nemotron_h", "saved"),
+        ("step3p5", "published"),
+        ("deepseek_v4", "native"),
+    ],
 )
 def test_families_as_published(family, form, tmp_path):
     """The last is in FP8 and FP4."""

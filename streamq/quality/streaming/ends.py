@@ -137,7 +137,7 @@ class Ends:
 
 def _look_up(module: nn.Embedding, rows_of: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
     """The module's own forward, which may scale, on a table of only the rows that it needs."""
-    wanted, places = tokens.unique(return_inverse=True)
+    wanted, places = torch.unique(tokens, return_inverse=True)
     module.padding_idx = None  # It may lie beyond that table, and matters only in training.
     with holding(module, "weight", rows_of(wanted)):
         return type(module).forward(module, places)

@@ -60,7 +60,7 @@ class Experts:
             groups = [torch.empty(len(inputs), dtype=torch.long, device="meta")]
         else:
             counts = chosen.flatten().bincount(minlength=len(self.each)).tolist()
-            groups = list(chosen.flatten().argsort(stable=True).split(counts))
+            groups = list(torch.split(chosen.flatten().argsort(stable=True), counts))
         for number, picks in enumerate(groups):
             if len(picks):
                 tokens = picks // chosen.shape[1]

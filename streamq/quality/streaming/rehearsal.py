@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from streamq.models.weights import Weight
 from streamq.quality.streaming.layer import Call, Layer
 
+_COPIES_BEFORE_THE_LAYERS = 5  # Embeddings are read, joined, looked up, scaled and summed.
+_ONE_VALUE = torch.empty((), device="meta")
+
 
 @dataclass(frozen=True)
 class SequenceNeeds:
@@ -62,10 +65,9 @@ def rehearse(
     for layer, call in zip(layers, calls, strict=True):
         with layer.loaded(_stand_in), live:
             layer(hidden, call)
-    return SequenceNeeds(hidden.nbytes, live.peak + hidden.nbytes, own_arguments + live.now)
-
-
-_ONE_VALUE = torch.empty((), device="meta")
+    entering = _COPIES_BEFORE_THE_LAYERS * (hidden.nbytes + own_arguments)
+    working = max(live.peak + hidden.nbytes, entering)
+    return SequenceNeeds(hidden.nbytes, working, own_arguments + live.now)
 
 
 def _stand_in(weight: Weight) -> Tensor:

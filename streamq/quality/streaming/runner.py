@@ -100,7 +100,7 @@ class Runner:
             state_sets,
             largest_batch or math.ceil(useful / tokens.shape[1]),
         )
-        self.batches: list[Tensor] = list(torch.from_numpy(tokens).split(self.budget.batch))
+        self.batches = torch.split(torch.from_numpy(tokens), self.budget.batch)
 
     def new_states(self) -> States:
         return States(self.budget.spills, self._spill_folder)

@@ -1,7 +1,7 @@
 """transformers' model for a checkpoint, with no weights: its parameters are on the meta device."""
 
-import copy
 import importlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,9 @@ def build_skeleton(model: Model) -> Skeleton:
 
 
 def _config(model: Model) -> Any:
-    values = copy.deepcopy(text_model(model.checkpoint.config or {}))
+    values = json.loads(
+        json.dumps(text_model(model.checkpoint.config or {})), object_hook=_untagged
+    )
     given = values.pop("model_type", None)
     known = [n for n in (given, model.family_name) if isinstance(n, str) and n in CONFIG_MAPPING]
     if not known:
@@ -80,6 +82,11 @@ def _config(model: Model) -> Any:
     if config.get_text_config() is not config:  # The keys are those of a wrapper's text model.
         config = type(config.get_text_config())(**kept)
     return config
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """transformers saves an infinity as an object."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _model_class(model: Model, config: Any) -> Any:
