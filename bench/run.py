@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints Markdown tables. docs/performance.md gives their method."""
+"""Runs the benchmarks and prints the tables of docs/performance.md and docs/quality.md."""
 
 import argparse
 import platform
@@ -13,6 +13,7 @@ import gguf_jobs
 import jobs
 import kernels
 import psutil
+import quality
 import recipes
 import scale
 import sources
@@ -23,8 +24,7 @@ BENCHMARKS = {
     "sources": sources.run,
     "recipes": recipes.run,
     "ggml-kernels": ggml_kernels.run,
-    "gguf": gguf_jobs.run_speed,
-    "gguf-quality": gguf_jobs.run_quality,
+    "gguf": gguf_jobs.run,
     "compressed": compressed_jobs.run,
     "scale": scale.run,
     "cluster": cluster_costs.run,
@@ -33,19 +33,22 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    names = ", ".join([*BENCHMARKS, "quality"])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}")
     parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
+    quality.add_arguments(parser)
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - BENCHMARKS.keys():
+    benchmarks = BENCHMARKS | {"quality": lambda folder: quality.run(folder, arguments)}
+    if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "dask", "mlx", "mlx-lm"))
     memory = psutil.virtual_memory().total / 2**30
     print(f"{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB; {packages}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or benchmarks:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            BENCHMARKS[name](Path(folder).absolute())
+            benchmarks[name](Path(folder).absolute())
 
 
 if __name__ == "__main__":
