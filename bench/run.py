@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +18,9 @@ import quality
 import recipes
 import scale
 import sources
+
+# transformers would take our kernels.py for the package of that name.
+sys.modules["kernels"] = None
 
 BENCHMARKS = {
     "kernels": kernels.run,
