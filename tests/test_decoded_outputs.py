@@ -1,12 +1,14 @@
 """Outputs read back as the source's weights. tests/runtimes has the peers' files."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from generate_checkpoint import generate
 from support.files import edit_tensors
 from support.gguf_sources import gguf_ready
+from support.quantized_sources import deepseek_v3, requantized
 from support.read_back import assert_near, opened, source_model
 
 import streamq
@@ -66,6 +68,22 @@ def test_integers_of_two_widths_with_the_same_shapes(tmp_path):
     rules = ["up_proj=ct-int8-g64", "gate_proj=ct-int8-g64", "o_proj=ct-int4-g32-asym"]
     streamq.quantize(source, tmp_path / "out", to="compressed-tensors", method="rtn", rule=rules)
     assert_near(*opened(source, tmp_path / "out"), 0.15)
+
+
+@pytest.mark.parametrize("to", ["mlx", "gguf", "compressed-tensors", "bf16"])
+def test_a_source_that_is_quantized_itself(to, tmp_path):
+    source = gguf_ready(tmp_path / "source", **SIZES)
+    requantized(source, deepseek_v3)
+    options = {"recipe": "BF16"} if to == "gguf" else {"bits": 16}
+    streamq.quantize(source, tmp_path / "out", to=to, **options)
+    assert_near(*opened(source, tmp_path / "out"), 0)
+    assert_near(*opened(source, source), 2**-8)  # Only a source is rounded to BF16.
+
+
+def test_an_unfinished_output_is_refused():
+    stored = Path(__file__).parent / "stored/version-1"
+    with pytest.raises(streamq.StreamqError, match="unfinished"):
+        opened(stored / "source", stored / "interrupted")
 
 
 def test_an_unknown_family(tmp_path):

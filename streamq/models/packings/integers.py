@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, narrow, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, narrow, widen
 from streamq.containers.folder import Span
 from streamq.errors import InputError
 from streamq.models.packings.packing import PackedTensor, Packing, row_span
@@ -111,9 +111,7 @@ def _runs(tensor: PackedTensor, rows: range) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def _scaled(
-    codes: NDArray[np.float32], zeros: NDArray[np.number], scales: NDArray[np.float32], dtype: str
-) -> Bytes:
+def _scaled(codes: Floats, zeros: Bytes | Floats, scales: Floats, dtype: str) -> Bytes:
     with np.errstate(over="ignore", invalid="ignore"):  # The caller finds what is not finite.
         codes -= zeros
         codes *= scales

@@ -31,7 +31,8 @@ def gguf_finder(output: Checkpoint, model: Model) -> Finder:
         start = number * math.prod(weight.shape)
         held = Weight(weight.spec, with_shape(stored, tensor.shape), weight.shape, start)
         by_head = tensor.weights[number].by_head
-        return Place((held,), weight.add, by_head and functools.partial(_paired, by_head[1]))
+        order = functools.partial(_paired, by_head[1]) if by_head else None
+        return Place((held,), weight.add, order)
 
     return find
 
