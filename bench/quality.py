@@ -79,9 +79,9 @@ def format_rows(model: str, trial: Trial) -> Iterator[Row]:
     peer = jobs.model_free_ptq("W4A16", size)
     yield row(f"W4A16, group {size}{part}", peer, recipe="W4A16", group_size=size)
     yield row(f"NVFP4{part}", jobs.model_free_ptq("NVFP4A16", 16), recipe="NVFP4A16")
-    if model == SMOL:
-        yield row("MXFP4", jobs.model_free_ptq("MXFP4A16", 32), recipe="MXFP4A16")
-    yield row("MXFP4, AutoRound", jobs.auto_round("MXFP4"), recipe="MXFP4", to="auto-round")
+    yield row(f"MXFP4{part}", jobs.model_free_ptq("MXFP4A16", 32), recipe="MXFP4A16")
+    if model == SMOL:  # auto-round leaves a third of Granite's expert weights alone.
+        yield row("MXFP4, AutoRound", jobs.auto_round("MXFP4"), recipe="MXFP4", to="auto-round")
 
 
 def run(folder: Path, arguments: argparse.Namespace) -> None:
