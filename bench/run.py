@@ -18,6 +18,7 @@ import quality
 import recipes
 import scale
 import sources
+import streaming_pass
 
 # transformers would take our kernels.py for the package of that name.
 sys.modules["kernels"] = None
@@ -31,6 +32,7 @@ BENCHMARKS = {
     "gguf": gguf_jobs.run,
     "compressed": compressed_jobs.run,
     "scale": scale.run,
+    "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,
 }
 
