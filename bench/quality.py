@@ -71,7 +71,11 @@ def format_rows(model: str, trial: Trial) -> Iterator[Row]:
 
     if model == HELD_OUT:
         return
-    yield row("MLX, 4 bits", jobs.mlx_lm())
+    if model == GRANITE:  # mlx-lm's model of this family asks for these widths.
+        rules = tuple(f"{name}=affine-8-g64" for name in ("router.layer", "o_proj", "down_proj"))
+        yield row("MLX, 4 and 8 bits", jobs.mlx_lm(), rule=rules)
+    else:
+        yield row("MLX, 4 bits", jobs.mlx_lm())
     for preset in ("Q4_K_M", "Q3_K_M"):
         yield row(preset, jobs.llama_quantize(preset), recipe=preset)
     part = ", attention only" if model == GRANITE else ""
