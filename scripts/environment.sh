@@ -44,3 +44,17 @@ use_program() {
 use_llama_cpp() {
   use_program llama-quantize llama.cpp 'llama.cpp=9222=cpu*'
 }
+
+# The browser of the report's tests. Only root can have Debian's installed; others get a hint.
+use_chromium() {
+  local program
+  for program in chromium-headless-shell chromium chromium-browser google-chrome; do
+    command -v "$program" >/dev/null && return
+  done
+  if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    echo "Installing chromium-headless-shell with apt-get"
+    apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+      apt-get install -qq --no-install-recommends chromium-headless-shell >/dev/null && return
+  fi
+  echo "Some tests need Chromium: put it on PATH and run this again." >&2
+}

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from streamq.cli import options
+from streamq.cli.report import report as report_command
 from streamq.cli.reporting import reporting
 from streamq.version import __version__
 
@@ -24,6 +25,9 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
+
+
+main.add_command(report_command)
 
 
 @main.command()
