@@ -40,7 +40,7 @@ def _header(name: str, manifest: Manifest, entries: list[Entry]) -> Html:
     whole, settings = total(entries), manifest.settings
     quantized = sum(entry.weights for entry in entries if entry.error)
     origin = (
-        manifest.hub and manifest.hub.model,
+        manifest.hub.model if manifest.hub else None,
         manifest.family,
         f"{whole.weights:,} weights in {len(entries):,} tensors",
         f"--to {settings.to} --method {settings.method}",
