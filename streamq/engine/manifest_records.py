@@ -59,6 +59,13 @@ def _error(receipts: Receipts, numbers: Iterable[int], count: int) -> MeasuredEr
     return MeasuredError.of(error, values, count)
 
 
+def _expert_errors(decision: Decision, receipts: Receipts, numbers: range) -> tuple[float, ...]:
+    if not decision.tensor.stacked or not decision.codec.quantizes:
+        return ()
+    step = len(numbers) // decision.tensor.shape[0]
+    return tuple(_error(receipts, range(n, n + step), 0).relative for n in numbers[::step])
+
+
 def _source_records(
     stored: StoredTensor, uses: _Uses, receipts: Receipts
 ) -> Iterator[SourceRecord]:
@@ -104,8 +111,10 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
             **msgspec.structs.asdict(tensor),
             checksums=[receipts[number].wrote for number in layout.numbers(index)],
             error=_error(receipts, layout.numbers(index), math.prod(tensor.shape)),
+            expert_errors=_expert_errors(decision, receipts, layout.numbers(index)),
+            fallback=decision.reason if decision.is_fallback else None,
         )
-        for index, tensor in enumerate(layout.tensors)
+        for index, (tensor, decision) in enumerate(zip(layout.tensors, plan.decisions, strict=True))
     )
     quantized = sum(math.prod(t.shape) for t in layout.tensors if t.is_quantized)
     codecs = sorted({decision.codec for decision in plan.decisions}, key=lambda codec: codec.name)

@@ -59,7 +59,7 @@ def read_gguf_model(checkpoint: Checkpoint) -> GgufModel:
     assert checkpoint.gguf_metadata
     specs, weights = {role: WeightSpec(role) for role in Role}, []
     for name, stored in checkpoint.tensors.items():
-        spec, layer = specs[_role(name, len(stored.shape))], layer_of(name)
+        spec, layer = specs[gguf_role(name, len(stored.shape))], layer_of(name)
         if "_exps." in name and len(stored.shape) == 3 and stored.size:
             shape = stored.shape[1:]
             weights += [
@@ -71,7 +71,7 @@ def read_gguf_model(checkpoint: Checkpoint) -> GgufModel:
     return GgufModel(checkpoint, weights, {}, metadata=checkpoint.gguf_metadata)
 
 
-def _role(name: str, dimensions: int) -> Role:
+def gguf_role(name: str, dimensions: int) -> Role:
     module, _, kind = _LAYER.sub("", name).rpartition(".")
     if kind == "bias":
         return Role.BIAS

@@ -60,6 +60,8 @@ class SourceRecord(msgspec.Struct, frozen=True, gc=False):
 class OutputRecord(OutputTensor, frozen=True, gc=False, kw_only=True):
     checksums: list[tuple[str, ...]]  # For each piece, one for each part.
     error: MeasuredError
+    expert_errors: tuple[float, ...] = ()  # Relative, for a quantized stack.
+    fallback: str | None = None  # Why it lacks the codec that was asked for.
 
 
 class Headline(msgspec.Struct, kw_only=True):
