@@ -46,10 +46,10 @@ class Affine(Packed):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> ErrorSums:
+    ) -> float:
         from streamq.codecs.kernels.affine import BIASED
 
-        return search_integers(data, dtype, parts, importance, self.bits, self.block, BIASED)
+        return search_integers((data, *parts), dtype, importance, self.bits, self.block, BIASED)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import affine, floats

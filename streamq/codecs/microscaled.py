@@ -12,7 +12,8 @@ import numpy as np
 from streamq.codecs.codec import ErrorSums, Part, VanishingError
 from streamq.codecs.minifloats import E2M1, E4M3, E8M0
 from streamq.codecs.packed import Packed
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Shape, widen
+from streamq.codecs.search import search_floats
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
 
 # Bits of a code, values in a group, and whether scales are powers of two.
 MODES = {"mxfp4": (4, 32, True), "mxfp8": (8, 32, True), "nvfp4": (4, 16, False)}
@@ -24,6 +25,7 @@ MOST_GROUPS_LOST = 0.01
 
 class Microscaled(Packed):
     version = 1
+    takes_importance = True
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -69,6 +71,12 @@ class Microscaled(Packed):
         rule = microscaled.POWER_ABOVE if self._powers else microscaled.E4M3_ALONE
         kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, 1.0))
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> float:
+        global_scale = None if self._powers else 1.0
+        return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import floats, microscaled

@@ -46,16 +46,18 @@ class Packed(Codec):
     ) -> ErrorSums:
         """No group has more weighted error than `encode` gives it. The sums are not weighted."""
         check_importance(importance, data.size // ITEM_SIZES[dtype], self.block)
-        sums = self.encode(
-            data, dtype, parts
-        )  # It refuses bad values, and gives the grids to beat.
+        plain = self.encode(data, dtype, parts)  # It refuses bad values, and gives grids to beat.
         if not self.takes_importance or not data.size:
-            return sums
-        return self._run_search(data, dtype, parts, importance)
+            return plain
+        error = self._run_search(data, dtype, parts, importance)
+        if math.isfinite(error):
+            return ErrorSums(error, plain.squared_values)
+        return measure_error(data, dtype, self.decode(parts, dtype))
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> ErrorSums:
+    ) -> float:
+        """Improve on the parts that `encode` filled, and give the sum of squared errors."""
         raise NotImplementedError
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:

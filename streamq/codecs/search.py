@@ -1,12 +1,10 @@
-"""Feeds the search kernels: importance in their layout, their starts, and whole tiles."""
+"""Feeds the search kernels: importance in their layout, what to try, and whole tiles."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums
 from streamq.containers.dtypes import Bytes, Floats
 
 _TILE = 16  # Groups.
@@ -15,13 +13,12 @@ T = dict(
     floor=0.0,
     med=0.0,
     stiff=2.0,
-    pull=3.0,
-    refits=2,
-    tries=1,
-    n=14,
+    n=12,
     lo=-0.6,
     hi=2.2,
     shift=0.5,
+    e4=(-2, 8),
+    mx=(-2, -1, 1),
 )
 
 
@@ -59,7 +56,7 @@ def _tables(importance: Floats, block: int) -> tuple[Bytes, Bytes]:
     )
 
 
-def starts(bits: int) -> Floats:
+def _starts(bits: int) -> Floats:
     """Rows of how far to stretch a group over the codes, and by how many steps to shift it."""
     top, n = 2**bits - 1, np.arange(T["n"])
     stretch = T["lo"] + (T["hi"] - T["lo"]) * (n + 0.5) / n.size
@@ -67,51 +64,54 @@ def starts(bits: int) -> Floats:
     return np.stack([1 + stretch / top, shift], axis=1).astype(np.float32)
 
 
-def run_search(
-    kernel: Callable[..., tuple[float, float]],
+def _run(
+    kernel: Callable[..., float],
     arrays: Sequence[Bytes],
-    groups: int,
-    importance: Floats,
-    block: int,
-    *settings: object,
-) -> ErrorSums:
-    """`arrays` are the values and then the parts, each with the same bytes for every group."""
-    tables, whole = _tables(importance, block), groups - groups % _TILE
-    by_group = [array.reshape(groups, array.size // groups) for array in arrays]
-    error, energy = kernel(*(a[:whole].ravel() for a in by_group), *tables, 0, block, *settings)
-    if whole < groups:
-        tiles = [np.pad(array[whole:], ((0, -groups % _TILE), (0, 0))) for array in by_group]
-        more = kernel(*(tile.ravel() for tile in tiles), *tables, whole, block, *settings)
-        error, energy = error + more[0], energy + more[1]
-        for array, tile in zip(by_group[1:], tiles[1:], strict=True):
-            array[whole:] = tile[: groups - whole]
-    return ErrorSums(error, energy)
-
-
-def search_integers(
-    data: Bytes,
-    dtype: str,
-    parts: Sequence[Bytes],
     importance: Floats,
     bits: int,
     block: int,
-    grid: int,
-) -> ErrorSums:
+    *settings: object,
+) -> float:
+    """`arrays` are the values, the codes and the other parts, with equal bytes for each group."""
+    groups = arrays[1].size * 8 // (bits * block)
+    tables, whole = _tables(importance, block), groups - groups % _TILE
+    settings = block, T["stiff"] - 1, *settings
+    by_group = [array.reshape(groups, array.size // groups) for array in arrays]
+    error = kernel(*(array[:whole].ravel() for array in by_group), *tables, 0, *settings)
+    if whole < groups:
+        tiles = [np.zeros((_TILE, array.shape[1]), np.uint8) for array in by_group]
+        for array, tile in zip(by_group, tiles, strict=True):
+            tile[: groups - whole] = array[whole:]
+        error += kernel(*(tile.ravel() for tile in tiles), *tables, whole, *settings)
+        for array, tile in zip(by_group[1:], tiles[1:], strict=True):
+            array[whole:] = tile[: groups - whole]
+    return error
+
+
+def search_integers(
+    arrays: Sequence[Bytes], dtype: str, importance: Floats, bits: int, block: int, grid: int
+) -> float:
+    """Improve on the arrays of `rtn_encoder`, and give the sum of squared errors."""
     from streamq.codecs.kernels.floats import KINDS
     from streamq.codecs.kernels.search.integers import integer_search
 
-    groups = parts[0].size * 8 // (bits * block)
     kernel = integer_search(KINDS[dtype], grid)
-    return run_search(
-        kernel,
-        (data, *parts),
-        groups,
-        importance,
-        block,
-        bits,
-        starts(bits),
-        T["stiff"],
-        T["pull"],
-        T["refits"],
-        T["tries"],
-    )
+    return _run(kernel, arrays, importance, bits, block, _starts(bits), bits)
+
+
+def search_floats(
+    arrays: Sequence[Bytes],
+    dtype: str,
+    importance: Floats,
+    bits: int,
+    block: int,
+    global_scale: float | None,
+) -> float:
+    """The same for `float_encoder`. Without a global scale, scales are powers of two."""
+    from streamq.codecs.kernels.floats import KINDS
+    from streamq.codecs.kernels.search.microscaled import float_search
+
+    powers = global_scale is None
+    moves = np.array(T["mx"] if powers else [m for m in range(*T["e4"]) if m], np.int32)
+    kernel = float_search(KINDS[dtype], bits, powers)
+    return _run(kernel, arrays, importance, bits, block, moves, global_scale or 1.0)

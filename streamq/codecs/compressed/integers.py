@@ -7,11 +7,13 @@ import numpy as np
 from streamq.codecs.affine import GROUP_SIZES
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Shape
+from streamq.codecs.search import search_integers
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape
 
 
 class Integers(CompressedCodec):
     kind = "int"
+    takes_importance = True
 
     def __init__(self, bits: int, group_size: int, symmetric: bool) -> None:
         self.bits, self.block, self.symmetric = bits, group_size, symmetric
@@ -52,6 +54,20 @@ class Integers(CompressedCodec):
         if not self.symmetric:
             self._pack_zero_points(zeros, parts[2])
         return sums
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> float:
+        """Scales stay positive, as the library's own are: not every runtime's kernel takes others."""
+        from streamq.codecs.kernels import affine
+
+        grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT
+        zeros = np.zeros(0, np.uint8) if self.symmetric else self._unpack_zero_points(parts[2])
+        arrays = data, parts[0], parts[1], zeros
+        error = search_integers(arrays, dtype, importance, self.bits, self.block, grid)
+        if not self.symmetric:
+            self._pack_zero_points(zeros, parts[2])
+        return error
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import affine, floats

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.microscaled import Microscaled
-from streamq.containers.dtypes import Bytes, Shape
+from streamq.containers.dtypes import Bytes, Floats, Shape
 
 
 class Mx(CompressedCodec):
     kind = "mx"
     block = 32
+    takes_importance = True
 
     def __init__(self, rounding: str, bits: int, activation_bits: int | None) -> None:
         self.rounding, self.bits, self.activation_bits = rounding, bits, activation_bits
@@ -38,6 +39,11 @@ class Mx(CompressedCodec):
         rule = microscaled.POWER_NEAR if self.rounding == "ct" else microscaled.POWER_BELOW
         kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, 1.0))
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> float:
+        return self._plain._run_search(data, dtype, parts, importance)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         self._plain._run_decoder(parts, dtype, out, target)

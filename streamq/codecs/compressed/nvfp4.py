@@ -7,7 +7,8 @@ import numpy as np
 from streamq.codecs.codec import ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.minifloats import E4M3
-from streamq.containers.dtypes import Bytes, Shape, narrow, widen
+from streamq.codecs.search import search_floats
+from streamq.containers.dtypes import Bytes, Floats, Shape, narrow, widen
 
 _LARGEST = 448.0 * 6.0  # A scale times a code.
 _LARGEST_GLOBAL_SCALE = 2.0**126
@@ -19,6 +20,7 @@ class Nvfp4(CompressedCodec):
     bits = 4
     block = 16
     has_global_scale = True
+    takes_importance = True
     description = (
         "Parts: packed, scale. Codes are 4-bit E2M1 floats, low nibble first. Scales are E4M3fn "
         "floats. value[i] = code[i] * (scale[i // 16] / global_scale), along the last axis."
@@ -51,6 +53,12 @@ class Nvfp4(CompressedCodec):
         rule = microscaled.E4M3_OVER_GLOBAL
         kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, self._divisor))
+
+    def _run_search(
+        self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
+    ) -> float:
+        global_scale = float(self._divisor)
+        return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         from streamq.codecs.kernels import floats, microscaled

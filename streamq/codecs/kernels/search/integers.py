@@ -2,6 +2,9 @@
 
 Each start lays a grid over the group, rounds, and fits the grid to those codes in closed form. The
 best fit is refitted, rounded to the stored dtype, and kept if it beats the grid that came in.
+
+A value's `place` is its distance from the group's center, in steps of a grid that just spans the
+group. Sums of places and of misses stay near 1, so float32 serves at any magnitude and width.
 """
 
 from typing import Any
@@ -10,14 +13,15 @@ from numba import float32, int32, int64, types, uint8, uint16
 
 from streamq.codecs.kernels.affine import BIASED, SYMMETRIC, ZERO_POINT
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.floats import F16, F32, load_run, narrow
+from streamq.codecs.kernels.floats import F32, load_run, narrow
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.lanes import ROW, row
 from streamq.codecs.kernels.search.tile import (
+    LARGEST,
     TILE_BYTES,
     read_importance,
     read_tile,
-    sum_of_squares,
+    total_of,
     write_codes,
 )
 from streamq.codecs.kernels.simd import (
@@ -35,6 +39,8 @@ from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _STARTS = types.Array(types.float32, 2, "C", readonly=True)
 _INFINITY = float("inf")
+_REFITS = 2
+_PIN_SHARE = 1 / 3  # A value with this share of the weight starts on the grid; others, nearer it.
 
 
 @inlined
@@ -52,7 +58,7 @@ def _survey(values: Any, weights: Any, size: int) -> Any:
 
 @inlined
 def _miss_sums(places: Any, weights: Any, size: int, inverse: Any, origin: Any, top: Any) -> Any:
-    """Weighted sums of each miss in steps, of miss * place, and of its square."""
+    """Round place * inverse + origin. Weighted sums of the misses, of miss * place, and squares."""
     plain = product = square = splat(0.0, float32, LANES)
     for n in range(size):
         place = row(places, n)
@@ -65,13 +71,13 @@ def _miss_sums(places: Any, weights: Any, size: int, inverse: Any, origin: Any, 
 
 
 @inlined
-def _nearest(value: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
-    """The code on a stored grid, and by how much it misses."""
+def _nearest(steps: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
+    """The code nearest to so many steps from the bias or from zero, and its value."""
     if grid == BIASED:
-        code = round_to_even(minimum(maximum((value - bias) / scale, 0.0), top))
-        return code, code * scale + bias - value
-    code = minimum(maximum(round_to_even(value / scale) + bias, 0.0), top)
-    return code, (code - bias) * scale - value
+        code = round_to_even(minimum(maximum(steps, 0.0), top))
+        return code, code * scale + bias
+    code = minimum(maximum(round_to_even(steps) + bias, 0.0), top)
+    return code, (code - bias) * scale
 
 
 @inlined
@@ -82,25 +88,13 @@ def _store_floats(data: Any, index: int, values: Any, kind: int) -> None:
         store(data, 2 * index, convert(narrow(values, kind)[0], uint16))
 
 
-@specialized(
-    READ,
-    WRITE,
-    WRITE,
-    WRITE,
-    READ,
-    READ,
-    int64,
-    int64,
-    int64,
-    _STARTS,
-    float32,
-    float32,
-    int64,
-    int64,
-)
+@specialized(READ, WRITE, WRITE, WRITE, READ, READ, int64, int64, float32, _STARTS, int64)
 def integer_search(kind: int, grid: int) -> Kernel:
-    """The kernel takes whole tiles and the parts that `rtn_encoder` made of them."""
-    largest = 65504.0 if kind == F16 else 2.0**127
+    """The kernel takes whole tiles and what `rtn_encoder` made of them.
+
+    It returns the sum of squared errors.
+    """
+    largest = LARGEST[kind]
 
     def search(
         source: Any,
@@ -109,24 +103,20 @@ def integer_search(kind: int, grid: int) -> Kernel:
         biases: Any,
         given: Any,
         tempered: Any,
-        place_in_row: int,
+        skipped: int,
         size: int,
-        bits: int,
+        shrink_cost: Any,
         starts: Any,
-        stiff: Any,
-        pull: Any,
-        refits: int,
-        tries: int,
-    ) -> tuple[float, float]:
+        bits: int,
+    ) -> float:
         values, places = scratch(TILE_BYTES), scratch(TILE_BYTES)
         weights, importance = scratch(TILE_BYTES), scratch(TILE_BYTES)
         zero = splat(0.0, float32, LANES)
-        one, top = zero + 1.0, zero + ((1 << bits) - 1)
-        error = energy = 0.0
+        one, top, error = zero + 1.0, zero + ((1 << bits) - 1), 0.0
         for first in range(0, packed.size * 8 // (size * bits), LANES):
             read_tile(source, first, size, kind, values)
-            read_importance(given, place_in_row + first, size, importance)
-            read_importance(tempered, place_in_row + first, size, weights)
+            read_importance(given, skipped + first, size, importance)
+            read_importance(tempered, skipped + first, size, weights)
             low, high, total, center, pin = _survey(values, weights, size)
             scale = load_run(scales, first, kind)
             if grid == BIASED:
@@ -144,24 +134,26 @@ def integer_search(kind: int, grid: int) -> Kernel:
                 store(places, ROW * n, place)
                 spread = multiply_add(place * place, row(weights, n), spread)
             middle, pin = ((low + high) * 0.5 - center) * per_unit, (pin - center) * per_unit
-            per_total, per_spread, stiffness = one / total, one / spread, spread * stiff
-            grip = minimum(per_total * pull, 1.0)
+            per_total, per_spread = one / total, one / maximum(spread, 2.0**-60)
+            stiffness, pull = spread + spread * shrink_cost, minimum(per_total / _PIN_SHARE, 1.0)
 
+            # The best grid so far: its cost, its step in places, and the code of the center.
             least, step, pivot = zero + _INFINITY, one, top * 0.5
-            for n in range(len(starts) + refits):
-                if n < len(starts):
+            for n in range(len(starts) + _REFITS):
+                if n >= len(starts):
+                    inverse, origin = one / step, pivot
+                else:
                     inverse = one * starts[n, 0]
                     origin = top * 0.5 + starts[n, 1] - middle * inverse
                     if grid == BIASED:
                         at = multiply_add(pin, inverse, origin)
-                        origin = multiply_add(round_to_even(at) - at, grip, origin)
+                        origin = multiply_add(round_to_even(at) - at, pull, origin)
                     elif grid == SYMMETRIC:
                         origin = bias
                     else:
                         origin = round_to_even(minimum(maximum(origin, 0.0), top))
-                else:
-                    inverse, origin = one / step, pivot
                 plain, product, square = _miss_sums(places, weights, size, inverse, origin, top)
+                # Regress the codes on the places: `rest` is what that line leaves unexplained.
                 turn = product * per_spread
                 slope, rest = inverse + turn, square - turn * product
                 if grid == BIASED:
@@ -172,46 +164,47 @@ def integer_search(kind: int, grid: int) -> Kernel:
                 least = select(better, rest * share, least)
                 step, pivot = select(better, slope * share, step), select(better, origin, pivot)
 
-            least = bound = zero
-            for n in range(tries + 1):
-                new_scale, new_bias = scale, bias
-                if n:
-                    nudge = (n >> 1) * (2.0**-7.5 if n & 1 else -(2.0**-7.5))
-                    new_scale, new_bias = narrow(step * unit * (1.0 + nudge), kind)[1], pivot
-                    if grid == BIASED:
-                        new_bias = narrow(center - new_scale * pivot, kind)[1]
-                cost = strict = lean = zero
+            # Now as stored: the grid that came in, and then the best one.
+            found = narrow(step * unit, kind)[1]
+            bound = zero
+            for n in range(2):
+                new_scale, new_bias = (found, pivot) if n else (scale, bias)
+                if grid == BIASED and n:
+                    new_bias = narrow(center - new_scale * pivot, kind)[1]
+                base = new_bias if grid == BIASED else zero
+                inverse, cost, lean, strict = one / new_scale, zero, zero, zero
                 for i in range(size):
-                    miss = _nearest(row(values, i), new_scale, new_bias, top, grid)[1] * per_unit
+                    value = row(values, i)
+                    kept = _nearest((value - base) * inverse, new_scale, new_bias, top, grid)[1]
+                    miss = (kept - value) * per_unit
                     weighted = miss * row(weights, i)
-                    cost, lean = (
-                        multiply_add(weighted, miss, cost),
-                        multiply_add(weighted, row(places, i), lean),
-                    )
+                    cost = multiply_add(weighted, miss, cost)
+                    lean = multiply_add(weighted, row(places, i), lean)
                     strict = multiply_add(miss * miss, row(importance, i), strict)
-                cost = multiply_add(lean * lean, per_spread * (stiff - 1.0), cost)
+                cost = multiply_add(lean * lean * per_spread, shrink_cost, cost)
                 if n:
-                    sound = (new_scale > 0.0) & (
-                        multiply_add(new_scale, top, absolute(new_bias)) < largest
-                    )
+                    reach = multiply_add(new_scale, top, absolute(base))
+                    sound = (new_scale > 0.0) & (inverse < _INFINITY) & (reach < largest)
                     better = sound & (cost < least) & (strict < bound)
-                    least = select(better, cost, least)
                     scale, bias = select(better, new_scale, scale), select(better, new_bias, bias)
+                    least = select(better, cost, least)
                 else:
-                    least, bound = cost, strict
+                    # A scale too small to invert was not truly measured, so it stays.
+                    least, bound = cost, select(absolute(inverse) < _INFINITY, strict, 0.0)
 
             _store_floats(scales, first, scale, kind)
             if grid == BIASED:
                 _store_floats(biases, first, bias, kind)
             elif grid == ZERO_POINT:
                 store(biases, first, convert(convert(bias, int32), uint8))
+            base, squares = bias if grid == BIASED else zero, zero
             for n in range(size):
-                code, miss = _nearest(row(values, n), scale, bias, top, grid)
+                value = row(values, n)
+                code, kept = _nearest((value - base) / scale, scale, bias, top, grid)
                 store(places, ROW * n, convert(code, int32))
-                store(weights, ROW * n, miss)
+                squares = multiply_add(kept - value, kept - value, squares)
             write_codes(places, size, bits, packed, first)
-            error += sum_of_squares(weights, size)
-            energy += sum_of_squares(values, size)
-        return error, energy
+            error += total_of(squares)
+        return error
 
     return search

@@ -1,26 +1,27 @@
-"""What the searches share: a tile's importance, the test of a grid, and the packing of codes."""
+"""What the searches share: a tile's values and importance in lanes, and the packing of codes."""
 
 from typing import Any
 
 from numba import float32, float64, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import F32
+from streamq.codecs.kernels.floats import BF16, F16, F32
 from streamq.codecs.kernels.ggml.geometry import LANES
-from streamq.codecs.kernels.ggml.lanes import ROW, bits_row, row
+from streamq.codecs.kernels.ggml.lanes import ROW, bits_row
 from streamq.codecs.kernels.ggml.tiles import read_values
 from streamq.codecs.kernels.simd import (
     convert,
     fold_sum,
     lane,
     load,
-    multiply_add,
     prefetch,
     splat,
     store,
 )
 
-TILE_BYTES = 128 * ROW
+TILE_BYTES = 128 * ROW  # Room for the largest group.
+# No new grid reaches further, so that runtimes can decode it in the weights' dtype.
+LARGEST = {BF16: 2.0**127, F16: 65504.0, F32: 2.0**127}
 
 
 @inlined
@@ -57,10 +58,5 @@ def write_codes(codes: Any, size: int, bits: int, packed: Any, first: int) -> No
 
 
 @inlined
-def sum_of_squares(tile: Any, size: int) -> Any:
-    """In float64, which no square overflows."""
-    total = splat(0.0, float64, LANES)
-    for n in range(size):
-        wide = convert(row(tile, n), float64)
-        total = multiply_add(wide, wide, total)
-    return lane(fold_sum(total, 1), 0)
+def total_of(squares: Any) -> Any:
+    return lane(fold_sum(convert(squares, float64), 1), 0)
