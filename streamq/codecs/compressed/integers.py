@@ -63,7 +63,8 @@ class Integers(CompressedCodec):
 
         grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT
         zeros = np.zeros(0, np.uint8) if self.symmetric else self._unpack_zero_points(parts[2])
-        arrays = data, parts[0], parts[1], zeros
+        groups = parts[1].size // ITEM_SIZES[dtype]  # The last words may have room for more.
+        arrays = data, parts[0], parts[1], zeros[:groups]
         error = search_integers(arrays, dtype, importance, self.bits, self.block, grid)
         if not self.symmetric:
             self._pack_zero_points(zeros, parts[2])
