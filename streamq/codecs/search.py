@@ -1,5 +1,6 @@
 """Feeds the search kernels: importance in their layout, what to try, and whole tiles."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,18 +9,13 @@ import numpy as np
 from streamq.containers.dtypes import Bytes, Floats
 
 _TILE = 16  # Groups.
-T = dict(
-    power=1,
-    floor=0.0,
-    med=0.5,
-    stiff=16.0,
-    n=12,
-    lo=-1.0,
-    hi=3.0,
-    shift=0.5,
-    e4=(-2, 8),
-    mx=(-2, -1, 1),
-)
+_STARTS = 12
+# Importance is a sample or an estimate, so no column counts for nothing: each gains a share of its
+# group's median, and a share of its group's greatest that float32 sums can still see.
+_MEDIAN_SHARE, _LEAST_SHARE = np.float32(0.25), np.float32(2.0**-16)
+# What to add to a scale's byte. Eight steps of E4M3 double it.
+_POWER_MOVES = np.array([-2, -1, 1], np.int32)
+_E4M3_MOVES = np.array([-4, -3, -2, -1, 1, 2, 3, 4, 5, 6], np.int32)
 
 
 def check_importance(importance: Floats, count: int, block: int) -> None:
@@ -40,27 +36,26 @@ def _shares(groups: Floats) -> Floats:
     return shares
 
 
-def _tables(importance: Floats, block: int) -> tuple[Bytes, Bytes]:
+def _tables(importance: Floats, block: int) -> list[Bytes]:
     """Importance as given and as the search follows it, with a line for each place in a group."""
     given = _shares(importance.astype(np.float32).reshape(-1, block).T)
-    tempered = given ** np.float32(T["power"])
-    tempered = _shares(
-        tempered
-        + np.float32(T["med"]) * np.median(tempered, axis=0)
-        + np.float32(T["floor"]) * tempered.mean(0)
-        + np.float32(2.0**-16)
-    )
+    median = np.sort(given, axis=0)[block // 2]
+    tempered = _shares(given + (median * _MEDIAN_SHARE + _LEAST_SHARE))
     wrapped = np.arange(given.shape[1] + _TILE) % given.shape[1]
-    return given.take(wrapped, 1).ravel().view(np.uint8), tempered.take(wrapped, 1).ravel().view(
-        np.uint8
-    )
+    return [table.take(wrapped, axis=1).ravel().view(np.uint8) for table in (given, tempered)]
 
 
-def _starts(bits: int) -> Floats:
-    """Rows of how far to stretch a group over the codes, and by how many steps to shift it."""
-    top, n = 2**bits - 1, np.arange(T["n"])
-    stretch = T["lo"] + (T["hi"] - T["lo"]) * (n + 0.5) / n.size
-    shift = (n * 0.618034 % 1 - 0.5) * 2 * T["shift"]
+@functools.cache
+def _starts(bits: int, has_bias: bool) -> Floats:
+    """Rows of a factor that stretches a group over the codes, and of a shift in steps.
+
+    With no bias to move, only the scale can bring a value onto the grid, so it ranges further.
+    """
+    top, n = 2**bits - 1, np.arange(_STARTS)
+    # The most steps to leave unused, and the most to clip.
+    spare, clipped = (max(0.7, 0.06 * top), 3.5) if has_bias else (max(2, 0.1 * top), 8)
+    stretch = (spare + clipped) * (n + 0.5) / _STARTS - spare
+    shift = n * 0.618034 % 1 - 0.5  # The golden ratio spreads them evenly.
     return np.stack([1 + stretch / top, shift], axis=1).astype(np.float32)
 
 
@@ -75,7 +70,7 @@ def _run(
     """`arrays` are the values, the codes and the other parts, with equal bytes for each group."""
     groups = arrays[1].size * 8 // (bits * block)
     tables, whole = _tables(importance, block), groups - groups % _TILE
-    settings = block, T["stiff"] - 1, *settings
+    settings = block, *settings
     by_group = [array.reshape(groups, array.size // groups) for array in arrays]
     error = kernel(*(array[:whole].ravel() for array in by_group), *tables, 0, *settings)
     if whole < groups:
@@ -92,11 +87,12 @@ def search_integers(
     arrays: Sequence[Bytes], dtype: str, importance: Floats, bits: int, block: int, grid: int
 ) -> float:
     """Improve on the arrays of `rtn_encoder`, and give the sum of squared errors."""
+    from streamq.codecs.kernels.affine import BIASED
     from streamq.codecs.kernels.floats import KINDS
     from streamq.codecs.kernels.search.integers import integer_search
 
     kernel = integer_search(KINDS[dtype], grid)
-    return _run(kernel, arrays, importance, bits, block, _starts(bits), bits)
+    return _run(kernel, arrays, importance, bits, block, _starts(bits, grid == BIASED), bits)
 
 
 def search_floats(
@@ -112,6 +108,6 @@ def search_floats(
     from streamq.codecs.kernels.search.microscaled import float_search
 
     powers = global_scale is None
-    moves = np.array(T["mx"] if powers else [m for m in range(*T["e4"]) if m], np.int32)
+    moves = _POWER_MOVES if powers else _E4M3_MOVES
     kernel = float_search(KINDS[dtype], bits, powers)
     return _run(kernel, arrays, importance, bits, block, moves, global_scale or 1.0)

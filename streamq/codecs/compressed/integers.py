@@ -58,7 +58,7 @@ class Integers(CompressedCodec):
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
     ) -> float:
-        """Scales stay positive, as the library's own are: not every runtime's kernel takes others."""
+        """Scales stay positive: vLLM's kernel for int8 activations misreads a negative one."""
         from streamq.codecs.kernels import affine
 
         grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT

@@ -88,7 +88,7 @@ def _store_floats(data: Any, index: int, values: Any, kind: int) -> None:
         store(data, 2 * index, convert(narrow(values, kind)[0], uint16))
 
 
-@specialized(READ, WRITE, WRITE, WRITE, READ, READ, int64, int64, float32, _STARTS, int64)
+@specialized(READ, WRITE, WRITE, WRITE, READ, READ, int64, int64, _STARTS, int64)
 def integer_search(kind: int, grid: int) -> Kernel:
     """The kernel takes whole tiles and what `rtn_encoder` made of them.
 
@@ -105,7 +105,6 @@ def integer_search(kind: int, grid: int) -> Kernel:
         tempered: Any,
         skipped: int,
         size: int,
-        shrink_cost: Any,
         starts: Any,
         bits: int,
     ) -> float:
@@ -135,7 +134,7 @@ def integer_search(kind: int, grid: int) -> Kernel:
                 spread = multiply_add(place * place, row(weights, n), spread)
             middle, pin = ((low + high) * 0.5 - center) * per_unit, (pin - center) * per_unit
             per_total, per_spread = one / total, one / maximum(spread, 2.0**-60)
-            stiffness, pull = spread + spread * shrink_cost, minimum(per_total / _PIN_SHARE, 1.0)
+            pull = minimum(per_total / _PIN_SHARE, 1.0)
 
             # The best grid so far: its cost, its step in places, and the code of the center.
             least, step, pivot = zero + _INFINITY, one, top * 0.5
@@ -154,12 +153,13 @@ def integer_search(kind: int, grid: int) -> Kernel:
                         origin = round_to_even(minimum(maximum(origin, 0.0), top))
                 plain, product, square = _miss_sums(places, weights, size, inverse, origin, top)
                 # Regress the codes on the places: `rest` is what that line leaves unexplained.
+                # The least-squares grid for these codes follows with no large sums to cancel.
                 turn = product * per_spread
                 slope, rest = inverse + turn, square - turn * product
                 if grid == BIASED:
                     shift = plain * per_total
                     origin, rest = origin + shift, rest - shift * plain
-                share = stiffness / multiply_add(stiffness * slope, slope, rest)
+                share = spread / multiply_add(spread * slope, slope, rest)
                 better = rest * share < least
                 least = select(better, rest * share, least)
                 step, pivot = select(better, slope * share, step), select(better, origin, pivot)
@@ -172,22 +172,18 @@ def integer_search(kind: int, grid: int) -> Kernel:
                 if grid == BIASED and n:
                     new_bias = narrow(center - new_scale * pivot, kind)[1]
                 base = new_bias if grid == BIASED else zero
-                inverse, cost, lean, strict = one / new_scale, zero, zero, zero
+                inverse, cost, strict = one / new_scale, zero, zero
                 for i in range(size):
                     value = row(values, i)
                     kept = _nearest((value - base) * inverse, new_scale, new_bias, top, grid)[1]
                     miss = (kept - value) * per_unit
-                    weighted = miss * row(weights, i)
-                    cost = multiply_add(weighted, miss, cost)
-                    lean = multiply_add(weighted, row(places, i), lean)
+                    cost = multiply_add(miss * miss, row(weights, i), cost)
                     strict = multiply_add(miss * miss, row(importance, i), strict)
-                cost = multiply_add(lean * lean * per_spread, shrink_cost, cost)
                 if n:
                     reach = multiply_add(new_scale, top, absolute(base))
                     sound = (new_scale > 0.0) & (inverse < _INFINITY) & (reach < largest)
                     better = sound & (cost < least) & (strict < bound)
                     scale, bias = select(better, new_scale, scale), select(better, new_bias, bias)
-                    least = select(better, cost, least)
                 else:
                     # A scale too small to invert was not truly measured, so it stays.
                     least, bound = cost, select(absolute(inverse) < _INFINITY, strict, 0.0)

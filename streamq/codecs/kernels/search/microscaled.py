@@ -40,7 +40,7 @@ def _scales(stored: Any, global_scale: Any, powers: bool) -> Any:
     return widen_e4m3(convert(stored, uint8)) / global_scale
 
 
-@specialized(READ, WRITE, WRITE, READ, READ, int64, int64, float32, _MOVES, float32)
+@specialized(READ, WRITE, WRITE, READ, READ, int64, int64, _MOVES, float32)
 def float_search(kind: int, bits: int, powers: bool) -> Kernel:
     """The kernel takes whole tiles and what `float_encoder` made of them.
 
@@ -58,7 +58,6 @@ def float_search(kind: int, bits: int, powers: bool) -> Kernel:
         tempered: Any,
         skipped: int,
         size: int,
-        shrink_cost: Any,
         moves: Any,
         global_scale: Any,
     ) -> float:
@@ -71,11 +70,10 @@ def float_search(kind: int, bits: int, powers: bool) -> Kernel:
             read_importance(given, skipped + first, size, importance)
             read_importance(tempered, skipped + first, size, weights)
             start = best = convert(load(scales, first, uint8, LANES), int32)
-            per_unit, spread = one / _scales(maximum(start, first_byte), global_scale, powers), zero
+            # In units of the scale that came in, so that no square overflows or vanishes.
+            per_unit = one / _scales(maximum(start, first_byte), global_scale, powers)
             for n in range(size):
-                place = absolute(row(values, n)) * per_unit
-                store(places, ROW * n, place)
-                spread = multiply_add(place * place, row(weights, n), spread)
+                store(places, ROW * n, absolute(row(values, n)) * per_unit)
 
             least = bound = zero
             for n in range(len(moves) + 1):
@@ -84,15 +82,12 @@ def float_search(kind: int, bits: int, powers: bool) -> Kernel:
                 )
                 scale = _scales(stored, global_scale, powers)
                 step = scale * per_unit
-                inverse, cost, lean, strict = one / step, zero, zero, zero
+                inverse, cost, strict = one / step, zero, zero
                 for i in range(size):
                     place = row(places, i)
                     miss = round_to_code(minimum(place * inverse, top), bits)[1] * step - place
-                    weighted = miss * row(weights, i)
-                    cost = multiply_add(weighted, miss, cost)
-                    lean = multiply_add(weighted, place, lean)
+                    cost = multiply_add(miss * miss, row(weights, i), cost)
                     strict = multiply_add(miss * miss, row(importance, i), strict)
-                cost = multiply_add(lean * lean / spread, shrink_cost, cost)
                 if n:
                     better = (cost < least) & (strict < bound) & (scale * top < largest)
                     least, best = select(better, cost, least), select(better, stored, best)
