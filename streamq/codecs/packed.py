@@ -52,7 +52,9 @@ class Packed(Codec):
         error = self._run_search(data, dtype, parts, importance)
         if math.isfinite(error):
             return ErrorSums(error, plain.squared_values)
-        return measure_error(data, dtype, self.decode(parts, dtype))
+        sums = measure_error(data, dtype, self.decode(parts, dtype))
+        # At the end of float32's range, the nearest code can overflow where `encode`'s did not.
+        return sums if math.isfinite(sums.squared_error) else self.encode(data, dtype, parts)
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats

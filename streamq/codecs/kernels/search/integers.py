@@ -38,7 +38,7 @@ from streamq.codecs.kernels.simd import (
 from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _STARTS = types.Array(types.float32, 2, "C", readonly=True)
-_INFINITY = float("inf")
+_INFINITY, _LEAST_NORMAL = float("inf"), 2.0**-126
 _REFITS = 2
 _PIN_SHARE = 1 / 3  # A value with this share of the weight starts on the grid; others, nearer it.
 
@@ -71,6 +71,50 @@ def _miss_sums(places: Any, weights: Any, size: int, inverse: Any, origin: Any, 
 
 
 @inlined
+def _best_fit(
+    places: Any, weights: Any, size: int, total: Any, marks: Any, starts: Any, top: Any, grid: int
+) -> Any:
+    """A grid's step in places, and the code of the center.
+
+    `marks` are the places of the middle of the range, and of the value of most weight.
+    """
+    middle, pin = marks
+    zero = spread = splat(0.0, float32, LANES)
+    for n in range(size):
+        spread = multiply_add(row(places, n) * row(places, n), row(weights, n), spread)
+    one, middle_code = zero + 1.0, (top + 1.0) * 0.5
+    per_total, per_spread = one / total, one / spread
+    pull = minimum(per_total / _PIN_SHARE, 1.0)
+    least, step, pivot = zero + _INFINITY, one, middle_code
+    for n in range(len(starts) + _REFITS):
+        if n >= len(starts):
+            inverse, origin = one / step, pivot
+        else:
+            inverse = one * starts[n, 0]
+            origin = top * 0.5 + starts[n, 1] - middle * inverse
+            if grid == BIASED:
+                at = multiply_add(pin, inverse, origin)
+                origin = multiply_add(round_to_even(at) - at, pull, origin)
+            elif grid == SYMMETRIC:
+                origin = middle_code
+            else:
+                origin = round_to_even(minimum(maximum(origin, 0.0), top))
+        plain, product, square = _miss_sums(places, weights, size, inverse, origin, top)
+        # Regress the codes on the places: `rest` is what that line leaves unexplained. The
+        # least-squares grid for these codes follows, with no large sums to cancel.
+        turn = product * per_spread
+        slope, rest = inverse + turn, square - turn * product
+        if grid == BIASED:
+            shift = plain * per_total
+            origin, rest = origin + shift, rest - shift * plain
+        share = spread / multiply_add(spread * slope, slope, rest)
+        better = rest * share < least
+        least = select(better, rest * share, least)
+        step, pivot = select(better, slope * share, step), select(better, origin, pivot)
+    return step, pivot
+
+
+@inlined
 def _nearest(steps: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
     """The code nearest to so many steps from the bias or from zero, and its value."""
     if grid == BIASED:
@@ -78,6 +122,20 @@ def _nearest(steps: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
         return code, code * scale + bias
     code = minimum(maximum(round_to_even(steps) + bias, 0.0), top)
     return code, (code - bias) * scale
+
+
+@inlined
+def _costs(tiles: Any, size: int, per_unit: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
+    """The errors of a stored grid, weighted by tempered importance and by importance as given."""
+    values, weights, importance = tiles
+    zero = tempered = given = splat(0.0, float32, LANES)
+    base, inverse = bias if grid == BIASED else zero, (zero + 1.0) / scale
+    for n in range(size):
+        value = row(values, n)
+        miss = (_nearest((value - base) * inverse, scale, bias, top, grid)[1] - value) * per_unit
+        tempered = multiply_add(miss * miss, row(weights, n), tempered)
+        given = multiply_add(miss * miss, row(importance, n), given)
+    return tempered, given
 
 
 @inlined
@@ -127,66 +185,24 @@ def integer_search(kind: int, grid: int) -> Kernel:
                 bias = convert(convert(load(biases, first, uint8, LANES), int32), float32)
                 low, high, center = minimum(low, 0.0), maximum(high, 0.0), zero
                 unit = (high - low) / top
-            per_unit, spread = one / unit, zero
+            per_unit = one / unit
             for n in range(size):
-                place = (row(values, n) - center) * per_unit
-                store(places, ROW * n, place)
-                spread = multiply_add(place * place, row(weights, n), spread)
-            middle, pin = ((low + high) * 0.5 - center) * per_unit, (pin - center) * per_unit
-            per_total, per_spread = one / total, one / maximum(spread, 2.0**-60)
-            pull = minimum(per_total / _PIN_SHARE, 1.0)
+                store(places, ROW * n, (row(values, n) - center) * per_unit)
+            marks = ((low + high) * 0.5 - center) * per_unit, (pin - center) * per_unit
+            step, pivot = _best_fit(places, weights, size, total, marks, starts, top, grid)
 
-            # The best grid so far: its cost, its step in places, and the code of the center.
-            least, step, pivot = zero + _INFINITY, one, top * 0.5
-            for n in range(len(starts) + _REFITS):
-                if n >= len(starts):
-                    inverse, origin = one / step, pivot
-                else:
-                    inverse = one * starts[n, 0]
-                    origin = top * 0.5 + starts[n, 1] - middle * inverse
-                    if grid == BIASED:
-                        at = multiply_add(pin, inverse, origin)
-                        origin = multiply_add(round_to_even(at) - at, pull, origin)
-                    elif grid == SYMMETRIC:
-                        origin = bias
-                    else:
-                        origin = round_to_even(minimum(maximum(origin, 0.0), top))
-                plain, product, square = _miss_sums(places, weights, size, inverse, origin, top)
-                # Regress the codes on the places: `rest` is what that line leaves unexplained.
-                # The least-squares grid for these codes follows with no large sums to cancel.
-                turn = product * per_spread
-                slope, rest = inverse + turn, square - turn * product
-                if grid == BIASED:
-                    shift = plain * per_total
-                    origin, rest = origin + shift, rest - shift * plain
-                share = spread / multiply_add(spread * slope, slope, rest)
-                better = rest * share < least
-                least = select(better, rest * share, least)
-                step, pivot = select(better, slope * share, step), select(better, origin, pivot)
-
-            # Now as stored: the grid that came in, and then the best one.
-            found = narrow(step * unit, kind)[1]
-            bound = zero
-            for n in range(2):
-                new_scale, new_bias = (found, pivot) if n else (scale, bias)
-                if grid == BIASED and n:
-                    new_bias = narrow(center - new_scale * pivot, kind)[1]
-                base = new_bias if grid == BIASED else zero
-                inverse, cost, strict = one / new_scale, zero, zero
-                for i in range(size):
-                    value = row(values, i)
-                    kept = _nearest((value - base) * inverse, new_scale, new_bias, top, grid)[1]
-                    miss = (kept - value) * per_unit
-                    cost = multiply_add(miss * miss, row(weights, i), cost)
-                    strict = multiply_add(miss * miss, row(importance, i), strict)
-                if n:
-                    reach = multiply_add(new_scale, top, absolute(base))
-                    sound = (new_scale > 0.0) & (inverse < _INFINITY) & (reach < largest)
-                    better = sound & (cost < least) & (strict < bound)
-                    scale, bias = select(better, new_scale, scale), select(better, new_bias, bias)
-                else:
-                    # A scale too small to invert was not truly measured, so it stays.
-                    least, bound = cost, select(absolute(inverse) < _INFINITY, strict, 0.0)
+            new_scale, new_bias = narrow(step * unit, kind)[1], pivot
+            reach = new_scale * top
+            if grid == BIASED:
+                new_bias = narrow(center - new_scale * pivot, kind)[1]
+                reach = reach + absolute(new_bias)
+            tiles = values, weights, importance
+            old = _costs(tiles, size, per_unit, scale, bias, top, grid)
+            new = _costs(tiles, size, per_unit, new_scale, new_bias, top, grid)
+            # A scale too small to invert was not truly measured.
+            sound = (minimum(absolute(scale), new_scale) > _LEAST_NORMAL) & (reach < largest)
+            better = sound & (new[0] < old[0]) & (new[1] < old[1])
+            scale, bias = select(better, new_scale, scale), select(better, new_bias, bias)
 
             _store_floats(scales, first, scale, kind)
             if grid == BIASED:
