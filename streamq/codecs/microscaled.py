@@ -30,6 +30,7 @@ class Microscaled(Packed):
     def __init__(self, name: str) -> None:
         self.name = name
         self.bits, self.block, self._powers = MODES[name]
+        self.search_is_default = self.bits == 4  # At 8 bits, the first exponent is as good as any.
         self.code_values = E2M1 if self.bits == 4 else E4M3
         self.scale_values = E8M0 if self._powers else E4M3
         codes = "4-bit E2M1 floats, low nibble first" if self.bits == 4 else "E4M3fn floats"

@@ -14,6 +14,7 @@ from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape
 class Integers(CompressedCodec):
     kind = "int"
     takes_importance = True
+    search_is_default = True
 
     def __init__(self, bits: int, group_size: int, symmetric: bool) -> None:
         self.bits, self.block, self.symmetric = bits, group_size, symmetric

@@ -21,6 +21,7 @@ class Nvfp4(CompressedCodec):
     block = 16
     has_global_scale = True
     takes_importance = True
+    search_is_default = True
     description = (
         "Parts: packed, scale. Codes are 4-bit E2M1 floats, low nibble first. Scales are E4M3fn "
         "floats. value[i] = code[i] * (scale[i // 16] / global_scale), along the last axis."
