@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.compressed import bound
 from support.numbers import awkward_rows, encode
+from support.searches import encode_weighted, heavy_tailed
 
 from streamq.containers.dtypes import numpy_dtype
 
@@ -85,10 +86,13 @@ def by_library(name, weight):
     return compressor.compress(state, scheme)
 
 
-def by_streamq(name, values, dtype):
+def by_streamq(name, values, dtype, importance=None):
     """The tensors of a checkpoint, and the values that streamq takes them for."""
     codec, global_scale = bound(name, values, dtype)
-    parts, _ = encode(codec, values, dtype)
+    if importance is None:
+        parts, _ = encode(codec, values, dtype)
+    else:
+        parts, _ = encode_weighted(codec, values, dtype, importance)
     state = {
         f"weight_{part.suffix}".rstrip("_"): as_torch(data, part.dtype, part.shape)
         for part, data in zip(codec.parts(dtype, values.shape), parts, strict=True)
@@ -136,6 +140,18 @@ def test_the_error_is_no_worse_than_the_librarys(name, dtype, kind):
         for state in (ours, theirs)
     ]
     assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("name", ["ct-int4-g128", "ct-int4-g32-asym", "ct-nvfp4", "ct-mxfp4"])
+def test_the_library_decodes_a_search_to_less_weighted_error_than_its_own(name):
+    values, importance = weights("gaussian").astype(numpy_dtype("BF16")), heavy_tailed(384)
+    weight = as_torch(values, "BF16", values.shape)
+    state, ours = by_streamq(name, values, "BF16", importance)
+    searched, plain = (decoded_by_library(name, each) for each in (state, by_library(name, weight)))
+    assert torch.equal(ours.to(searched.dtype), searched)
+    assert (state["weight_scale"].float() > 0).all()
+    errors = [(each.float() - weight).square().numpy() @ importance for each in (searched, plain)]
+    assert errors[0].sum() < (0.95 if "mx" in name else 0.9) * errors[1].sum()
 
 
 def mx_samples(dtype):

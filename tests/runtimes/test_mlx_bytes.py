@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.numbers import awkward_rows, encode
+from support.searches import encode_weighted, heavy_tailed
 
+from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
 from streamq.codecs.microscaled import MODES, Microscaled
 from streamq.containers.dtypes import numpy_dtype
@@ -82,3 +84,25 @@ def test_where_mx_quantize_loses_small_groups_mlx_reads_ours_well(mode, dtype, s
     with mx.stream(mx.cpu):
         assert error(codes.view(mx.uint32), scales) < 0.35
         assert not error(*mx.quantize(mx.array(values), mode=mode)) < 0.99
+
+
+@pytest.mark.parametrize("name", [*(f"affine-{bits}-g64" for bits in WIDTHS), "mxfp4", "nvfp4"])
+def test_mlx_decodes_a_search_to_less_weighted_error_than_its_own(name):
+    values = np.random.default_rng(0).normal(0, 0.05, (37, 384)).astype(ml_dtypes.bfloat16)
+    codec, importance = CODECS[name], heavy_tailed(384)
+    settings = codec.block, codec.bits, name if name in MODES else "affine"
+    parts, _ = encode_weighted(codec, values, "BF16", importance)
+    with mx.stream(mx.cpu):
+        theirs = mx.quantize(mx.array(values.view(np.uint8)).view(mx.bfloat16), *settings)
+        ours = [
+            mx.array(part.reshape(37, -1)).view(like.dtype)
+            for part, like in zip(parts, theirs, strict=True)
+        ]
+        searched, plain = (
+            np.array(mx.dequantize(*each, *[None] * (3 - len(each)), *settings).astype(mx.float32))
+            for each in (ours, theirs)
+        )
+    # MLX rounds each product, and each sum, to BF16.
+    np.testing.assert_allclose(searched.ravel(), codec.decode(parts, "BF16"), atol=2e-3)
+    errors = [(np.square(each - values) @ importance).sum() for each in (searched, plain)]
+    assert errors[0] < 0.9 * errors[1]
