@@ -11,7 +11,7 @@ from streamq.sizes import MiB
 from streamq.targets.gguf.imatrix_names import ImatrixNames, Slot
 
 VERSION = 1  # Raise it whenever the same weights would give another estimate.
-PROBES = 128
+PROBES = 64
 WINDOW = 2**21  # The values that a thread reads at once.
 MOST_THREADS = 4  # They outrun a disk.
 
