@@ -11,7 +11,7 @@ import numpy as np
 
 from streamq.codecs.kernels.floats import KINDS, RUN
 from streamq.codecs.kernels.probes import multiplier
-from streamq.containers.dtypes import Bytes, Floats
+from streamq.containers.dtypes import Bytes, Floats, widen
 
 _LN2 = 0.6931471805599453
 _EXP_RANGE = 30.0  # Beyond it, products would soon be subnormal, which is slow.
@@ -20,6 +20,8 @@ _EXACT = Context(prec=20)
 
 def times_stored(vectors: Floats, matrix: Bytes, dtype: str, rows: int) -> Floats:
     count, columns = vectors.shape
+    if dtype not in KINDS:
+        matrix, dtype = _bytes(widen(matrix, dtype)), "F32"
     if ragged := -columns % RUN:
         table = matrix.reshape(rows, -1)
         matrix = np.pad(table, ((0, 0), (0, table.shape[1] // columns * ragged))).reshape(-1)
@@ -111,10 +113,10 @@ def powers(base: float, steps: int) -> list[float]:
 
 
 @functools.lru_cache(maxsize=8)
-def rotations(positions: int, theta: float, pairs: int, turning: int) -> tuple[Floats, Floats]:
+def rotations(positions: range, theta: float, pairs: int, turning: int) -> tuple[Floats, Floats]:
     """A rope's cosines and sines, [positions, 1, pairs]. Only the first `turning` pairs turn."""
     speeds = np.array(powers(1 / theta, pairs)) * (np.arange(pairs) < turning)
-    angles = np.arange(positions)[:, None, None] * speeds
+    angles = np.array(positions)[:, None, None] * speeds
     angles -= np.rint(angles / math.tau) * math.tau
     series, term = [np.zeros_like(angles), np.zeros_like(angles)], np.ones_like(angles)
     for order in range(24):

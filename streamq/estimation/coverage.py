@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from streamq.errors import InputError
 from streamq.estimation.settings import Settings, is_known, settings_of
+from streamq.models.config import read_config
 from streamq.models.family import load_family
+from streamq.models.matching import match_family
 from streamq.models.weights import Model, Weight
 from streamq.sizes import MiB
 from streamq.targets.gguf.imatrix_names import ImatrixNames, Slot
@@ -14,6 +16,9 @@ VERSION = 1  # Raise it whenever the same weights would give another estimate.
 PROBES = 64
 WINDOW = 2**21  # The values that a thread reads at once.
 MOST_THREADS = 4  # They outrun a disk.
+
+_LIKE_LLAMA = ("granite", "ministral", "mistral")  # They have no family file.
+_LOOKED_UP = ("layer_input_embedding",)  # No activation ever meets it.
 
 
 @dataclass
@@ -27,20 +32,30 @@ class Block:
 
 def blocks_of(model: Model) -> dict[int | None, Block]:
     """Empty unless we know what the model computes: a guess would mislead the search."""
-    config = model.config
-    if not config or not is_known(name := config.family.name) or config.family != load_family(name):
-        return {}
     try:
-        blocks = {n: Block(settings_of(config, n or 0)) for n in (None, *range(config.layers))}
+        return _blocks(model)
     except InputError:
         return {}
+
+
+def _blocks(model: Model) -> dict[int | None, Block]:
+    config, weights = model.config, model.weights
+    if not config or not is_known(name := config.family.name):
+        return {}
+    if name in _LIKE_LLAMA and not config.family.weights:
+        config = read_config(config.values, config.path, load_family("llama"))
+        weights = match_family(model.checkpoint, config).weights
+    elif name in _LIKE_LLAMA or config.family != load_family(name):  # It is the user's own.
+        return {}
+    blocks = {n: Block(settings_of(name, config, n or 0)) for n in (None, *range(config.layers))}
     keys = {id(spec): key for key, spec in config.family.weights.items()}
-    for weight in model.weights:
-        if weight.layer in blocks:  # Prediction layers are not.
-            blocks[weight.layer].weights[keys[id(weight.spec)]].append(weight)
-    for weight, slot in ImatrixNames(model).weights:
-        if weight.layer in blocks:
-            blocks[weight.layer].slots.setdefault(keys[id(weight.spec)], slot)
+    names = ImatrixNames(model)
+    for weight in weights:
+        if block := blocks.get(weight.layer):  # Prediction layers have none.
+            key = keys[id(weight.spec)]
+            block.weights[key].append(weight)
+            if not weight.expert and key not in _LOOKED_UP and (slot := names.slot_of(weight)):
+                block.slots[key] = slot
     return blocks
 
 

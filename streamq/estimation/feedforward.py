@@ -5,11 +5,26 @@ import numpy as np
 from streamq.containers.dtypes import Floats
 from streamq.estimation.arithmetic import gelu, mean_squares, sigmoid, silu
 from streamq.estimation.layer import Layer
-from streamq.estimation.routing import Routes
+from streamq.estimation.routing import Routes, route
 
 _FEWEST_PROBES = 16  # An expert that gets fewer also takes those that it came closest to getting.
 _PRIOR_PROBES = 8  # What the estimate that an expert is shrunk towards counts for.
 _COLUMNS_AT_ONCE = 512
+
+
+def feedforward(layer: Layer, inputs: Floats) -> Floats:
+    if "router" not in layer:
+        return mlp(layer, "mlp", inputs)
+    routes = route(layer, inputs)
+    if "latent_in" in layer:
+        latent = mixture(layer, layer.project("latent_in", inputs), routes)
+        outputs = layer.project("latent_out", latent)
+    else:
+        outputs = mixture(layer, inputs, routes)
+    if "shared_router" in layer:
+        share = sigmoid(layer.project("shared_router", inputs))
+        return outputs + share * mlp(layer, "shared", inputs)
+    return outputs + mlp(layer, "shared", inputs) if "shared_up" in layer else outputs
 
 
 def mlp(layer: Layer, kind: str, inputs: Floats) -> Floats:
@@ -67,10 +82,12 @@ def _shrunk(seen: Floats, count: int, prior: Floats) -> Floats:
 def _factors(layer: Layer, gates: Floats, ups: Floats, limit: float) -> tuple[Floats, Floats]:
     """The activation is their product. In an MLP with no gate, `gates` is `ups`."""
     activation = layer.settings.activation
-    if activation == "gpt_oss":
-        gates = np.minimum(gates, limit)
-        return gates * sigmoid(1.702 * gates), np.clip(ups, -limit, limit) + 1
     if activation == "relu2":
         return np.maximum(gates, 0), ups
+    if limit:
+        ups = np.clip(ups, -limit, limit)
+        gates = np.minimum(gates, limit) if layer.settings.limits_gate_early else gates
+    if activation == "gpt_oss":
+        return gates * sigmoid(1.702 * gates), ups + 1
     opened = silu(gates) if activation == "silu" else gelu(gates)
-    return (np.minimum(opened, limit), np.clip(ups, -limit, limit)) if limit else (opened, ups)
+    return np.minimum(opened, limit) if limit else opened, ups

@@ -15,6 +15,8 @@ from streamq.models.roles import Role
 from streamq.models.values import read_stored, read_values
 from streamq.models.weights import Weight
 
+State = dict[str, Floats]  # All that one layer hands to the next.
+
 _WORTH_SHARING = 2**18  # Values. A smaller matrix is done before another thread wakes.
 
 

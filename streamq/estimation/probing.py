@@ -1,55 +1,62 @@
 """The pass itself: the probes enter, cross each layer and reach the head."""
 
-import random
-
 import numpy as np
 
 from streamq.containers.dtypes import Floats
-from streamq.estimation.arithmetic import finite, powers
+from streamq.estimation.arithmetic import finite
 from streamq.estimation.attention import grouped_attention, latent_attention
-from streamq.estimation.coverage import PROBES
-from streamq.estimation.feedforward import mixture, mlp
-from streamq.estimation.layer import Layer
-from streamq.estimation.routing import route
+from streamq.estimation.feedforward import feedforward
+from streamq.estimation.gemma import cross_gemma, layer_inputs
+from streamq.estimation.layer import Layer, State
+from streamq.estimation.mixers import delta_net, mamba
+from streamq.estimation.streams import cross_streams, merged
+from streamq.estimation.tokens import look_up
 
-State = dict[str, Floats]  # All that one layer hands to the next.
-
-_HEAD_START = 256
-SEED = 0
-
-
-def probe_tokens(vocabulary: int) -> list[int]:
-    """Tokenizers number their tokens roughly from common to rare, so draw by Zipf's law."""
-    edges = powers(1 + vocabulary / _HEAD_START, 2 * PROBES)[1::2]
-    draw = random.Random(SEED).random  # The one method whose sequence Python guarantees.
-    return sorted((int((edge - 1) * _HEAD_START) for edge in edges), key=lambda _: draw())
+# By a weight that only such a layer has.
+_MIXERS = {
+    "attention_kv_a": latent_attention,
+    "attention_o": grouped_attention,
+    "mixer_qkv": delta_net,
+    "mixer_in": mamba,
+}
 
 
 def enter(outer: Layer) -> State:
-    tokens = probe_tokens(outer.weight("embedding").shape[0])
-    rows = outer.threads.map(lambda n: outer.values("embedding", range(n, n + 1)), tokens)
-    return {"hidden": finite(np.concatenate(list(rows)) * outer.settings.embedding_scale)}
+    hidden = look_up(outer, "embedding") * outer.settings.embedding_scale
+    state = {"hidden": hidden}
+    if "layer_input_embedding" in outer:
+        state["inputs"] = layer_inputs(outer, hidden)
+    if "head_mixing_fn" in outer:
+        state["hidden"] = np.repeat(hidden[:, None], outer.weight("head_mixing_fn").shape[0], 1)
+    return _finite(state)
 
 
 def cross(layer: Layer, state: State) -> State:
+    if "layer_scale" in layer:
+        return _finite(cross_gemma(layer, state))
+    if "mlp_mixing_fn" in layer:
+        return _finite(cross_streams(layer, state))
     hidden, scale = state["hidden"], layer.settings.residual_scale
-    attention = latent_attention if "attention_kv_a" in layer else grouped_attention
-    hidden = hidden + scale * attention(layer, layer.norm("attention_norm", hidden))
-    hidden = hidden + scale * _feedforward(layer, layer.norm("mlp_norm", hidden))
-    return {"hidden": finite(hidden)}
-
-
-def _feedforward(layer: Layer, inputs: Floats) -> Floats:
-    if "router" not in layer:
-        return mlp(layer, "mlp", inputs)
-    outputs = mixture(layer, inputs, route(layer, inputs))
-    if "shared_up" in layer:
-        outputs += mlp(layer, "shared", inputs)
-    return outputs
+    mixer = next((mixer for key, mixer in _MIXERS.items() if key in layer), None)
+    if mixer:
+        hidden = hidden + scale * mixer(layer, _before(layer, "attention_norm", hidden))
+    if "mlp_up" in layer or "router" in layer:
+        hidden = hidden + scale * feedforward(layer, _before(layer, "mlp_norm", hidden))
+    return _finite({"hidden": hidden})
 
 
 def leave(outer: Layer, state: State) -> State:
-    final = outer.norm("final_norm", state["hidden"])
+    hidden = merged(outer, state["hidden"]) if "head_mixing_fn" in outer else state["hidden"]
+    final = outer.norm("final_norm", hidden)
     outer.note("head", final)
     outer.note("embedding", np.ones_like(final) if "head" in outer else final)
     return {}
+
+
+def _before(layer: Layer, norm: str, hidden: Floats) -> Floats:
+    """A layer that is a single block has a single norm."""
+    return layer.norm("layer_norm" if "layer_norm" in layer else norm, hidden)
+
+
+def _finite(state: State) -> State:
+    return {name: finite(values) for name, values in state.items()}

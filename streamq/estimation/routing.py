@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from streamq.containers.dtypes import Floats
 from streamq.estimation.arithmetic import finite, shares, sigmoid, softmax, softplus
 from streamq.estimation.layer import Layer
+from streamq.estimation.tokens import look_up
 from streamq.models.roles import Role
 
 
@@ -28,6 +29,9 @@ def route(layer: Layer, inputs: Floats) -> Routes:
     steered = scores
     if layer.has("router_bias", Role.PARAMETER):
         steered = scores + layer.values("router_bias")
+    if "router_table" in layer:
+        listed = look_up(layer, "router_table")[..., None] == np.arange(scores.shape[1])
+        steered = np.where(listed.any(axis=1), np.inf, scores)
     grouped = steered.reshape(len(inputs), settings.groups, -1)
     merits = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
     allowed = _ranks(merits)[..., None] < settings.kept_groups

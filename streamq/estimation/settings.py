@@ -1,5 +1,6 @@
 """What a layer computes beyond its weights, from each family's own spelling of its config."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,8 @@ _LARGEST = 1e30
 
 @dataclass(frozen=True)
 class Settings:
+    vocabulary: int
+    first_token: int | None
     epsilon: float
     activation: str
     heads: int
@@ -31,8 +34,8 @@ class Settings:
     adjacent_pairs: bool = False
     attention_scale: float | None = None
     yarn_factor: float = 1.0
-    normalizes_values: bool = False
-    kind: str = ""  # Of attention, where later layers borrow the keys of their own kind.
+    attention_kind: str = ""  # Where later layers borrow the keys of their own kind.
+    mixer_groups: int = 1  # The heads of keys in a recurrent layer.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     routed: int = 0
@@ -43,12 +46,13 @@ class Settings:
     kept_groups: int = 1
     expert_limit: float = 0.0  # Of activations. Zero is no limit.
     mlp_limit: float = 0.0
+    limits_gate_early: bool = False  # Before the activation function, not after it.
 
 
-def settings_of(config: ModelConfig, layer: int) -> Settings:
+def settings_of(model_type: str, config: ModelConfig, layer: int) -> Settings:
     """Raises InputError for values that no runtime could run."""
     own = config.at(layer)
-    settings = _FAMILIES[config.family.name](own, layer)
+    settings = _FAMILIES[model_type](own, layer)
     if own.values["sparse"]:
         experts, groups = config.experts, settings.groups
         _require(own, "experts per token", 0 < settings.routed <= experts)
@@ -58,8 +62,8 @@ def settings_of(config: ModelConfig, layer: int) -> Settings:
     return settings
 
 
-def is_known(family: str) -> bool:
-    return family in _FAMILIES
+def is_known(model_type: str) -> bool:
+    return model_type in _FAMILIES
 
 
 def _require(config: ModelConfig, key: str, holds: bool) -> None:
@@ -68,8 +72,9 @@ def _require(config: ModelConfig, key: str, holds: bool) -> None:
 
 
 def _number(config: ModelConfig, key: str, default: float, layer: int = 0) -> float:
-    value = config.values.get(key)
-    return _checked(config, key, value[layer] if isinstance(value, list) else value, default)
+    value: Any = config.values.get(key)
+    is_per_layer = isinstance(value, list) and layer < len(value)
+    return _checked(config, key, value[layer] if is_per_layer else value, default)
 
 
 def _checked(config: ModelConfig, key: str, value: Any, default: float) -> float:
@@ -93,10 +98,13 @@ def _decoder(
     )
     _require(config, kv, heads % config.count(kv) == 0)
     rotary = int(size * _number(config, "partial_rotary_factor", 1))
+    vocabulary, first = config.count("vocab_size"), values.get("bos_token_id")
     # A scaled rope differs only in its slow pairs, which barely turn among so few probes.
     scaling = values.get("rope_scaling") or {}
     is_yarn = scaling.get("rope_type", scaling.get("type")) == "yarn"
     return Settings(
+        vocabulary=vocabulary,
+        first_token=first if type(first) is int and 0 <= first < vocabulary else None,
         epsilon=_number(config, "rms_norm_eps", 1e-6),
         activation=_activation(config, activation),
         heads=heads,
@@ -148,7 +156,9 @@ def _deepseek_v3(config: ModelConfig, layer: int) -> Settings:
 
 def _gpt_oss(config: ModelConfig, layer: int) -> Settings:
     limit = _number(config, "swiglu_limit", 7)
-    return replace(_decoder(config, layer), activation="gpt_oss", expert_limit=limit)
+    return replace(
+        _decoder(config, layer), activation="gpt_oss", expert_limit=limit, limits_gate_early=True
+    )
 
 
 def _step3p5(config: ModelConfig, layer: int) -> Settings:
@@ -167,15 +177,79 @@ def _step3p5(config: ModelConfig, layer: int) -> Settings:
     )
 
 
+def _deepseek_v4(config: ModelConfig, layer: int) -> Settings:
+    rotary, limit = config.count("qk_rope_head_dim"), _number(config, "swiglu_limit", 0)
+    outputs = config.count("num_attention_heads") * config.count("head_dim")
+    _require(config, "o_groups", outputs % config.count("o_groups") == 0)
+    theta = "compress_rope_theta" if config.values["compressed"] else "rope_theta"
+    return replace(
+        _sigmoid_routing(config, layer),
+        theta=_number(config, theta, 1e4),
+        rotary=rotary,
+        turning=rotary,
+        adjacent_pairs=True,
+        yarn_factor=1,
+        normalizes_scores=True,
+        groups=1,
+        kept_groups=1,
+        expert_limit=limit,
+        mlp_limit=limit,
+        limits_gate_early=True,
+    )
+
+
+def _gemma4(config: ModelConfig, layer: int) -> Settings:
+    usual, kind = _decoder(config, layer, "hidden_activation"), config.values["layer_types"][layer]
+    rope = config.values["rope_parameters"][kind]
+    share = _checked(config, "rope_parameters", rope.get("partial_rotary_factor"), 1)
+    return replace(
+        usual,
+        theta=_checked(config, "rope_parameters", rope["rope_theta"], 1e4),
+        rotary=usual.head_size,
+        turning=int(usual.head_size * share),
+        attention_scale=1,
+        attention_kind=kind,
+        embedding_scale=math.sqrt(config.count("hidden_size")),
+        routed=int(_number(config, "top_k_experts", 0)),
+    )
+
+
+def _mixer_groups(config: ModelConfig, groups: str, heads: str) -> int:
+    _require(config, groups, config.count(heads) % config.count(groups) == 0)
+    return config.count(groups)
+
+
+def _nemotron_h(config: ModelConfig, layer: int) -> Settings:
+    return replace(
+        _sigmoid_routing(config, layer, "mlp_hidden_act"),
+        epsilon=_number(config, "layer_norm_epsilon", 1e-5),
+        rotary=0,
+        turning=0,
+        mixer_groups=_mixer_groups(config, "n_groups", "mamba_num_heads"),
+    )
+
+
+def _qwen3_5_moe(config: ModelConfig, layer: int) -> Settings:
+    groups = _mixer_groups(config, "linear_num_key_heads", "linear_num_value_heads")
+    return replace(_decoder(config, layer), mixer_groups=groups)
+
+
 _FAMILIES: dict[str, Callable[[ModelConfig, int], Settings]] = {
     "deepseek_v3": _deepseek_v3,
+    "deepseek_v4": _deepseek_v4,
+    "gemma4": _gemma4,
     "glm4_moe": _sigmoid_routing,
     "gpt_oss": _gpt_oss,
+    "granite": _granite,
     "granitemoe": _granite,
     "llama": _decoder,
+    "ministral": _decoder,
+    "mistral": _decoder,
     "mixtral": _decoder,
+    "nemotron_h": _nemotron_h,
     "qwen2": _decoder,
     "qwen3": _decoder,
+    "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_moe": _qwen3_moe,
     "step3p5": _step3p5,
 }

@@ -1,0 +1,12 @@
+from streamq.engine.estimate import estimate_importance
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.recognition import recognize
+from streamq.models.source import find_source
+
+
+def recognized(folder):
+    return recognize(read_checkpoint(find_source(folder)), None)
+
+
+def estimated(model, folder=None, threads=1, on_layer=lambda done, total: None):
+    return estimate_importance(model, folder, "work/estimate", threads, on_layer)
