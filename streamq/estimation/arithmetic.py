@@ -15,6 +15,7 @@ from streamq.containers.dtypes import Bytes, Floats, widen
 
 _LN2 = 0.6931471805599453
 _EXP_RANGE = 30.0  # Beyond it, products would soon be subnormal, which is slow.
+_SQUARES_AT_ONCE = 2**17
 _EXACT = Context(prec=20)
 
 
@@ -96,8 +97,10 @@ def normalized(values: Floats, epsilon: float) -> Floats:
 
 def mean_squares(values: Floats) -> Floats:
     """Over the probes, which are the first axis."""
-    result: Floats = np.square(values).mean(axis=0)
-    return result
+    step, total = max(1, _SQUARES_AT_ONCE // values[0].size), np.zeros(values.shape[1:], np.float32)
+    for first in range(0, len(values), step):
+        total += np.square(values[first : first + step]).sum(axis=0)
+    return total / len(values)
 
 
 def logarithm(value: float) -> float:

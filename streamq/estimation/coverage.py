@@ -1,13 +1,16 @@
 """What an estimate will cover and cost, from headers alone. It imports no kernel."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from streamq.containers.dtypes import ITEM_SIZES
 from streamq.errors import InputError
 from streamq.estimation.settings import Settings, is_known, settings_of
 from streamq.models.config import read_config
 from streamq.models.family import load_family
 from streamq.models.matching import match_family
+from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.sizes import MiB
 from streamq.targets.gguf.imatrix_names import ImatrixNames, Slot
@@ -18,6 +21,7 @@ WINDOW = 2**21  # The values that a thread reads at once.
 MOST_THREADS = 4  # They outrun a disk.
 
 _LIKE_LLAMA = ("granite", "ministral", "mistral")  # They have no family file.
+_NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
 _LOOKED_UP = ("layer_input_embedding",)  # No activation ever meets it.
 
 
@@ -70,6 +74,15 @@ def driver_bytes(model: Model) -> int:
 
 
 def _bytes_for(block: Block) -> int:
-    widest = max(slot.columns for slot in block.slots.values())
-    rows = sum(slot.matrices * slot.columns for slot in block.slots.values())
-    return 8 * 4 * PROBES * widest + 6 * rows + MOST_THREADS * 4 * WINDOW + 4 * MiB
+    """The factors are measured on layers of the largest models, with a margin."""
+    kinds = [weights[0] for weights in block.weights.values()]
+    read = [w for w in kinds if len(w.shape) > 1 and w.spec.role not in _NOT_MULTIPLIED]
+    widths = (math.prod(w.shape[:-2]) * max(w.shape[-2:]) for w in read)
+    activations = 4 * PROBES * max(widths, default=0)
+    rows = 4 * sum(slot.matrices * slot.columns for slot in block.slots.values())
+    window = min(WINDOW, max((math.prod(w.shape) for w in read), default=0))
+    copies = 2 if any(w.is_quantized or w.strides for w in read) else 1
+    each_thread = copies * window * max(ITEM_SIZES[w.stored.dtype] for w in read or kinds)
+    if experts := block.weights.get("expert_down"):  # Each thread has an expert's activations.
+        each_thread += 4 * PROBES * (2 * experts[0].shape[0] + 6 * experts[0].shape[1])
+    return 4 * activations + rows + MOST_THREADS * each_thread + 16 * MiB

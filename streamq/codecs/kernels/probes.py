@@ -5,13 +5,13 @@ from typing import Any
 from numba import float32, int64
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized, target_cpu
-from streamq.codecs.kernels.floats import RUN, load_run
-from streamq.codecs.kernels.simd import fold_sum, load, multiply_add, splat, store
+from streamq.codecs.kernels.floats import F32, RUN, load_run
+from streamq.codecs.kernels.simd import fold_sum, load, multiply_add, prefetch, splat, store
 
 # Only AVX-512 has the registers for four rows at once. Each sum's order is the same either way.
 _TILE_ROWS = 4 if "+avx512f" in target_cpu()[2] else 1
 _TILE_VECTORS = 4
-_CACHED_ROWS = 32
+_CACHED_ROWS = 16
 
 
 @inlined
@@ -47,16 +47,22 @@ def _put(out: Any, starts: Any, row: int, sums: Any) -> None:
 @specialized(READ, READ, WRITE, int64, int64, int64)
 def multiplier(kind: int) -> Kernel:
     """out[count, rows] = vectors[count, columns] matrix[rows, columns]^T, in whole RUNs."""
+    size = 4 if kind == F32 else 2
 
     def multiply(matrix: Any, vectors: Any, out: Any, rows: int, columns: int, count: int) -> None:
         zero = splat(0.0, float32, RUN)
+        # The next rows are fetched at an even pace, while these are used again and again.
+        pace = _TILE_ROWS * RUN * size // ((count + _TILE_VECTORS - 1) // _TILE_VECTORS) + 1
         for top in range(0, rows, _CACHED_ROWS):
+            ahead = (top + _CACHED_ROWS) * columns * size
             for first in range(0, count, _TILE_VECTORS):
                 ins, outs = _four(first, count, 4 * columns), _four(first, count, rows)
                 for row in range(top, min(top + _CACHED_ROWS, rows), _TILE_ROWS):
                     starts = _four(row, rows, columns)
                     a = b = c = d = (zero, zero, zero, zero)
                     for at in range(0, columns, RUN):
+                        prefetch(matrix, ahead)
+                        ahead += pace
                         inputs = (
                             load(vectors, ins[0] + 4 * at, float32, RUN),
                             load(vectors, ins[1] + 4 * at, float32, RUN),
