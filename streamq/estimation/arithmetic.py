@@ -61,7 +61,7 @@ def exp(values: Floats) -> Floats:
 
 
 def sigmoid(values: Floats) -> Floats:
-    return 1 / (1 + exp(-values))
+    return np.float32(1) / (1 + exp(-values))
 
 
 def silu(values: Floats) -> Floats:
@@ -69,7 +69,7 @@ def silu(values: Floats) -> Floats:
 
 
 def gelu(values: Floats) -> Floats:
-    return values * sigmoid(1.5957691 * (values + 0.044715 * values * values * values))
+    return values * sigmoid(values * (values * values * 0.0713548 + 1.5957691))
 
 
 def softplus(values: Floats) -> Floats:
@@ -78,7 +78,8 @@ def softplus(values: Floats) -> Floats:
     series = np.zeros_like(ratio)
     for odd in (11, 9, 7, 5, 3, 1):
         series = series * ratio * ratio + 1 / odd
-    return np.maximum(values, 0) + 2 * ratio * series
+    result: Floats = np.maximum(values, 0) + 2 * ratio * series
+    return result
 
 
 def softmax(scores: Floats) -> Floats:
@@ -100,7 +101,8 @@ def mean_squares(values: Floats) -> Floats:
     step, total = max(1, _SQUARES_AT_ONCE // values[0].size), np.zeros(values.shape[1:], np.float32)
     for first in range(0, len(values), step):
         total += np.square(values[first : first + step]).sum(axis=0)
-    return total / len(values)
+    total /= len(values)
+    return total
 
 
 def logarithm(value: float) -> float:

@@ -54,7 +54,9 @@ def mixture(layer: Layer, inputs: Floats, routes: Routes) -> Floats:
         opened, passed = _factors(layer, gates, ups, layer.settings.expert_limit)
         hidden = opened * passed
         entering = _shrunk(mean_squares(taken), len(probes), everyone)
-        leaving = _shrunk(mean_squares(hidden), len(probes), _prior(opened, passed))
+        # What each channel would get if the factors were independent. An outlier barely moves it.
+        even = mean_squares(opened).mean(keepdims=True) * mean_squares(passed).mean()
+        leaving = _shrunk(mean_squares(hidden), len(probes), even)
         return entering, leaving, own.linear("expert_down", hidden[:routed]) if routed else None
 
     entering = np.empty((experts, inputs.shape[1]), np.float32)
@@ -69,14 +71,9 @@ def mixture(layer: Layer, inputs: Floats, routes: Routes) -> Floats:
     return outputs
 
 
-def _prior(opened: Floats, passed: Floats) -> Floats:
-    """A product's mean square is much noisier than its factors'. Take those as independent."""
-    gates = mean_squares(opened)
-    return (gates + gates.mean()) / 2 * mean_squares(passed)
-
-
 def _shrunk(seen: Floats, count: int, prior: Floats) -> Floats:
-    return (count * seen + _PRIOR_PROBES * prior) / (count + _PRIOR_PROBES)
+    result: Floats = (count * seen + _PRIOR_PROBES * prior) / (count + _PRIOR_PROBES)
+    return result
 
 
 def _factors(layer: Layer, gates: Floats, ups: Floats, limit: float) -> tuple[Floats, Floats]:

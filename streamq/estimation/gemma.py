@@ -19,7 +19,9 @@ def layer_inputs(outer: Layer, hidden: Floats) -> Floats:
     projected = outer.project("layer_input_projection", hidden) / math.sqrt(hidden.shape[1])
     projected = outer.norm("layer_input_norm", projected.reshape(len(hidden), -1, size))
     listed = look_up(outer, "layer_input_embedding").reshape(projected.shape)
-    return (projected + listed * math.sqrt(size)) / math.sqrt(2)
+    projected += listed * math.sqrt(size)
+    projected /= math.sqrt(2)
+    return projected
 
 
 def cross_gemma(layer: Layer, state: State) -> State:

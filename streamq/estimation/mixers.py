@@ -20,8 +20,8 @@ def mamba(layer: Layer, inputs: Floats) -> Floats:
     steps = softplus(steps + layer.values("time_step_bias"))
     odds = _overlaps(queries, keys, _decays(steps * exp(layer.values("decay"))))
     outputs = _mixed(odds, values * steps[..., None]) + values * layer.values("skip")[:, None]
-    gated = (outputs.reshape(count, -1) * silu(gates)).reshape(count, groups, -1)
-    gated = normalized(gated, layer.settings.epsilon).reshape(count, -1)
+    grouped = (outputs.reshape(count, -1) * silu(gates)).reshape(count, groups, -1)
+    gated = normalized(grouped, layer.settings.epsilon).reshape(count, -1)
     return layer.project("mixer_out", gated * layer.values("mixer_norm"))
 
 
