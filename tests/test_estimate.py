@@ -183,6 +183,19 @@ def test_experts_that_no_probe_reaches_are_estimated_too(tmp_path):
         assert rows["blk.0.ffn_down_exps.weight", expert].argmax() == expert % 32
 
 
+def test_a_separate_embedding_guards_its_own_large_channels(tmp_path):
+    folder = generate(tmp_path / "model", "llama")
+
+    def add_outliers(tensors):
+        tensors["model.embed_tokens.weight"][:, 3] *= 8
+        tensors["model.norm.weight"][9] = 64
+
+    edit_tensors(folder, add_outliers)
+    estimate = estimated(recognized(folder))
+    assert estimate.row("token_embd.weight", 0).argmax() == 3
+    assert estimate.row("output.weight", 0).argmax() == 9
+
+
 @pytest.mark.parametrize("packer", [quantized_sources.deepseek_v32, quantized_sources.deepseek_v4])
 def test_a_quantized_source_is_read_as_its_values(tmp_path, packer):
     packed, plain = (generate(tmp_path / name, experts=4) for name in ("packed", "plain"))

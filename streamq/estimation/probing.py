@@ -23,6 +23,8 @@ _MIXERS = {
 
 def enter(outer: Layer) -> State:
     hidden = look_up(outer, "embedding") * outer.settings.embedding_scale
+    # Unless it is also the head, it has no inputs. Even weights would have its outliers clipped.
+    outer.note("embedding", hidden)
     state = {"hidden": hidden}
     if "layer_input_embedding" in outer:
         state["inputs"] = layer_inputs(outer, hidden)
@@ -48,8 +50,7 @@ def cross(layer: Layer, state: State) -> State:
 def leave(outer: Layer, state: State) -> State:
     hidden = merged(outer, state["hidden"]) if "head_mixing_fn" in outer else state["hidden"]
     final = outer.norm("final_norm", hidden)
-    outer.note("head", final)
-    outer.note("embedding", np.ones_like(final) if "head" in outer else final)
+    outer.note("head" if "head" in outer else "embedding", final)
     return {}
 
 
