@@ -169,17 +169,17 @@ def test_the_temporary_folder_lasts_as_long_as_the_estimate(shared_model, tmp_pa
 
 
 def test_experts_that_no_probe_reaches_are_estimated_too(tmp_path):
-    folder = generate(tmp_path / "model", layers=1, experts=256, hidden=32, width=32)
+    folder = generate(tmp_path / "model", experts=256, hidden=32, width=32)
 
     def add_outliers(tensors):
-        tensors["model.layers.0.post_attention_layernorm.weight"][7] = 64
+        tensors["model.layers.1.post_attention_layernorm.weight"][7] = 64
         for expert in range(256):
             tensors[f"model.layers.0.mlp.experts.{expert}.up_proj.weight"][expert % 32] *= 64
 
     edit_tensors(folder, add_outliers)
     rows = assert_usable(recognized(folder))  # There are fewer probes than experts.
     for expert in range(256):
-        assert rows["blk.0.ffn_up_exps.weight", expert].argmax() == 7
+        assert rows["blk.1.ffn_up_exps.weight", expert].argmax() == 7
         assert rows["blk.0.ffn_down_exps.weight", expert].argmax() == expert % 32
 
 

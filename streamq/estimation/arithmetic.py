@@ -69,7 +69,8 @@ def silu(values: Floats) -> Floats:
 
 
 def gelu(values: Floats) -> Floats:
-    return values * sigmoid(values * (values * values * 0.0713548 + 1.5957691))
+    steepness = np.square(values) * np.float32(0.0713548) + np.float32(1.5957691)
+    return values * sigmoid(values * steepness)
 
 
 def softplus(values: Floats) -> Floats:

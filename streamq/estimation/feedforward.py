@@ -54,7 +54,7 @@ def mixture(layer: Layer, inputs: Floats, routes: Routes) -> Floats:
         opened, passed = _factors(layer, gates, ups, layer.settings.expert_limit)
         hidden = opened * passed
         entering = _shrunk(mean_squares(taken), len(probes), everyone)
-        # What each channel would get if the factors were independent. An outlier barely moves it.
+        # A few probes miss the channels that fire rarely, so give every channel a typical share.
         even = mean_squares(opened).mean(keepdims=True) * mean_squares(passed).mean()
         leaving = _shrunk(mean_squares(hidden), len(probes), even)
         return entering, leaving, own.linear("expert_down", hidden[:routed]) if routed else None
