@@ -11,15 +11,18 @@ import numpy as np
 
 from streamq.codecs.kernels.floats import KINDS, RUN
 from streamq.codecs.kernels.probes import multiplier
-from streamq.containers.dtypes import Bytes, Floats
+from streamq.containers.dtypes import Bytes, Floats, widen
 
 _LN2 = 0.6931471805599453
 _EXP_RANGE = 30.0  # Beyond it, products would soon be subnormal, which is slow.
+_SQUARES_AT_ONCE = 2**17
 _EXACT = Context(prec=20)
 
 
 def times_stored(vectors: Floats, matrix: Bytes, dtype: str, rows: int) -> Floats:
     count, columns = vectors.shape
+    if dtype not in KINDS:
+        matrix, dtype = _bytes(widen(matrix, dtype)), "F32"
     if ragged := -columns % RUN:
         table = matrix.reshape(rows, -1)
         matrix = np.pad(table, ((0, 0), (0, table.shape[1] // columns * ragged))).reshape(-1)
@@ -58,7 +61,7 @@ def exp(values: Floats) -> Floats:
 
 
 def sigmoid(values: Floats) -> Floats:
-    return 1 / (1 + exp(-values))
+    return np.float32(1) / (1 + exp(-values))
 
 
 def silu(values: Floats) -> Floats:
@@ -66,7 +69,8 @@ def silu(values: Floats) -> Floats:
 
 
 def gelu(values: Floats) -> Floats:
-    return values * sigmoid(1.5957691 * (values + 0.044715 * values * values * values))
+    steepness = np.square(values) * np.float32(0.0713548) + np.float32(1.5957691)
+    return values * sigmoid(values * steepness)
 
 
 def softplus(values: Floats) -> Floats:
@@ -75,7 +79,8 @@ def softplus(values: Floats) -> Floats:
     series = np.zeros_like(ratio)
     for odd in (11, 9, 7, 5, 3, 1):
         series = series * ratio * ratio + 1 / odd
-    return np.maximum(values, 0) + 2 * ratio * series
+    result: Floats = np.maximum(values, 0) + 2 * ratio * series
+    return result
 
 
 def softmax(scores: Floats) -> Floats:
@@ -94,8 +99,11 @@ def normalized(values: Floats, epsilon: float) -> Floats:
 
 def mean_squares(values: Floats) -> Floats:
     """Over the probes, which are the first axis."""
-    result: Floats = np.square(values).mean(axis=0)
-    return result
+    step, total = max(1, _SQUARES_AT_ONCE // values[0].size), np.zeros(values.shape[1:], np.float32)
+    for first in range(0, len(values), step):
+        total += np.square(values[first : first + step]).sum(axis=0)
+    total /= len(values)
+    return total
 
 
 def logarithm(value: float) -> float:
@@ -111,10 +119,10 @@ def powers(base: float, steps: int) -> list[float]:
 
 
 @functools.lru_cache(maxsize=8)
-def rotations(positions: int, theta: float, pairs: int, turning: int) -> tuple[Floats, Floats]:
+def rotations(positions: range, theta: float, pairs: int, turning: int) -> tuple[Floats, Floats]:
     """A rope's cosines and sines, [positions, 1, pairs]. Only the first `turning` pairs turn."""
     speeds = np.array(powers(1 / theta, pairs)) * (np.arange(pairs) < turning)
-    angles = np.arange(positions)[:, None, None] * speeds
+    angles = np.array(positions)[:, None, None] * speeds
     angles -= np.rint(angles / math.tau) * math.tau
     series, term = [np.zeros_like(angles), np.zeros_like(angles)], np.ones_like(angles)
     for order in range(24):
