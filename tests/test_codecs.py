@@ -109,19 +109,13 @@ def digest_in_another_process(function, env):
     ).strip()
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        {"NUMBA_CPU_NAME": "generic"},
-        {"NUMBA_BOUNDSCHECK": "1"},
-        {
-            "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-            "NUMBA_CACHE_DIR": "/dev/null/x",
-        },
-    ],
-    ids=["another CPU", "bounds checks", "nowhere to cache"],
-)
-def test_other_builds_give_the_same_bytes_and_error_sums(env):
+def test_another_cpu_with_bounds_checks_and_no_cache_gives_the_same_bytes_and_error_sums():
+    env = {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_BOUNDSCHECK": "1",
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+        "NUMBA_CACHE_DIR": "/dev/null/x",
+    }
     assert digest_in_another_process(digest_of_everything, env) == digest_of_everything()
 
 

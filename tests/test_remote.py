@@ -113,7 +113,7 @@ def test_another_fine_tune_on_s3_is_refused(s3, prefix, tmp_path):
 
 
 def test_a_lease_keeps_out_a_second_run_and_dies_with_the_first(s3, prefix, tmp_path):
-    source, store = generate(tmp_path / "m", layers=1, experts=120), f"{prefix}/out.zarr"
+    source, store = generate(tmp_path / "m", layers=1, experts=60), f"{prefix}/out.zarr"
     first = start("quantize", source, store, "--workers", "1")
     wait_until(lambda: s3.glob(f"{store}/.streamq-work/job-*/journal-*"))
     with pytest.raises(streamq.InputError, match="Another streamq run"):

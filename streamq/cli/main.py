@@ -27,9 +27,6 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
 
 
-main.add_command(report_command)
-
-
 @main.command()
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="OUT")
@@ -162,3 +159,4 @@ def export(as_json: bool, **arguments: Any) -> None:
 
 main.add_command(quality.calibrate)
 main.add_command(quality.evaluate)
+main.add_command(report_command)

@@ -2,13 +2,14 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
 
 _PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, _PROGRAMS)), None)
-_FLAGS = """--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking
+_FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"""
 # The page allows no script of its own, so another one frames it and looks inside.
 _FRAME = """<!doctype html><meta charset="utf-8"><script>
@@ -35,6 +36,7 @@ def seen(page):
     frame = page.with_name("frame.html")
     frame.write_text(_FRAME % html.escape(page.as_uri()))
     profile = f"--user-data-dir={page.with_name('profile')}"
-    command = [CHROMIUM, *_FLAGS.split(), profile, frame.as_uri()]
+    as_root = ["--no-sandbox"] * (os.geteuid() == 0)  # It will not start otherwise.
+    command = [CHROMIUM, *_FLAGS.split(), *as_root, profile, frame.as_uri()]
     dump = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
     return json.loads(html.unescape(re.search("<pre>(.*)</pre>", dump, re.DOTALL)[1]))

@@ -20,7 +20,7 @@ class Mx(CompressedCodec):
     def __init__(self, rounding: str, bits: int, activation_bits: int | None) -> None:
         self.rounding, self.bits, self.activation_bits = rounding, bits, activation_bits
         self._plain = Microscaled(f"mxfp{bits}")  # The same bytes mean the same values.
-        self.search_is_default = rounding == "ct" and bits == 4
+        self.search_is_default = bits == 4
         self.name = self._name(self._plain.name)
         self.description = self._plain.description
 

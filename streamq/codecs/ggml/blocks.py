@@ -44,7 +44,7 @@ class BlockCodec(GgmlCodec):
         self._layout = bundled(layout)
         self._geometry = self._layout.geometry
         self._tile = LANES * self._geometry.block // self.block  # Blocks.
-        self.takes_importance = type_name in WEIGHTED
+        self.takes_importance = self.search_is_default = type_name in WEIGHTED
         self.description = (
             f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
             f"{self.block_bytes} bytes are a block of {self.block} values. "
