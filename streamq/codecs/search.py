@@ -1,5 +1,6 @@
 """Feeds the search kernels: importance in their layout, what to try, and whole tiles."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 

@@ -43,8 +43,9 @@ class MemoryNeeds:
         return replace(self, program=max(self.program, _PROGRAM + size * _EACH_PARSED_BYTE))
 
     def with_search(self, kernels: int, estimate: int) -> "MemoryNeeds":
-        """Only the driver holds an estimate."""
+        """Only the driver holds an estimate, which has two kernels of its own."""
         program = self.program + kernels * _EACH_KERNEL
+        estimate += 2 * _EACH_KERNEL * bool(estimate)
         return replace(self, program=program, bookkeeping=self.bookkeeping + estimate)
 
     def on_dask_worker(self) -> "MemoryNeeds":
