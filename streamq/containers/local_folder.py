@@ -163,17 +163,20 @@ class LocalFolder(Folder):
         with suppress(FileNotFoundError), self.opened(name, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)
 
-    def evict(self, names: Iterable[str]) -> None:
-        """Drop what is synced of these files from the page cache.
+    def evict(self, spans: Iterable[Span]) -> None:
+        """Drop these synced bytes from the page cache.
 
         An output then reuses a few pages, which costs a third of the CPU that fresh ones do, and
-        pushes nothing else out.
+        pushes nothing else out. A page that a span only touches stays, since a neighbour's write
+        would have to read it back.
         """
         if not hasattr(os, "posix_fadvise"):
             return
-        for name in names:
+        large = sorted(span for span in spans if span.size >= _SMALLEST_MAP)
+        for name, own in itertools.groupby(large, lambda span: span.file):
             with suppress(OSError), self.opened(name, os.O_RDONLY) as descriptor:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                for span in own:
+                    os.posix_fadvise(descriptor, span.offset, span.size, os.POSIX_FADV_DONTNEED)
 
     def free_bytes(self) -> int:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())

@@ -31,7 +31,7 @@ from streamq.engine.state.job_record import RECORD, WORK, JobRecord, Owned, writ
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence, locked, remove_job_folders
 from streamq.engine.state.manifest import FileRecord, Headline, decode_headline, read_manifest
-from streamq.engine.state.receipt import Receipts
+from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.finished import Finished, with_manifest
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import Made, MakePieces, batches
@@ -208,8 +208,13 @@ class Job:
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
             for batch in batches(pieces, lambda piece: piece.size, runner.task_bytes)
         )
+
+        def evict(synced: list[Receipt]) -> None:
+            if isinstance(self.output, LocalFolder) and not runner.is_cluster:
+                self.output.evict(slot for each in synced for slot in draft.slots(each.piece))
+
         # Receipts must be true of the recorded stamps: a file that is swapped may be swapped back.
-        with Journal(self.output, record.folder, self._refuse_changed_source) as journal:
+        with Journal(self.output, record.folder, self._refuse_changed_source, evict) as journal:
 
             def collect(made: Made) -> None:
                 receipts.update((receipt.piece, receipt) for receipt in made.receipts)

@@ -59,8 +59,13 @@ class Journal:
     """
 
     def __init__(
-        self, folder: Folder, job_folder: str, check_source: Callable[[set[str]], None]
+        self,
+        folder: Folder,
+        job_folder: str,
+        check_source: Callable[[set[str]], None],
+        after_commit: Callable[[list[Receipt]], None] = lambda _: None,
     ) -> None:
+        self._after_commit = after_commit
         self._folder, self._job_folder, self._check_source = folder, job_folder, check_source
         existing = _segments(folder, job_folder)
         self._segment = int(existing[-1].removeprefix(_PREFIX)) + 1 if existing else 1
@@ -118,8 +123,7 @@ class Journal:
                 self._check_source(read)
                 self._folder.sync(unsynced)
                 self._append(b"".join(map(_line, receipts)))
-                if isinstance(self._folder, LocalFolder):
-                    self._folder.evict(unsynced)
+                self._after_commit(receipts)
                 with self._changed:
                     del self._waiting_since[0]
                     self._changed.notify_all()
