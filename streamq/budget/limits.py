@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar
 
 from streamq.containers.checksums import checksum
 from streamq.engine.manifest_records import build_manifest
@@ -20,7 +21,12 @@ _LONGEST_ERROR = len("0.0000123456")
 _LONGEST_SCALE = len(',"global_scale":0.000012345678901234567')
 
 
+@dataclass(frozen=True)
 class Limit(ABC):
+    option: ClassVar[str]
+    counts_headers: ClassVar[bool]
+    group_size: int | None  # The only one to choose, if the user names one.
+
     @abstractmethod
     def allowed(self, plan: Plan) -> int:
         """In bytes, as `counted` has them."""
@@ -29,7 +35,7 @@ class Limit(ABC):
     def counted(self, plan: Plan) -> int: ...
 
     @abstractmethod
-    def option_for(self, plan: Plan) -> str:
+    def tightest_for(self, plan: Plan) -> str:
         """The tightest option of this kind that the plan meets."""
 
 
@@ -37,6 +43,7 @@ class Limit(ABC):
 class SizeLimit(Limit):
     """On all files of the output together."""
 
+    option, counts_headers = "--size", True
     size: int
 
     def allowed(self, plan: Plan) -> int:
@@ -45,7 +52,7 @@ class SizeLimit(Limit):
     def counted(self, plan: Plan) -> int:
         return plan.output_bytes + _longest_manifest(plan)
 
-    def option_for(self, plan: Plan) -> str:
+    def tightest_for(self, plan: Plan) -> str:
         size = self.counted(plan)
         return f"--size {size} ({format_size(size)})"
 
@@ -54,6 +61,7 @@ class SizeLimit(Limit):
 class WidthLimit(Limit):
     """On the bits per weight that a plan reports."""
 
+    option, counts_headers = "--bpw", False
     bits: Fraction
 
     def allowed(self, plan: Plan) -> int:
@@ -62,19 +70,21 @@ class WidthLimit(Limit):
     def counted(self, plan: Plan) -> int:
         return sum(tensor.size for tensor in plan.layout.tensors)
 
-    def option_for(self, plan: Plan) -> str:
+    def tightest_for(self, plan: Plan) -> str:
         thousandths = math.ceil(Fraction(8000 * self.counted(plan), max(1, _weights(plan))))
         return f"--bpw {thousandths / 1000:g}"
 
 
-def limit_from(size: int | str | None, bpw: float | str | None) -> Limit:
+def limit_from(size: int | str | None, bpw: float | str | None, group_size: int | None) -> Limit | None:
+    if size is None and bpw is None:
+        return None
     if size is not None and bpw is not None:
         raise InputError("--size and --bpw are two ways to give one budget. Leave out one.")
     if size is not None:
-        return SizeLimit(parse_size(size, "--size"))
+        return SizeLimit(group_size, parse_size(size, "--size"))
     if not _NUMBER.fullmatch(text := str(bpw).strip()) or not Fraction(text):
         raise InputError(f"--bpw {bpw!r} is not a number of bits per weight. Write it like 3.7.")
-    return WidthLimit(Fraction(text))
+    return WidthLimit(group_size, Fraction(text))
 
 
 def _weights(plan: Plan) -> int:

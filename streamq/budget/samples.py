@@ -1,0 +1,122 @@
+"""Draws rows from a stack, the same ones on every machine, and measures codecs on them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from streamq.budget.units import Stack
+from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes, Floats, byte_size, widen
+from streamq.containers.folder import Folder
+from streamq.engine.makers import Encode, ImportanceRow
+from streamq.models.cuts import Cut, cut_of
+from streamq.targets.target import TargetTensor
+
+_RUNS = 16  # Of adjacent rows. Each is one read.
+_LEAST_RUN_ROWS, _LEAST_RUN_VALUES = 2, 2048
+# Channels that fire hugely on a few tokens would hide the error that all other tokens meet.
+_MOST_OVER_MEDIAN = 1000
+
+Errors = dict[Codec, float | None]  # Relative squared errors; None where a codec cannot encode.
+
+
+class MatrixSample(NamedTuple):
+    cuts: list[Cut]
+    importance: ImportanceRow | None
+
+
+def draw(
+    stack: Stack, importance: Callable[[TargetTensor, int], ImportanceRow | None]
+) -> list[MatrixSample]:
+    """One run of rows from each of equal parts of the stack, so from up to that many experts."""
+    *leading, height, columns = stack.first.weights[0].shape
+    in_weight = math.prod(leading)
+    in_tensor = in_weight * len(stack.first.weights)
+    length = min(height, max(_LEAST_RUN_ROWS, -(-_LEAST_RUN_VALUES // columns)))
+    in_matrix = height // length
+    cuts: dict[int, list[Cut]] = defaultdict(list)
+    for run in _spread(len(stack.tensors) * in_tensor * in_matrix, stack.first.name):
+        matrix, place = divmod(run, in_matrix)
+        weight = stack.tensors[matrix // in_tensor].weights[matrix % in_tensor // in_weight]
+        if weight.by_head:  # The order of rows does not bear on their error.
+            weight = replace(weight, by_head=None, strides=None)
+        start = (matrix % in_weight * height + place * length) * columns
+        values = range(start, start + length * columns)
+        cuts[matrix].append(
+            cut_of(weight.stored, weight.start, weight.shape, weight.strides, weight.add, values)
+        )
+    return [
+        MatrixSample(own, importance(stack.tensors[matrix // in_tensor], matrix % in_tensor))
+        for matrix, own in cuts.items()
+    ]
+
+
+def _spread(count: int, seed: str) -> Iterator[int]:
+    parts = min(count, _RUNS)
+    for part in range(parts):
+        own = range(count * part // parts, count * (part + 1) // parts)
+        yield own[int(checksum(ascii((seed, part)).encode()), 16) % len(own)]
+
+
+@dataclass(frozen=True)
+class MeasureStack:
+    source: Folder
+    stack: Stack
+    samples: list[MatrixSample]
+    codecs: Sequence[Codec]
+
+    def __call__(self) -> tuple[Stack, Errors]:
+        dtype, columns = self.stack.first.dtype, self.stack.first.shape[-1]
+        errors, energy = dict.fromkeys(self.codecs, 0.0), 0.0
+        for sample in self.samples:
+            data = np.concatenate([self._read(cut) for cut in sample.cuts])
+            exact = widen(data, dtype).reshape(-1, columns).astype(np.float64)
+            importance = sample.importance.read() if sample.importance else None
+            shares = np.ones(columns) if importance is None else _shares(importance)
+            energy += float(np.square(exact).sum())
+            for codec in self.codecs:
+                try:
+                    decoded = _round_trip(codec, data, dtype, exact.shape, importance)
+                    errors[codec] += float((np.square(decoded - exact) * shares).sum())
+                except UnencodableError:
+                    errors[codec] = math.inf
+        return self.stack, {
+            codec: float(f"{error / (energy or 1):.5g}") if math.isfinite(error) else None
+            for codec, error in errors.items()
+        }
+
+    def _read(self, cut: Cut) -> Bytes:
+        dtype = cut.stored.dtype
+        try:
+            data = cut.values([self.source.read(span) for span in cut.spans()]).copy()
+            refuse_non_finite(data, dtype)
+        except UnencodableError as fault:
+            raise Encode(self.codecs[0].name, dtype, cut).explain(self.source, fault) from None
+        return data
+
+
+def _shares(importance: Floats) -> np.ndarray:
+    """What each column's error counts for, with a mean of 1."""
+    live = np.sort(importance[importance > 0]).astype(np.float64)
+    if not live.size:
+        return np.ones(importance.size)
+    capped = np.minimum(importance.astype(np.float64), _MOST_OVER_MEDIAN * live[live.size // 2])
+    return np.asarray(capped / capped.mean())
+
+
+def _round_trip(
+    codec: Codec, data: Bytes, dtype: str, shape: tuple[int, ...], importance: Floats | None
+) -> Floats:
+    codec = codec.for_matrix(shape[-1], None)
+    parts = [np.zeros(byte_size(p.dtype, p.shape), np.uint8) for p in codec.parts(dtype, shape)]
+    if importance is not None and codec.takes_importance:
+        codec.encode_weighted(data, dtype, parts, importance)
+    else:
+        codec.encode(data, dtype, parts)
+    return codec.decode(parts, dtype).reshape(shape)

@@ -1,0 +1,47 @@
+"""How much KL divergence a matrix adds for each unit of its relative squared error.
+
+A normalized network cares for a signal's noise in proportion to the signal, so the figure depends
+on what a matrix does, and hardly on its size or scale. The constants follow the diagonal Fisher
+information of two real models; docs/budgets.md has the method.
+"""
+
+from collections.abc import Sequence
+
+from streamq.models.roles import Role
+from streamq.targets.target import TargetTensor
+
+# Of one layer in the middle of a model, times the number of layers.
+_ATTENDING = {Role.ATTENTION_Q: 1.3, Role.ATTENTION_K: 1.6, Role.ATTENTION_V: 4.5}
+_GATE, _UP_OR_DOWN = 1.8, 2.6
+_ROUTED = 0.45  # A layer's experts together, beside a dense MLP.
+_WRITING = {
+    Role.ATTENTION_O: 1.1,
+    Role.MLP_GATE: _GATE,
+    Role.SHARED_GATE: _GATE,
+    Role.EXPERT_GATE: _GATE * _ROUTED,
+    **dict.fromkeys((Role.MLP_UP, Role.MLP_DOWN, Role.SHARED_UP, Role.SHARED_DOWN), _UP_OR_DOWN),
+    **dict.fromkeys((Role.EXPERT_UP, Role.EXPERT_DOWN), _UP_OR_DOWN * _ROUTED),
+    Role.MIXER_OUT: _UP_OR_DOWN,
+}
+_UNSTUDIED = max(_ATTENDING.values())  # Too many bits cost less than too few.
+_HEAD, _EMBEDDING = 4.5, 0.7
+# The first layers make up much of the residual stream, and the last write straight to the logits.
+_AT_START, _AT_END = 3.0, 6.0
+
+
+class Sensitivity:
+    def __init__(self, tensors: Sequence[TargetTensor]) -> None:
+        self._layers = 1 + max((tensor.weights[0].layer or 0 for tensor in tensors), default=0)
+        self._is_tied = all(tensor.role is not Role.HEAD for tensor in tensors)
+
+    def of(self, tensor: TargetTensor) -> float:
+        """For an expert's matrix, that of the same matrix in all of the layer's experts."""
+        role, layer = tensor.role, tensor.weights[0].layer
+        if role is Role.HEAD:
+            return _HEAD
+        if role is Role.EMBEDDING:
+            return _EMBEDDING + _HEAD * self._is_tied
+        if role not in _WRITING or layer is None:
+            return _ATTENDING.get(role, _UNSTUDIED) / self._layers
+        depth = 1 + _AT_START / (1 + layer) ** 2 + _AT_END / (self._layers - layer) ** 2
+        return tensor.halves * _WRITING[role] * depth / self._layers
