@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from streamq.api.plans import plan_order
+from streamq.api.budgets import plan_within
+from streamq.budget.limits import limit_from
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
@@ -42,6 +43,8 @@ def quantize(
     to: str | None = None,
     bits: int | None = None,
     group_size: int | None = None,
+    size: int | str | None = None,
+    bpw: float | str | None = None,
     method: str | None = None,
     shard_size: int | str | None = None,
     recipe: Location | Sequence[Location] = (),
@@ -67,15 +70,15 @@ def quantize(
 ) -> JobResult:
     """Quantize `source` into `output`, continuing an interrupted job if there is one."""
     started = time.monotonic()
-    order = order_from(locals())
+    order, limit = order_from(locals()), limit_from(size, bpw, group_size)
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
         order = order if restart else order.continuing(earlier_method(folder))
-        planned = plan_order(source, revision, order, strict)
-        checkpoint = planned.model.checkpoint
+        fitted = plan_within(source, revision, order, strict, limit, resources, folder)
+        planned, checkpoint = fitted.plan, fitted.plan.model.checkpoint
         needs_download = checkpoint.source.needs_download
-        needs = planned.memory_needs(
+        needs = fitted.memory_needs(
             _is_remote(folder) or (_is_remote(checkpoint.source.folder) and not needs_download)
         )
         with resources.runner(needs) as runner:
@@ -85,9 +88,8 @@ def quantize(
                 planned = make_plan(read_checkpoint(local), order, strict)
             work = Conversion(planned)
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _result(
-        folder, work.layout, outcome, started, summary.warnings(planned), source_notes(planned)
-    )
+    notes = [*fitted.notes, *source_notes(planned)]
+    return _result(folder, work.layout, outcome, started, summary.warnings(planned), notes)
 
 
 def dequantize(
@@ -131,6 +133,8 @@ def plan(
     to: str | None = None,
     bits: int | None = None,
     group_size: int | None = None,
+    size: int | str | None = None,
+    bpw: float | str | None = None,
     method: str | None = None,
     shard_size: int | str | None = None,
     recipe: Location | Sequence[Location] = (),
@@ -152,20 +156,23 @@ def plan(
     scheduler: str | None = None,
     scheduler_file: Location | None = None,
     client: "Client | None" = None,
+    progress: Progress | None = None,
 ) -> PlanSummary:
-    """What `quantize` would do, from headers alone. No output or cluster is touched."""
-    order = order_from(locals())
-    resources = Resources(memory, workers, scheduler, scheduler_file, client)
+    """What `quantize` would do. Only a budget reads weights; no output or cluster is touched."""
+    order, limit = order_from(locals()), limit_from(size, bpw, group_size)
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
         order = order if output is None else order.continuing(earlier_method(folder))
-        planned = plan_order(source, revision, order, strict)
+        fitted = plan_within(source, revision, order, strict, limit, resources)
+        planned = fitted.plan
         work, origin = Conversion(planned), planned.model.checkpoint.source
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
-    budget = resources.budget(planned.memory_needs(remote))
+    budget = resources.budget(fitted.memory_needs(remote))
     found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
-    return replace(found, files=list(map(folder.shown, found.files)))
+    files = list(map(folder.shown, found.files))
+    return replace(found, files=files, notes=[*fitted.notes, *found.notes])
 
 
 def export(

@@ -3,7 +3,10 @@
 import os
 from typing import Any
 
+from streamq.api.budgets import plan_within
+from streamq.budget.limits import limit_from
 from streamq.containers.locations import Location
+from streamq.engine.runners.resources import Resources
 from streamq.errors import explained_os_errors
 from streamq.models.checkpoint import read_checkpoint
 from streamq.models.source import find_source
@@ -34,8 +37,13 @@ def plan_order(
 
 def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:
     """What the options of `quantize` come to for this source, as a short recipe to edit."""
+    limit = limit_from(*map(options.get, ("size", "bpw", "group_size")))
+    resources = Resources(
+        options.get("memory"), options.get("workers"), progress=options.get("progress")
+    )
     with explained_os_errors(os.fspath(source)):
-        planned = plan_order(source, revision, order_from({"source": source, **options}), strict)
+        order = order_from({"source": source, **options})
+        planned = plan_within(source, revision, order, strict, limit, resources).plan
     folded = fold_decisions(planned.decisions, planned.settings.to)
     return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
 

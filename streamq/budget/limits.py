@@ -75,7 +75,9 @@ class WidthLimit(Limit):
         return f"--bpw {thousandths / 1000:g}"
 
 
-def limit_from(size: int | str | None, bpw: float | str | None, group_size: int | None) -> Limit | None:
+def limit_from(
+    size: int | str | None, bpw: float | str | None, group_size: int | None
+) -> Limit | None:
     if size is None and bpw is None:
         return None
     if size is not None and bpw is not None:

@@ -55,17 +55,18 @@ def quantize(as_json: bool, **arguments: Any) -> None:
 @options.cluster
 @options.as_json
 def plan(as_json: bool, **arguments: Any) -> None:
-    """Show what quantize would do, from headers alone."""
+    """Show what quantize would do: from headers alone, unless there is a budget."""
     with reporting(as_json) as report:
         from streamq import api
 
-        report.show(api.plan(**arguments))
+        report.show(api.plan(**arguments, progress=report.progress))
 
 
 @main.command()
 @click.argument("source", metavar="SRC", required=False)
 @click.option("--list", "list_presets", is_flag=True, help="List the presets that --recipe takes.")
 @options.settings
+@options.machine
 @options.as_json
 def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
     """Print what the options come to for a model, as a short TOML recipe to edit."""
@@ -77,7 +78,7 @@ def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
         if list_presets:
             report.show(api.presets())
         else:
-            text = api.recipe(**arguments)
+            text = api.recipe(**arguments, progress=report.progress)
             report.warn(text.warnings)
             report.show(text)
 

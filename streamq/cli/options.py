@@ -59,6 +59,8 @@ settings = _together(
     ),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
+    click.option("--size", metavar="SIZE", help="Mix codecs so that the output fits, as in 48GB."),
+    click.option("--bpw", metavar="N", help="The same, for bits per weight, as in 3.7."),
     click.option(
         "--recipe",
         multiple=True,

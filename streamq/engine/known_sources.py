@@ -12,10 +12,14 @@ from streamq.containers.checksums import combined_checksum
 from streamq.containers.folder import Entry
 
 
-def _marker(manifest_checksum: str, files: Mapping[str, Entry]) -> Path:
+def user_cache() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(cache, "streamq")
+
+
+def _marker(manifest_checksum: str, files: Mapping[str, Entry]) -> Path:
     stamps = (f"{files[name].stamp};" for name in sorted(files))
-    return Path(cache, "streamq", "sources", combined_checksum([manifest_checksum, *stamps]))
+    return user_cache() / "sources" / combined_checksum([manifest_checksum, *stamps])
 
 
 def is_known(manifest_checksum: str, files: Mapping[str, Entry]) -> bool:

@@ -47,12 +47,13 @@ def settings_from(
     emit: str | Sequence[str] = (),
     imatrix: str | None = None,
     gguf: GgufOptions | None = None,
+    budget: str | None = None,
     paths: Sequence[Location | None] = (),
 ) -> Settings:
     """An option that is given wins over what a recipe or an earlier run's manifest says.
 
     `imatrix` is the checksum of its values. `paths` are the source and the output, whose names
-    may imply the target.
+    may imply the target. `budget` is the option that gives one; its recipe is added later.
     """
     gguf = gguf or GgufOptions()
     base, recipes = _read_recipes(several(recipe))
@@ -69,7 +70,10 @@ def settings_from(
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
         base = replace(base, bits=usual_bits, group_size=usual_size)
-    recipes = _with_sizes([*base.recipes, *recipes], bits, group_size)
+    recipes = [*base.recipes, *recipes]
+    if budget:
+        recipes = _over_budget(recipes, budget, bits, gguf.pure)
+    recipes = _with_sizes(recipes, bits, group_size)
     recipes += map(read_rule, several(rule))
     if shard_size is not None:
         shard_size = parse_size(shard_size, "--shard-size")
@@ -77,7 +81,8 @@ def settings_from(
     if to == "gguf":
         if group_size is not None:
             raise InputError("GGUF's types fix their own groups. Leave out --group-size.")
-        recipes = with_gguf_preset(recipes, bits, gguf.pure, imatrix is not None)
+        if not budget:
+            recipes = with_gguf_preset(recipes, bits, gguf.pure, imatrix is not None)
         shard_size = shard_size or (base.shard_size if base.to == to else 0)
     elif given := gguf.given():
         raise InputError(f"{given[0]} is for --to gguf, not {to}. Leave out one of the two.")
@@ -86,10 +91,10 @@ def settings_from(
     settings = Settings(
         to=to,
         bits=base.bits if bits is None else bits,
-        group_size=base.group_size if group_size is None else group_size,
+        group_size=base.group_size if group_size is None or budget else group_size,
         method=base.method if method is None else method,
         shard_size=shard_size,
-        repack=base.repack and bits is None and group_size is None,
+        repack=base.repack and bits is None and (group_size is None or bool(budget)),
         recipes=tuple(recipes),
         family=base.family if family is None else _read_family(family),
         emit=tuple(sorted({*base.emit, *several(emit)})),
@@ -129,6 +134,17 @@ def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]
             base = msgspec.convert(found.settings, Settings)
             base.check()
     return base, recipes
+
+
+def _over_budget(recipes: list[Recipe], budget: str, bits: int | None, pure: bool) -> list[Recipe]:
+    """A budget takes the place of --bits, and of a recipe's default."""
+    presets = [recipe.preset.name for recipe in recipes if recipe.preset]
+    if rivals := presets + ["--bits"] * (bits is not None) + ["--pure"] * pure:
+        raise InputError(
+            f"{budget} and {rivals[0]} would both give every tensor its width. Leave out one of "
+            "the two; --rule fixes single tensors under a budget."
+        )
+    return [replace(recipe, default=None) for recipe in recipes]
 
 
 def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None) -> list[Recipe]:

@@ -40,7 +40,8 @@ def order_from(arguments: Mapping[str, Any]) -> Order:
     known = inspect.signature(settings_from).parameters.keys() & arguments.keys()
     options = {name: arguments[name] for name in known}
     options |= {"imatrix": imatrix.checksum if imatrix else None, "gguf": gguf}
-    settings = settings_from(**options, paths=(get("source"), get("output")))
+    budget = next((f"--{name}" for name in ("size", "bpw") if get(name) is not None), None)
+    settings = settings_from(**options, budget=budget, paths=(get("source"), get("output")))
     if settings.imatrix and not imatrix:
         raise _needs_imatrix()
     return Order(settings, imatrix)

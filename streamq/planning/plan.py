@@ -178,9 +178,7 @@ class Plan:
             )
 
 
-def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Plan:
-    """With no imatrix where the settings have one, the plan is only good for comparing."""
-    settings = order.settings
+def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
     target = TARGETS[settings.to]
     if checkpoint.gguf_metadata and not target.reads_gguf:
         raise InputError(
@@ -192,6 +190,13 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
         raise InputError("This job keeps the source's own names. Leave out --family.")
+    return model
+
+
+def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Plan:
+    """With no imatrix where the settings have one, the plan is only good for comparing."""
+    settings = order.settings
+    target, model = TARGETS[settings.to], read_model(checkpoint, settings)
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
     tensors = target.arrange(model)

@@ -1,0 +1,37 @@
+"""From a source and an order to a plan, within a budget if there is one."""
+
+from streamq.budget.fitting import Fitted, Fitting
+from streamq.budget.limits import Limit
+from streamq.containers.folder import Folder
+from streamq.containers.locations import Location
+from streamq.engine.conversion import Conversion
+from streamq.engine.job import Job, earlier_method
+from streamq.engine.runners.resources import Resources
+from streamq.engine.runners.threads import ThreadRunner
+from streamq.engine.stores.new_store import new_store
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.source import download, find_source
+from streamq.planning.order import Order
+from streamq.planning.plan import make_plan
+
+
+def plan_within(
+    source: Location,
+    revision: str | None,
+    order: Order,
+    strict: bool,
+    limit: Limit | None,
+    resources: Resources,
+    output: Folder | None = None,
+) -> Fitted:
+    """A job gives its `output`. It needs a Hub model's files anyway, so it measures on those."""
+    checkpoint = read_checkpoint(find_source(source, revision))
+    if limit is None:
+        return Fitted(make_plan(checkpoint, order, strict), [])
+    if output is not None and checkpoint.source.needs_download:
+        work = Conversion(Fitting(checkpoint, order, limit, strict).smallest_plan())
+        if earlier_method(output) is None:  # An earlier job can be held only against the mix.
+            Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
+        del work
+        checkpoint = read_checkpoint(download(checkpoint.source, revision, checkpoint.needed_files))
+    return Fitting(checkpoint, order, limit, strict).fit(resources)
