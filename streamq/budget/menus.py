@@ -34,6 +34,11 @@ class Menu:
             )
         self._target = target
         self._codecs = [c for c in _MENUS[target.name] if group_size in (None, c.block)]
+        if not self._codecs:
+            raise InputError(
+                f"--to {target.name} has no codec with --group-size {group_size!r}. Leave it out, "
+                "and the budget chooses the groups too."
+            )
         model_type = model_type_of(model.checkpoint)
         self._merges_experts = (
             target.name == "compressed-tensors" and model_type in model_types.MERGED
