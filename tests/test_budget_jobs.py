@@ -16,8 +16,14 @@ from support.recipes import codecs_of, recipe_file
 import streamq
 from streamq import api
 from streamq.budget import menus, samples
+from streamq.budget.units import Units
 from streamq.cli.main import main
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.source import find_source
+from streamq.models.values import read_stored
+from streamq.planning.options import settings_from
+from streamq.planning.plan import read_model
 
 # Few kernels to compile.
 QUICK = {"group_size": 64, "method": "rtn"}
@@ -193,3 +199,23 @@ def test_the_command_takes_a_budget(shared_model, tmp_path, monkeypatch):
         ending = CliRunner().invoke(main, [command[0], str(shared_model), *command[1:], *options])
         assert ending.exit_code == 0, ending.output
     assert {"affine-3-g64", "affine-4-g64"} <= manifest_of(tmp_path / "out")["codecs"].keys()
+
+
+def test_samples_are_rows_from_all_over_the_experts_with_their_importance(tmp_path):
+    source = generate(tmp_path / "source", experts=40, fused=True)
+    settings = settings_from()
+    model = read_model(read_checkpoint(find_source(source)), settings)
+    stacks = [stack for unit in Units(settings, model, None).free for stack in unit.stacks]
+    stack = next(stack for stack in stacks if stack.first.role == "expert_up")
+    folder, drawn = model.checkpoint.source.folder, samples.draw(stack, lambda _, matrix: matrix)
+    experts = [sample.importance for sample in drawn]
+    assert len(set(experts)) >= 12
+    assert min(experts) < 3 and max(experts) > 36
+    for cuts, expert in drawn:
+        rows = {
+            row.tobytes()
+            for row in read_stored(folder, stack.first.weights[expert]).reshape(64, -1)
+        }
+        for cut in cuts:
+            found = cut.values([folder.read(span) for span in cut.spans()]).reshape(16, -1)
+            assert {row.tobytes() for row in found} <= rows
