@@ -32,7 +32,8 @@ def allocate(units: Sequence[Sequence[Option]], allowance: int) -> list[int]:
     harm, trail = np.zeros(1), []
     for place, unit in enumerate(order):
         menu = menus[unit]
-        spare = (spare[:, None] - [option.size - menu[0].size for option in menu]).ravel()
+        steps = np.array([option.size - menu[0].size for option in menu], np.int64)
+        spare = (spare[:, None] - steps).ravel()
         harm = (harm[:, None] + [option.harm for option in menu]).ravel()
         kept = _frontier(spare, harm)
         promise = harm[kept] - relaxation.gain(place + 1, spare[kept])
@@ -59,7 +60,7 @@ def _frontier(spare: NDArray[np.int64], harm: NDArray[np.float64]) -> NDArray[np
     """The states that fit, and that no other beats in both respects."""
     order = np.lexsort((harm, -spare))[: np.count_nonzero(spare >= 0)]
     least = np.minimum.accumulate(harm[order])
-    return order[np.concatenate([[True], least[1:] < least[:-1]])]
+    return np.asarray(order[np.concatenate([[True], least[1:] < least[:-1]])], np.intp)
 
 
 def _rate(start: Option, end: Option) -> float:
