@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from streamq.api.plans import plan_order
+from streamq.api.plans import plan_checkpoint, plan_order
+from streamq.api.tuning import equip
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
@@ -23,7 +24,6 @@ from streamq.models.source import download
 from streamq.planning import summary
 from streamq.planning.layout import Layout
 from streamq.planning.order import order_from
-from streamq.planning.plan import make_plan
 from streamq.planning.remarks import source_notes
 from streamq.results import (
     JobResult,
@@ -49,6 +49,9 @@ def quantize(
     family: Location | None = None,
     emit: str | Sequence[str] = (),
     imatrix: Location | None = None,
+    text: Location | None = None,
+    iters: int | None = None,
+    tokens: int | None = None,
     tensor_type: str | Sequence[str] = (),
     tensor_type_file: Location | Sequence[Location] = (),
     output_tensor_type: str | None = None,
@@ -78,13 +81,15 @@ def quantize(
         needs = planned.memory_needs(
             _is_remote(folder) or (_is_remote(checkpoint.source.folder) and not needs_download)
         )
-        with resources.runner(needs) as runner:
+        equipped = equip(planned, resources, needs, folder)
+        with equipped.resources.runner(equipped.needs) as runner:
             if needs_download:  # Only now, when all that can be refused from headers has been.
                 Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
                 local = download(checkpoint.source, revision, checkpoint.needed_files)
-                planned = make_plan(read_checkpoint(local), order, strict)
+                planned = plan_checkpoint(read_checkpoint(local), order, strict)
+                equipped = equip(planned, resources, needs, folder)
             work = Conversion(planned)
-            outcome = Job(work, new_store(folder, work), runner, restart).run()
+            outcome = Job(work, new_store(folder, work), runner, restart, equipped.tuner).run()
     return _result(
         folder, work.layout, outcome, started, summary.warnings(planned), source_notes(planned)
     )
@@ -138,6 +143,9 @@ def plan(
     family: Location | None = None,
     emit: str | Sequence[str] = (),
     imatrix: Location | None = None,
+    text: Location | None = None,
+    iters: int | None = None,
+    tokens: int | None = None,
     tensor_type: str | Sequence[str] = (),
     tensor_type_file: Location | Sequence[Location] = (),
     output_tensor_type: str | None = None,
@@ -163,7 +171,8 @@ def plan(
         work, origin = Conversion(planned), planned.model.checkpoint.source
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
-    budget = resources.budget(planned.memory_needs(remote))
+    equipped = equip(planned, resources, planned.memory_needs(remote), folder)
+    budget = equipped.resources.budget(equipped.needs)
     found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
     return replace(found, files=list(map(folder.shown, found.files)))
 

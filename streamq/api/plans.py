@@ -3,9 +3,10 @@
 import os
 from typing import Any
 
+from streamq.api.tuning import with_tokens
 from streamq.containers.locations import Location
 from streamq.errors import explained_os_errors
-from streamq.models.checkpoint import read_checkpoint
+from streamq.models.checkpoint import Checkpoint, read_checkpoint
 from streamq.models.source import find_source
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
@@ -29,7 +30,14 @@ def plan_order(
 ) -> Plan:
     order.settings.check()
     checkpoint = read_checkpoint(find_source(source, revision, default_revision))
-    return make_plan(checkpoint, order, strict)
+    return plan_checkpoint(checkpoint, order, strict)
+
+
+def plan_checkpoint(checkpoint: Checkpoint, order: Order, strict: bool) -> Plan:
+    planned = make_plan(checkpoint, order, strict)
+    if order.text is None:
+        return planned
+    return make_plan(checkpoint, with_tokens(order, planned), strict)
 
 
 def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:

@@ -141,6 +141,18 @@ def quality_of(reference: "Reference", output: Location) -> OutputQuality:
     return _quality(reference, output, open_output(output, reference.model), "output")
 
 
+def check_requirements(text: Location | None) -> None:
+    if text is not None and (is_url(text) or not local_path(text).exists()):
+        raise InputError(f"{text}: no such file. Give --text a plain text file on this machine.")
+    if missing := [
+        name for name in ("torch", "transformers") if not importlib.util.find_spec(name)
+    ]:
+        raise InputError(
+            f"This command runs the model, and needs {' and '.join(missing)}. "
+            "Install the extra with: pip install 'streamq[quality]'"
+        )
+
+
 @dataclass(frozen=True)
 class _Job:
     model: Model
@@ -163,15 +175,7 @@ def _prepare(
     for option, count in (("--tokens", tokens), ("--context", context)):
         if not 2 <= count <= _MOST_TOKENS:
             raise InputError(f"{option} {count} is not a whole number from 2 to {_MOST_TOKENS:,}.")
-    if text is not None and (is_url(text) or not local_path(text).exists()):
-        raise InputError(f"{text}: no such file. Give --text a plain text file on this machine.")
-    if missing := [
-        name for name in ("torch", "transformers") if not importlib.util.find_spec(name)
-    ]:
-        raise InputError(
-            f"This command runs the model, and needs {' and '.join(missing)}. "
-            "Install the extra with: pip install 'streamq[quality]'"
-        )
+    check_requirements(text)
     with explained_os_errors(os.fspath(source)):
         model = _read_model(source, family, revision)
         import torch

@@ -80,9 +80,12 @@ settings = _together(
         defaults.METHOD,
         "NAME",
         "search: spare the important weights; rtn: the format's reference rounding; "
-        "auto: search where it measures better.",
+        "tune: descend on each layer's error over --text; auto: search where it measures better.",
     ),
     imatrix,
+    click.option("--text", metavar="FILE", help="Tune on this text."),
+    _optional("--iters", defaults.ITERS, "N", "Steps of tuning for each layer."),
+    _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of --text to tune on."),
     shard_size,
     click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
     _llama_cpp,

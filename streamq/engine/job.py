@@ -35,6 +35,8 @@ from streamq.engine.state.receipt import Receipts
 from streamq.engine.stores.finished import Finished, with_manifest
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.engine.tuned_parts import TunedParts
+from streamq.engine.tuned_stage import Tuner, tune
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import InputError, StreamqError, bulleted
 from streamq.sizes import format_size
@@ -52,15 +54,20 @@ class Outcome:
 
 def disk_needed(work: Work, store: Store, on_cluster: bool) -> int:
     layout = work.layout
+    tuned = work.plan.tuned.tensors if isinstance(work, Conversion) and work.plan.tuned else ()
     return (
         store.disk_bytes(work.output_bytes, on_cluster)
+        + sum(tensor.size for tensor in layout.tensors if tensor.name in tuned)
         + layout.piece_count * _BOOKKEEPING_PER_PIECE
         + len(layout.tensors) * _BOOKKEEPING_PER_TENSOR
     )
 
 
 class Job:
-    def __init__(self, work: Work, store: Store, runner: Runner, restart: bool) -> None:
+    def __init__(
+        self, work: Work, store: Store, runner: Runner, restart: bool, tuner: Tuner | None = None
+    ) -> None:
+        self.tuner = tuner
         self.work, self.store, self.runner, self.restart = work, store, runner, restart
         self.output = store.folder
         self.identity = {**work.identity, "the kind of output": store.kind}
@@ -132,7 +139,8 @@ class Job:
 
     def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
         receipts = read_journal(self.output, record.folder)
-        for each in (receipts, read_journal(self.output, record.peaks_folder)):
+        prepared = (record.peaks_folder, record.tuning_folder)
+        for each in (receipts, *(read_journal(self.output, folder) for folder in prepared)):
             self._refuse_changes(source_changes(self.work, record, each, self.runner), "unfinished")
         if record.stamps != self.stamps:
             record = write_record(self.output, replace(record, stamps=self.stamps))
@@ -168,11 +176,13 @@ class Job:
             Preparation(
                 self.work, self.output, record, self.runner, fence, self._refuse_changed_source
             ).run(has_pieces=bool(receipts))
+        if tuned := self._tune(record, fence):
+            tuned.drop_other_results(receipts)
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)
         resumed = len(receipts)
-        self._make_pieces(record, draft, receipts, fence)
+        self._make_pieces(record, draft, receipts, fence, tuned)
         draft.finish_weights(receipts, self.runner)
 
         files = weight_file_records(self.work)
@@ -192,17 +202,32 @@ class Job:
         self.work.remember(headline.checksum)
         return Outcome(headline, resumed)
 
+    def _tune(self, record: JobRecord, fence: Fence) -> TunedParts | None:
+        work = self.work
+        if not (isinstance(work, Conversion) and work.plan.tuned):
+            return None
+        assert self.tuner
+        folder = record.tuning_folder
+        return tune(work, self.tuner, folder, self.runner, fence, self._refuse_changed_source)
+
     def _make_pieces(
-        self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence
+        self,
+        record: JobRecord,
+        draft: Draft,
+        receipts: Receipts,
+        fence: Fence,
+        tuned: TunedParts | None,
     ) -> None:
         work, runner = self.work, self.runner
         done = sum(receipt.source_bytes for receipt in receipts.values())
         stage = runner.stage("writing", work.source_bytes, done)
-        pieces = (
+        pieces: Iterable[Piece] = (
             Piece(number, *work.recipe_for(number), draft.slots(number))
             for number in work.reading_order()
             if number not in receipts
         )
+        if tuned:
+            pieces = map(tuned.piece, pieces)
         sink = draft.sink(runner.is_cluster)
         tasks = (
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)

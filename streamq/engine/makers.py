@@ -153,12 +153,16 @@ class Transfer(msgspec.Struct, frozen=True, gc=False):
         return ErrorSums()
 
 
+class Maker(Protocol):
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums: ...
+
+
 class Piece(msgspec.Struct, frozen=True, gc=False):
     """All that a worker needs to make one piece. It holds no arrays."""
 
     number: int
     reads: tuple[Span, ...]
-    maker: Encode | FindPeak | Transfer
+    maker: Maker
     writes: tuple[Slot, ...]
 
     @property

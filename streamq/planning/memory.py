@@ -17,7 +17,7 @@ from streamq.planning.layout import Layout
 from streamq.planning.pieces import choose_piece_shape
 from streamq.sizes import MiB, format_size
 
-_PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
+PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
 _COMPILER = 125 * MiB  # numba, at the peak of its first compile.
 _EACH_KERNEL = 12 * MiB
 _REMOTE_CLIENT = 70 * MiB
@@ -40,7 +40,7 @@ class MemoryNeeds:
 
     def after_parsing(self, size: int) -> "MemoryNeeds":
         """A tokenizer is parsed before any kernel is compiled, so only the larger peak counts."""
-        return replace(self, program=max(self.program, _PROGRAM + size * _EACH_PARSED_BYTE))
+        return replace(self, program=max(self.program, PROGRAM + size * _EACH_PARSED_BYTE))
 
     def with_search(self, kernels: int, estimate: int) -> "MemoryNeeds":
         """Only the driver holds an estimate."""
@@ -90,9 +90,7 @@ def memory_needs(
         + layout.piece_count * _EACH_PIECE
         + 2 * largest_file
     )
-    return MemoryNeeds(
-        _PROGRAM + compiler + remote * _REMOTE_CLIENT, bookkeeping, each_task, remote
-    )
+    return MemoryNeeds(PROGRAM + compiler + remote * _REMOTE_CLIENT, bookkeeping, each_task, remote)
 
 
 def _bytes_spanned(weight: Weight, longest: int) -> int:

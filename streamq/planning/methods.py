@@ -1,5 +1,6 @@
 """Chooses between the search and the reference rounding, and says why."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +18,9 @@ from streamq.planning.importance import (
     plan_estimate,
 )
 from streamq.planning.order import Order
-from streamq.planning.settings import AUTO, RTN, SEARCH, Settings
+from streamq.planning.settings import AUTO, RTN, SEARCH, TUNE, Settings
+from streamq.planning.tuning import Tuned
+from streamq.recipes.number_sets import fold
 from streamq.targets.target import Decision
 
 # Where docs/quality.md has measured that the estimate helps, on a real model.
@@ -33,6 +36,10 @@ class Method(NamedTuple):
 def method_asked_by(word: str) -> str | None:
     """Of a word in a recipe."""
     return _ASKS_FOR.get(word)
+
+
+def asks_for_tuning(word: str) -> bool:
+    return word == TUNE or word.startswith("tuning ")
 
 
 def choose_guidance(
@@ -61,6 +68,36 @@ def choose_guidance(
         if order.settings.method != AUTO:
             raise
         return Method(RTN, f"a search needs importance, and {error.cause}"), Importance()
+
+
+def guidance_beside(
+    tuned: Tuned, order: Order, model: Model, decisions: Sequence[Decision]
+) -> tuple[Method, Importance]:
+    """What is not tuned is rounded as it would be in a job of its own."""
+    rest = [decision for decision in decisions if decision.tensor.name not in tuned.tensors]
+    settings, importance = order.settings, Importance()
+    assert settings.tuning and not order.continues_rtn
+    notes = [f"{len(tuned.tensors):,} tensor(s) are tuned, in {settings.tuning.iters:,} steps."]
+    warnings = list(order.text_warnings)
+    if any(map(is_searchable, rest)):
+        untuned = order._replace(settings=replace(settings, method=AUTO))
+        importance = choose_guidance(untuned, model, rest)[1]
+    elif settings.imatrix:
+        warnings.append("--imatrix guides nothing, since tuning measures importance itself.")
+    for method in (SEARCH, RTN):
+        if names := [
+            d.tensor.name
+            for d in rest
+            if d.codec.quantizes
+            and not d.is_repack
+            and (method == SEARCH) == (d.tensor.name in importance.rows)
+        ]:
+            some = ", ".join(fold(names)[:3])
+            notes.append(f"{len(names):,} tensor(s) are not tuned, and get {method}: {some}.")
+    warnings += importance.warnings
+    return Method(TUNE), dataclasses.replace(
+        importance, notes=tuple(notes), warnings=tuple(warnings)
+    )
 
 
 def _usual_method(settings: Settings, model: Model, decisions: Sequence[Decision]) -> Method:

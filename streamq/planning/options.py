@@ -16,6 +16,7 @@ from streamq.errors import InputError
 from streamq.models.user_family import parse_family
 from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
 from streamq.planning.settings import AUTO, RTN, Settings
+from streamq.planning.tuning import TuningOptions, with_tuning
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
 from streamq.recipes.recipe import BadRecipeError, Recipe
 from streamq.recipes.schemes import regrouped
@@ -48,13 +49,14 @@ def settings_from(
     imatrix: str | None = None,
     gguf: GgufOptions | None = None,
     paths: Sequence[Location | None] = (),
+    tuning: TuningOptions | None = None,
 ) -> Settings:
     """An option that is given wins over what a recipe or an earlier run's manifest says.
 
     `imatrix` is the checksum of its values. `paths` are the source and the output, whose names
     may imply the target.
     """
-    gguf = gguf or GgufOptions()
+    gguf, tuning = gguf or GgufOptions(), tuning or TuningOptions()
     base, recipes = _read_recipes(several(recipe))
     recipes += gguf.recipes()
     if to is None:
@@ -64,7 +66,7 @@ def settings_from(
         targets = [base.to, *(each.target for each in recipes if each.target)]
         # Where nothing speaks against it, --imatrix is llama-quantize's option.
         is_other = group_size or {method, base.method} - _LLAMA_CPP or any(map(_is_other, recipes))
-        is_gguf = names_gguf or gguf.given() or (imatrix and not is_other)
+        is_gguf = names_gguf or gguf.given() or (imatrix and not (is_other or tuning.has_text))
         to = "gguf" if is_gguf else targets[-1]
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
@@ -96,6 +98,7 @@ def settings_from(
         imatrix=imatrix,
         pre_tokenizer=gguf.pre_tokenizer or base.pre_tokenizer,
     )
+    settings = with_tuning(settings, tuning, method, base.tuning)
     settings.check()
     return settings
 

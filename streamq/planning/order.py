@@ -4,18 +4,25 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.imatrix import Imatrix, read_imatrix
 from streamq.planning.gguf_options import GgufOptions
 from streamq.planning.options import settings_from, several
 from streamq.planning.settings import AUTO, RTN, Settings
+from streamq.planning.tuning import TuningOptions
 
 
 class Order(NamedTuple):
     settings: Settings
     imatrix: Imatrix | None
     continues_rtn: bool = False
+    text: Location | None = None  # To tune on,
+    tokens: NDArray[np.int64] | None = None  # and its sequences, once the tokenizer has been read.
+    text_warnings: tuple[str, ...] = ()
 
     def continuing(self, earlier_method: str | None) -> "Order":
         """The default may have changed since a job began, and its command must still serve."""
@@ -40,10 +47,11 @@ def order_from(arguments: Mapping[str, Any]) -> Order:
     known = inspect.signature(settings_from).parameters.keys() & arguments.keys()
     options = {name: arguments[name] for name in known}
     options |= {"imatrix": imatrix.checksum if imatrix else None, "gguf": gguf}
+    options["tuning"] = TuningOptions(get("text") is not None, get("iters"), get("tokens"))
     settings = settings_from(**options, paths=(get("source"), get("output")))
     if settings.imatrix and not imatrix:
         raise _needs_imatrix()
-    return Order(settings, imatrix)
+    return Order(settings, imatrix, text=get("text"))
 
 
 def repeated_order(settings: Settings, path: Location | None, encodes: bool) -> Order:

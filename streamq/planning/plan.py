@@ -17,12 +17,13 @@ from streamq.models.checkpoint import Checkpoint
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
+from streamq.planning import tuning
 from streamq.planning.decisions import decide
 from streamq.planning.fused_groups import settle_groups
 from streamq.planning.importance import Importance, is_searchable
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
-from streamq.planning.methods import Method, choose_guidance
+from streamq.planning.methods import Method, choose_guidance, guidance_beside
 from streamq.planning.order import Order
 from streamq.planning.pieces import piece_shape_of
 from streamq.planning.selection import Selection
@@ -44,6 +45,7 @@ class Plan:
     selection: Selection
     method: Method
     importance: Importance
+    tuned: tuning.Tuned | None
     unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
 
     @property
@@ -66,6 +68,10 @@ class Plan:
             each = len(numbers) // len(weights)
             for place, weight in enumerate(weights):
                 yield decision, weight, numbers[place * each : (place + 1) * each]
+
+    @cached_property
+    def tuned_layers(self) -> dict[int, list[tuning.TunedMatrix]]:
+        return tuning.by_layer(self.tuned, self.pieces_by_weight()) if self.tuned else {}
 
     @cached_property
     def scale_groups(self) -> list[list[int]]:
@@ -144,6 +150,7 @@ class Plan:
             **{f"the version of codec {name}": str(version) for name, version in codecs},
             **{f"the version of search {name}": str(v) for name, v in self._searches.items()},
             **({"the version of the estimate": str(coverage.VERSION)} if is_estimated else {}),
+            **({"the version of tuning": str(tuning.VERSION)} if self.tuned else {}),
             "the output's layout": combined_checksum(
                 [_digest(self.layout.tensors), *map(checksum, self.files.generated.values())]
             ),
@@ -200,7 +207,13 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
     ]
     decisions = settle_groups(decisions, selection.choices, target)
-    method, importance = choose_guidance(order, model, decisions)
+    tuned = (
+        tuning.choose_tuned(settings, order.tokens, model, decisions) if settings.tuning else None
+    )
+    if tuned:
+        method, importance = guidance_beside(tuned, order, model, decisions)
+    else:
+        method, importance = choose_guidance(order, model, decisions)
     settings = replace(settings, method=method.name)
     files = _files(settings, model, decisions, settings.request())
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
@@ -218,6 +231,7 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         selection,
         method,
         importance,
+        tuned,
     )
     if strict:
         plan.refuse_surprises()

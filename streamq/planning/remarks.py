@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from streamq import defaults
 from streamq.models.roles import Role
 from streamq.planning.decisions import obstacle_to_quantizing
-from streamq.planning.methods import method_asked_by
+from streamq.planning.methods import asks_for_tuning, method_asked_by
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
@@ -22,7 +22,13 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     for recipe in settings.recipes:
         yield from recipe.notes
-        if asked := [word for word in recipe.methods if method_asked_by(word) != settings.method]:
+        asked = [word for word in recipe.methods if method_asked_by(word) != settings.method]
+        if not settings.tuning and (tuning := next(filter(asks_for_tuning, asked), None)):
+            yield (
+                f"The {recipe.dialect} recipe asks for {tuning}, but this job does not tune: it "
+                f"runs as {settings.method}, and the output says so. To tune, give --text FILE."
+            )
+        if asked := [word for word in asked if not asks_for_tuning(word)]:
             lack = "" if all(map(method_asked_by, asked)) else ", which streamq does not have"
             yield (
                 f"The {recipe.dialect} recipe asks for {' and '.join(asked)}{lack}. It runs as "
@@ -119,4 +125,5 @@ def source_notes(plan: Plan) -> list[str]:
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
     if plan.method.reason:
         notes.append(f"The method is {plan.method.name}: {plan.method.reason}.")
-    return [*notes, *plan.importance.notes, *TARGETS[plan.settings.to].notes(plan.decisions)]
+    of_target = TARGETS[plan.settings.to].notes(plan.decisions, plan.settings.request())
+    return [*notes, *plan.importance.notes, *of_target]

@@ -1,6 +1,7 @@
 """The options that decide the output's bytes. Memory, workers and paths are not among them."""
 
 import json
+from dataclasses import replace
 
 import msgspec
 
@@ -12,7 +13,31 @@ from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Request
 
-AUTO, RTN, SEARCH = METHODS = ("auto", "rtn", "search")  # A plan never has the first.
+AUTO, RTN, SEARCH, TUNE = METHODS = ("auto", "rtn", "search", "tune")  # A plan never has the first.
+_MOST_STEPS_OR_TOKENS = 2**24
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    iters: int
+    tokens: int  # At most.
+    quantized_inputs: bool  # Whether a layer is tuned on the outputs of the quantized ones below.
+    checksum: str = ""  # Of the tokens.
+
+    def check(self) -> None:
+        for option, count, least in (("--iters", self.iters, 1), ("--tokens", self.tokens, 2)):
+            if type(count) is not int or not least <= count <= _MOST_STEPS_OR_TOKENS:
+                raise InputError(
+                    f"{option} {count!r} is not a whole number from {least} to "
+                    f"{_MOST_STEPS_OR_TOKENS:,}."
+                )
+
+    def as_options(self) -> dict[str, str]:
+        return {
+            "--iters": str(self.iters),
+            "--tokens": str(self.tokens),
+            "enable_quanted_input": str(self.quantized_inputs),
+            "the text to tune on": self.checksum,
+        }
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -27,6 +52,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     emit: tuple[str, ...] = ()
     imatrix: str | None = None  # The checksum of its values.
     pre_tokenizer: str | None = None
+    tuning: Tuning | None = None
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -44,9 +70,14 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
                 if type(value) is not type(allowed[0]) or value not in allowed:
                     listed = ", ".join(map(str, allowed))
                     raise InputError(f"{option} {value!r} is not one of {listed}.")
+        if self.tuning:
+            self.tuning.check()
 
     def request(self) -> Request:
-        return Request(self.shard_size, self.as_note(), self.method, self.recipes)
+        request = Request(self.shard_size, self.as_note(), self.method, self.recipes)
+        if own := self.tuning:
+            return replace(request, iters=own.iters, quantized_inputs=own.quantized_inputs)
+        return request
 
     def as_note(self) -> str:
         """For the weight files' metadata, from where a lost manifest can be made again."""
@@ -65,5 +96,6 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "the importance data": self.imatrix,
             "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
+            **(self.tuning.as_options() if self.tuning else {}),
         }
         return {option: value for option, value in options.items() if value}

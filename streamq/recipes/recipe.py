@@ -55,6 +55,8 @@ class Recipe(msgspec.Struct, frozen=True, omit_defaults=True):
     notes: tuple[str, ...] = ()  # What of the file is not followed.
     sections: dict[str, Any] = {}  # For the dialect's own target to carry over.
     blocks: tuple[str, ...] = ()  # AutoRound: `default` is for names that begin with one of these.
+    iters: int | None = None  # This and the next are for tuning, and are stored with its settings.
+    quantized_inputs: bool | None = None
 
 
 class Choice(NamedTuple):

@@ -105,6 +105,8 @@ class Request:
     recipes: tuple[Recipe, ...]
     # By tensor. They are empty until measured, and may then change bytes, but no size or offset.
     global_scales: Mapping[str, float] = field(default_factory=dict)
+    iters: int = 0  # Of tuning.
+    quantized_inputs: bool = False
 
 
 class Target(ABC):
@@ -165,6 +167,6 @@ class Target(ABC):
         """The departures that come of these codecs."""
         return []
 
-    def notes(self, decisions: Sequence[Decision]) -> list[str]:
+    def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         """For the summary. --strict does not mind them."""
         return []

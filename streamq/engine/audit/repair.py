@@ -39,6 +39,14 @@ def _cannot(what: str) -> StreamqError:
     )
 
 
+def _was_tuned(what: str) -> StreamqError:
+    return StreamqError(
+        f"{what} cannot be made again from the source: the weights were tuned, and a finished job "
+        "keeps no second copy. Nothing was changed. Restore the file from a backup, or run "
+        "`streamq quantize` with --restart."
+    )
+
+
 @dataclass
 class _OnlyExpected(Sink):
     sink: Sink
@@ -55,6 +63,9 @@ def repair(
     finished: Finished, findings: Findings, work: Conversion, fence: Fence, runner: Runner
 ) -> None:
     store, folder = finished.store, finished.store.folder
+    tuned = (n for own in work.plan.tuned_layers.values() for m in own for n in m.numbers)
+    if any(number in findings.pieces for number in tuned):
+        raise _was_tuned(f"The damaged weights of {folder.locate()}")
     if findings.pieces:
         work.estimate_again(runner)
     pieces = [Piece(n, *work.recipe_for(n), store.slots(n)) for n in sorted(findings.pieces)]
@@ -135,6 +146,8 @@ def _make(
 
 def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
+    if work.plan.tuned:
+        raise _was_tuned("The manifest")
     if work.plan.scale_groups:
         work.take_peaks(measure_peaks(work, Receipts(), runner))
     work.estimate_again(runner)

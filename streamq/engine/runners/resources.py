@@ -54,9 +54,12 @@ class Resources:
     def is_cluster(self) -> bool:
         return self._clusters > 0
 
+    def cap(self) -> int:
+        return default_memory_cap() if self.memory is None else parse_size(self.memory, "--memory")
+
     def budget(self, needs: MemoryNeeds) -> Budget:
         """On a cluster, of each worker. --workers is an upper bound, which the cap may lower."""
-        cap = default_memory_cap() if self.memory is None else parse_size(self.memory, "--memory")
+        cap = self.cap()
         wanted = self.workers or usable_cores() * (
             _THREADS_PER_CORE_FOR_URLS if needs.remote else 1
         )

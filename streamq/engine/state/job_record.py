@@ -57,6 +57,11 @@ class JobRecord(msgspec.Struct, frozen=True):
         """For the journal of what was measured before encoding."""
         return f"{self.folder}/peaks"
 
+    @property
+    def tuning_folder(self) -> str:
+        """For tuned parts, and the journal of the source that they were tuned on."""
+        return f"{self.folder}/tuning"
+
 
 class _Versioned(msgspec.Struct):
     version: int

@@ -55,6 +55,7 @@ class _Scheme(msgspec.Struct):
 class _Config(msgspec.Struct):
     packing_format: str = PACKING
     iters: int | None = None
+    enable_quanted_input: bool | None = None
     block_name_to_quantize: str | list[str | list[str]] | None = None
     to_quant_block_names: str | list[str | list[str]] | None = None
     extra_config: dict[str, dict[str, Any]] | None = None
@@ -95,6 +96,8 @@ def read(content: dict[str, Any]) -> Recipe:
         target=TARGET,
         methods=(f"tuning (iters: {config.iters})",) if config.iters else (),
         blocks=_blocks(config.block_name_to_quantize or config.to_quant_block_names or []),
+        iters=config.iters,
+        quantized_inputs=config.enable_quanted_input,
     )
 
 

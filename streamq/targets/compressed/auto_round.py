@@ -18,7 +18,7 @@ from streamq.recipes.dialects.auto_round import PACKING, TARGET
 from streamq.targets.compressed import auto_round_limits
 from streamq.targets.compressed.module_patterns import linear_layers, patterns_of, stack_of
 from streamq.targets.compressed.target import ModuleTarget, compressed
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision, Request, TargetTensor
 
 _GROUP_SIZE = 32
 
@@ -52,7 +52,9 @@ class AutoRoundTarget(ModuleTarget):
             return COMPRESSED_CODECS.get(f"ar-{codec.name}-a{codec.bits}", codec)
         return COMPRESSED_CODECS.get(codec.name.replace("ct-", "ar-"), codec)
 
-    def quantization_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
+    def quantization_config(
+        self, decisions: Sequence[Decision], request: Request
+    ) -> dict[str, Any]:
         quantized = {n: d.codec for n, d in linear_layers(decisions).items() if d.codec != COPY}
         usual = Counter(quantized.values()).most_common(1)[0][0]
         if not (blocks := sorted({stack for name in quantized if (stack := stack_of(name))})):
@@ -74,7 +76,8 @@ class AutoRoundTarget(ModuleTarget):
             "act_group_size": _GROUP_SIZE,
             "act_sym": True,
             "act_dynamic": True,
-            "iters": 0,
+            "iters": request.iters,
+            **({"enable_quanted_input": request.quantized_inputs} if request.iters else {}),
             "block_name_to_quantize": blocks,
             "extra_config": extra,
         }
@@ -83,8 +86,8 @@ class AutoRoundTarget(ModuleTarget):
         assert isinstance(model, ModuleModel)
         return list(auto_round_limits.misreadings(model, decisions))
 
-    def notes(self, decisions: Sequence[Decision]) -> list[str]:
-        return ["iters: 0. No AutoRound tuning ran."]
+    def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
+        return [] if request.iters else ["iters: 0. No AutoRound tuning ran; --text FILE tunes."]
 
 
 def _scheme(codec: Codec) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from streamq.recipes.dialects.compressed_config import EVERY_LINEAR, REGEX, TARG
 from streamq.targets.compressed import transformers_limits
 from streamq.targets.compressed.module_patterns import Pattern, patterns_of
 from streamq.targets.compressed.target import ModuleTarget, compressed
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision, Request, TargetTensor
 
 
 class CompressedTensorsTarget(ModuleTarget):
@@ -55,7 +55,9 @@ class CompressedTensorsTarget(ModuleTarget):
             return (COMPRESSED_CODECS[codec.name.replace("block", "channel")],)
         return codec.smaller_blocks()
 
-    def quantization_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
+    def quantization_config(
+        self, decisions: Sequence[Decision], request: Request
+    ) -> dict[str, Any]:
         patterns = patterns_of(decisions)
         groups = [_group(compressed(c), own) for c, own in _targets(decisions, patterns).items()]
         formats = {group["format"] for group in groups}
@@ -74,7 +76,7 @@ class CompressedTensorsTarget(ModuleTarget):
         for_experts = next(named, next(iter(groups), None))
         return list(transformers_limits.misreadings(model, decisions, for_experts))
 
-    def notes(self, decisions: Sequence[Decision]) -> list[str]:
+    def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         return list(transformers_limits.notes(decisions))
 
 

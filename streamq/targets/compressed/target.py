@@ -44,7 +44,9 @@ class ModuleTarget(Target):
     def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading: ...
 
     @abstractmethod
-    def quantization_config(self, decisions: Sequence[Decision]) -> dict[str, Any]:
+    def quantization_config(
+        self, decisions: Sequence[Decision], request: Request
+    ) -> dict[str, Any]:
         """Of decisions that quantize something."""
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
@@ -94,7 +96,7 @@ class ModuleTarget(Target):
         ):
             config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
         if any(decision.codec.quantizes for decision in decisions):
-            config["quantization_config"] = self.quantization_config(decisions)
+            config["quantization_config"] = self.quantization_config(decisions, request)
         text = json.dumps(config, indent=2) + "\n"
         return replace(files, generated={**files.generated, CONFIG: text.encode()})
 

@@ -1,0 +1,1 @@
+"""AutoRound's method: signed-gradient descent on rounding and clipping, block by block."""

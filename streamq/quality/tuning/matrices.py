@@ -1,0 +1,111 @@
+"""Takes matrices from the source, through the search and the descent, to the ledger."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from streamq.codecs.chosen_codes import pack, read_scales
+from streamq.codecs.codec import UnencodableError
+from streamq.containers.dtypes import Bytes, Floats, byte_size, widen
+from streamq.containers.folder import Folder
+from streamq.engine.tuned_stage import Ledger
+from streamq.errors import InputError
+from streamq.models.values import read_stored, read_values
+from streamq.models.weights import Weight
+from streamq.planning.tuning import Place, TunedMatrix, place_of
+from streamq.quality.streaming.parameters import WeightTensors, as_tensor
+from streamq.quality.tuning.descent import descend
+from streamq.quality.tuning.grids import Grid, grid_for
+
+
+class InputSquares:
+    """An observer that sums the square of each input channel, for the search."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Place, Tensor] = {}
+
+    def __call__(self, weight: Weight, inputs: Tensor) -> None:
+        sums = inputs.reshape(-1, inputs.shape[-1]).square().sum(0)
+        self._sums[place_of(weight)] = sums + self._sums.get(place_of(weight), 0)
+
+    def of(self, weight: Weight) -> Floats | None:
+        sums = self._sums.get(place_of(weight))
+        return sums.cpu().numpy() if sums is not None and sums.isfinite().all() else None
+
+
+@dataclass(frozen=True)
+class Matrices:
+    source: Folder
+    ledger: Ledger
+    iters: int
+    device: torch.device
+
+    def original(self, weight: Weight, rows: range | None = None) -> Floats:
+        return read_values(self.source, weight, rows)
+
+    def as_tuned(self, matrices: Sequence[TunedMatrix]) -> WeightTensors:
+        """These decoded from their stored bytes, and all other weights from the source."""
+        by_place = {place_of(matrix.weight): matrix for matrix in matrices}
+
+        def tensor(weight: Weight) -> Tensor:
+            if (matrix := by_place.get(place_of(weight))) is None:
+                return as_tensor(self.original(weight))
+            values = matrix.codec.decode(self.ledger.read(matrix), weight.stored.dtype)
+            return as_tensor(values.reshape(weight.shape))
+
+        return tensor
+
+    def tune(
+        self,
+        matrices: Sequence[TunedMatrix],
+        squares: InputSquares,
+        loss: Callable[[int, WeightTensors], Tensor],
+        batches: int,
+    ) -> None:
+        """`loss` gets a batch's number, and any weight on the device."""
+        places = [place_of(matrix.weight) for matrix in matrices]
+        fixed: dict[Place, Tensor] = {}
+
+        def loss_of_values(batch: int, values: Sequence[Tensor]) -> Tensor:
+            moving = dict(zip(places, values, strict=True))
+
+            def tensor(weight: Weight) -> Tensor:
+                if (place := place_of(weight)) in moving:
+                    return moving[place].view(weight.shape)
+                if place not in fixed:
+                    fixed[place] = as_tensor(self.original(weight)).to(self.device)
+                return fixed[place]
+
+            return loss(batch, tensor)
+
+        grids = [self._start(matrix, squares.of(matrix.weight)) for matrix in matrices]
+        descend(grids, loss_of_values, batches, self.iters)
+        for matrix, grid in zip(matrices, grids, strict=True):
+            parts = _empty_parts(matrix)
+            pack(matrix.codec, *grid.kept(), matrix.weight.stored.dtype, parts)
+            self.ledger.write(matrix, parts)
+
+    def _start(self, matrix: TunedMatrix, importance: Floats | None) -> Grid:
+        weight, codec, dtype = matrix.weight, matrix.codec, matrix.weight.stored.dtype
+        data, parts = read_stored(self.source, weight), _empty_parts(matrix)
+        try:
+            if importance is None:
+                codec.encode(data, dtype, parts)
+            else:
+                codec.encode_weighted(data, dtype, parts, importance)
+        except UnencodableError as fault:
+            raise InputError(
+                f"{self.source.locate(weight.stored.file)}: {weight.stored.name} holds "
+                f"{fault.value:g}, too large for the scales of {codec.name}. Give this tensor "
+                "another codec with --rule, and add --restart."
+            ) from None
+        values = as_tensor(widen(data, dtype)).to(self.device)
+        return grid_for(codec, dtype, values, read_scales(codec, parts, dtype))
+
+
+def _empty_parts(matrix: TunedMatrix) -> list[Bytes]:
+    parts = matrix.codec.parts(matrix.weight.stored.dtype, matrix.weight.shape)
+    return [np.zeros(byte_size(part.dtype, part.shape), np.uint8) for part in parts]
