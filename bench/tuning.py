@@ -13,9 +13,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from peak_memory import measure
+from tables import mebibytes, print_table
+
+from streamq.api.quality import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW, ITERS = 16, 512, 50
+HELD_OUT_TOKENS = 4096
+IMATRIX = "imatrix.gguf"
+OUR_SCHEMES = {"int4": ("--recipe", "W4A16", "--group-size", 64), "mxfp4": ("--recipe", "MXFP4A16")}
 PEER_SCHEMES = {
     "int4": {"scheme": "W4A16", "group_size": 64},
     "mxfp4": {"scheme": "MXFP4", "act_bits": 16},
@@ -55,13 +61,66 @@ def peer_command(source: str, text: Path, output: Path, scheme: str) -> list[obj
     return [sys.executable, "-c", _PEER, source, text, output, json.dumps(options)]
 
 
+def streamq_command(*arguments: object) -> list[object]:
+    return [sys.executable, "-m", "streamq", *arguments]
+
+
+def commands(source: str, text: Path, folder: Path, scheme: str) -> dict[Path, list[object]]:
+    """By output. Every one leaves the embedding and the head as they are."""
+    sample = ("--text", text, "--tokens", WINDOWS * WINDOW)
+    options = {
+        "tune": ("--iters", ITERS, *sample),
+        "calibrated": ("--method", "search", "--imatrix", folder / IMATRIX),
+        "search": ("--method", "search"),
+        "rtn": ("--method", "rtn"),
+    }
+    found = {}
+    for method, own in options.items():
+        output = folder / f"{scheme}-{method}"
+        shared = ("--to", "compressed-tensors", *OUR_SCHEMES[scheme], "--workers", 1)
+        found[output] = streamq_command("quantize", source, output, *shared, *own)
+    output = folder / f"{scheme}-auto-round"
+    return found | {output: peer_command(source, text, output, scheme)}
+
+
+def run(folder: Path, source: str = MODEL, only: str = "") -> None:
+    """What `folder` holds from an earlier run is not made again."""
+    if "STREAMQ_BENCH_TEXT" not in os.environ:
+        print("Skipped: set STREAMQ_BENCH_TEXT to a text, such as WikiText-2's validation set.")
+        return
+    whole = Path(os.environ["STREAMQ_BENCH_TEXT"]).read_text()
+    text, held_out = folder / "first-half.txt", folder / "second-half.txt"
+    text.write_text(whole[: len(whole) // 2])
+    held_out.write_text(whole[len(whole) // 2 :])
+    sample = ("--text", text, "--tokens", WINDOWS * WINDOW, "--workers", 1)
+    jobs = {folder / IMATRIX: streamq_command("calibrate", source, folder / IMATRIX, *sample)}
+    for scheme in OUR_SCHEMES:
+        jobs |= commands(source, text, folder, scheme)
+    usages = {output: run_once(job, output) for output, job in jobs.items() if only in output.name}
+
+    outputs = [output for output in usages if output.name != IMATRIX]
+    found = evaluate(source, outputs, text=held_out, tokens=HELD_OUT_TOKENS, workers=1)
+    scores = {output: own.scores for output, own in zip(outputs, found.outputs, strict=True)}
+    print_table(
+        ["Run", "KL divergence", "CPU time", "Peak RSS"],
+        [
+            [
+                output.stem,
+                f"{own.kl_divergence:.4f} ± {own.kl_standard_error:.4f}" if own else "",
+                f"{usage['cpu_seconds']:.0f} s",
+                mebibytes(usage["peak_bytes"]),
+            ]
+            for output, usage in usages.items()
+            for own in [scores.get(output)]
+        ],
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", type=Path, required=True)
+    parser.add_argument("--keep", type=Path, required=True, help="a folder for the outputs")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", default="", help="the runs whose names hold this, such as tune")
     arguments = parser.parse_args()
-    arguments.keep.mkdir(exist_ok=True)
-    for scheme in PEER_SCHEMES:
-        output = arguments.keep / f"{scheme}-auto-round"
-        text = Path(os.environ["STREAMQ_BENCH_TEXT"])
-        print(run_once(peer_command(arguments.model, text, output, scheme), output), flush=True)
+    arguments.keep.mkdir(parents=True, exist_ok=True)
+    run(arguments.keep.absolute(), arguments.model, arguments.only)

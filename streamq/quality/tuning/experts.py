@@ -45,10 +45,11 @@ def tune_experts(
 
 
 def _tokens_for(is_routed: Tensor, seed: int) -> Tensor:
-    """In order. Routed ones are taken first."""
+    """Routed ones are taken first. Batches are full, since torch keeps a kernel for each size."""
+    count = BATCH_TOKENS * -(-int(is_routed.sum()) // BATCH_TOKENS)
     shuffled = torch.randperm(len(is_routed), generator=torch.Generator().manual_seed(seed))
     ranked = shuffled[(~is_routed[shuffled]).argsort(stable=True)]
-    return ranked[: min(max(int(is_routed.sum()), _FEWEST_TOKENS), MOST_TOKENS)].sort().values
+    return ranked[: min(max(count, _FEWEST_TOKENS), MOST_TOKENS)].sort().values
 
 
 def _gather(states: States, tokens: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class LayerTuner:
             with self._loaded(tensors, as_in_source) as run:
                 outputs = run(batch, states[batch].to(device), moved)
             errors = _by_token(outputs - self.reference.states[batch].to(device))
-            return errors.square().sum(1) @ care[batch].to(device)
+            return (errors.square().sum(1) * care[batch].to(device)).sum()
 
         with ExitStack() as stack:
             for module in self.layer.module.modules():

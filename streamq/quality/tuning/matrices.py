@@ -68,6 +68,10 @@ class Matrices:
         """`loss` gets a batch's number, and any weight on the device."""
         places = [place_of(matrix.weight) for matrix in matrices]
         fixed: dict[Place, Tensor] = {}
+        # Products in BF16 take half the time, but their rounding would drown that of wide codes.
+        in_bf16 = _multiplies_bf16(self.device) and all(
+            matrix.codec.bits <= 4 and matrix.weight.stored.dtype == "BF16" for matrix in matrices
+        )
 
         def loss_of_values(batch: int, values: Sequence[Tensor]) -> Tensor:
             moving = dict(zip(places, values, strict=True))
@@ -79,7 +83,8 @@ class Matrices:
                     fixed[place] = as_tensor(self.original(weight)).to(self.device)
                 return fixed[place]
 
-            return loss(batch, tensor)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=in_bf16):
+                return loss(batch, tensor)
 
         grids = [self._start(matrix, squares.of(matrix.weight)) for matrix in matrices]
         descend(grids, loss_of_values, batches, self.iters)
@@ -104,6 +109,12 @@ class Matrices:
             ) from None
         values = as_tensor(widen(data, dtype)).to(self.device)
         return grid_for(codec, dtype, values, read_scales(codec, parts, dtype))
+
+
+def _multiplies_bf16(device: torch.device) -> bool:
+    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _empty_parts(matrix: TunedMatrix) -> list[Bytes]:

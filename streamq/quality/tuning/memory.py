@@ -17,8 +17,8 @@ from streamq.quality.streaming.runner import Runner
 from streamq.quality.tuning.experts import BATCH_TOKENS, MOST_TOKENS
 from streamq.sizes import MiB
 
-# Beside a weight's value: its place, its gradient and two codes, and what the allocator keeps.
-_EACH_TUNED_WEIGHT = 16
+# Beside a weight's value: its place, its gradient, two codes, a BF16 copy, and the allocator's.
+_EACH_TUNED_WEIGHT = 18
 _EACH_OF_THE_LARGEST = 16  # Temporary copies, of one matrix at a time.
 _BACKWARD_KERNELS = 48 * MiB
 

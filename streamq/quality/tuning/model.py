@@ -33,8 +33,8 @@ class ModelTuner:
         if self._threads:
             torch.set_num_threads(self._threads)
         runner, source = self._runner, self._runner.model.checkpoint.source.folder
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        matrices = Matrices(source, ledger, self._settings.iters, device)
+        gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        matrices = Matrices(source, ledger, self._settings.iters, gpu or torch.device("cpu"))
         reference, inputs = (Stream(*runner.start(matrices.original)) for _ in range(2))
         for layer in runner.layers:
             own = ledger.layers.get(layer.index, [])
