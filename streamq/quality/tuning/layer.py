@@ -38,7 +38,8 @@ class LayerTuner:
     inputs: Stream
 
     def tune(self, own: Sequence[TunedMatrix]) -> None:
-        routing = Routing(*(self.runner.new_states() for _ in range(3)))
+        new_states = self.runner.new_states
+        routing = Routing(new_states(), new_states(), new_states())
         squares = self._advance_reference(routing)
         care = [self._care(target) for target in self.reference.states]
         if together := [matrix for matrix in own if matrix.weight.expert is None]:
