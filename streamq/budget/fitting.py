@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamq.budget.allocation import Option, allocate
 from streamq.budget.limits import Limit
 from streamq.budget.measuring import Measurements
@@ -18,6 +20,7 @@ from streamq.models.checkpoint import Checkpoint
 from streamq.planning.memory import MemoryNeeds
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan, read_model
+from streamq.planning.settings import AUTO
 from streamq.sizes import MiB
 
 _KERNELS = 80 * MiB  # Of all the codecs that are measured, beyond those of a uniform job.
@@ -64,7 +67,7 @@ class Fitting:
         allowance = allowed - (limit.counted(plan) - least)
         needs = plan.memory_needs(not isinstance(self._checkpoint.source.folder, LocalFolder))
         del plan
-        measurements = Measurements(self._order, self._model, self._units.free)
+        measurements = Measurements(_untuned(self._order), self._model, self._units.free)
         needs = dataclasses.replace(needs, program=needs.program + _KERNELS)
         if estimated := measurements.importance.estimated_from:
             needs = needs.with_search(0, driver_bytes(estimated))
@@ -111,6 +114,13 @@ class Fitting:
             f"The mix takes {share:.2%} of the {self._limit.option} budget.{rest} "
             "`streamq recipe` with the same options prints it."
         ]
+
+
+def _untuned(order: Order) -> Order:
+    """Samples cannot be tuned, so the default method stands in."""
+    if not order.settings.tuning:
+        return order
+    return order._replace(settings=replace(order.settings, method=AUTO, tuning=None))
 
 
 def _options(

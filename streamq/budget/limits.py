@@ -106,7 +106,8 @@ def _longest_manifest(plan: Plan) -> int:
         *(FileRecord(f.name, f.size, any_sum, len(f.header)) for f in plan.files.weights),
         *(FileRecord(name, size, any_sum) for name, size in sizes.items()),
     ]
-    errors = 2 * (1 + len(sources) + len(layout.tensors))
+    experts = sum(d.tensor.shape[0] for d in plan.decisions if d.tensor.stacked)
+    errors = 2 * (1 + len(sources) + len(layout.tensors)) + experts
     return (
         len(build_manifest(plan, receipts, files))
         + errors * (_LONGEST_ERROR - len("0.0"))
