@@ -222,3 +222,9 @@ def test_refusals_name_the_cure(changes, cure, source, quick, tmp_path):
     with pytest.raises(streamq.InputError, match=re.escape(cure)):
         streamq.quantize(source, tmp_path / "out", **quick | changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_budget_s_mix_is_tuned_within_its_size(source, quick, tmp_path):
+    options = {"size": 300_000, "group_size": 64, "rule": "experts=affine-4-g64"}
+    assert streamq.quantize(source, tmp_path / "out", **options, **quick).method == "tune"
+    assert 0.9 * options["size"] < sum(map(len, contents(tmp_path / "out").values())) <= 300_000
