@@ -54,7 +54,7 @@ def write(request, tmp_path):
     return lambda measured: request.param(tmp_path / "im é.dat", measured)
 
 
-def test_values_rows_and_coverage(write):
+def test_values_and_rows(write):
     imatrix = read_imatrix(write(measurements()))
     assert (imatrix.datasets, imatrix.chunk_count) == (("wiki.txt",), 7)
     sums, counts = measurements()[EXPERTS]
@@ -67,9 +67,7 @@ def test_values_rows_and_coverage(write):
     sent = msgspec.msgpack.encode(imatrix.rows(EXPERTS, 4, 64))
     rows = msgspec.msgpack.decode(sent, type=list[ImatrixRow])
     np.testing.assert_array_equal([row.read() for row in rows], values)
-    coverage = imatrix.coverage({EXPERTS: (4, 64), "output.weight": (1, 64)})
-    assert (coverage.missing, coverage.unused) == (["output.weight"], [DENSE])
-    assert (coverage.rows, coverage.neutral) == (4, {EXPERTS: [1, 2]})
+    assert [row.neutral for row in rows] == [False, True, True, False]
 
 
 def test_one_count_may_serve_several_heads(write):
@@ -140,6 +138,8 @@ def test_damage_raises_nothing_but_input_errors(write):
         at = chance.randrange(500)
         path.write_bytes(good[:at] + chance.randbytes(1) + good[at + 1 :])
         try:
-            read_imatrix(path).coverage({DENSE: (1, 64), EXPERTS: (4, 64)})
+            imatrix = read_imatrix(path)
+            imatrix.rows(DENSE, 1, 64)
+            imatrix.rows(EXPERTS, 4, 64)
         except InputError as error:
             assert str(path) in str(error)

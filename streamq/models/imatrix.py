@@ -1,6 +1,5 @@
 """An importance matrix: the mean squared activation that meets each column of each weight."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -38,14 +37,6 @@ class ImatrixRow(msgspec.Struct, frozen=True, array_like=True, gc=False):
         if _checksum(values) != self.checksum:
             raise _changed(folder, self.file)
         return values
-
-
-class Coverage(msgspec.Struct, frozen=True):
-    covered: list[str]
-    missing: list[str]  # Asked about, but not in the file.
-    unused: list[str]  # In the file, but not asked about.
-    rows: int  # Of the covered tensors.
-    neutral: dict[str, list[int]]  # The experts that got ones, by tensor.
 
 
 @dataclass(frozen=True)
@@ -119,21 +110,6 @@ class Imatrix:
                 for expert, row in enumerate(values)
             ]
         return self._rows[key]
-
-    def coverage(self, shapes: Mapping[str, tuple[int, int]]) -> Coverage:
-        """For the weights whose (experts, columns) are given by name."""
-        found = {name: rows for name, shape in shapes.items() if (rows := self.rows(name, *shape))}
-        neutral = {
-            name: [expert for expert, row in enumerate(rows) if row.neutral]
-            for name, rows in found.items()
-        }
-        return Coverage(
-            covered=list(found),
-            missing=[name for name in shapes if name not in found],
-            unused=[name for name in self.entries if name not in shapes],
-            rows=sum(map(len, found.values())),
-            neutral={name: experts for name, experts in neutral.items() if experts},
-        )
 
 
 def read_imatrix(path: Location) -> Imatrix:

@@ -63,13 +63,16 @@ def test_both_formats_of_one_run_read_alike(tmp_path):
     new, old = read_imatrix(tmp_path / "imatrix.gguf"), read_imatrix(tmp_path / "imatrix.dat")
     assert (new.datasets, new.chunk_count) == (old.datasets, old.chunk_count) == (("text.txt",), 3)
     assert new.checksum == old.checksum
-    coverage = new.coverage(shapes)
-    assert coverage == old.coverage(shapes)
-    assert (coverage.missing, coverage.unused) == (["token_embd.weight"], [])
+    assert set(new.entries) == set(old.entries) == shapes.keys() - {"token_embd.weight"}
+    neutral, also = (
+        {name: [row.neutral for row in each.rows(name, *shapes[name])] for name in each.entries}
+        for each in (new, old)
+    )
+    assert neutral == also
 
     name = "blk.0.ffn_down_exps.weight"
     stored = {t.name: t.data for t in gguf.GGUFReader(tmp_path / "imatrix.gguf").tensors}
     sums, counts = stored[f"{name}.in_sum2"], stored[f"{name}.counts"]
-    assert coverage.neutral[name] == np.flatnonzero(counts == 0).tolist() != []
+    assert np.flatnonzero(neutral[name]).tolist() == np.flatnonzero(counts == 0).tolist() != []
     expected = np.divide(sums, counts, out=np.ones_like(sums), where=counts > 0)
     np.testing.assert_allclose(old.importance(name, EXPERTS, INNER), expected, rtol=2e-7)
