@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from generate_checkpoint import generate
-from support.files import edit_tensors
+from support.files import edit_json, edit_tensors, load_tensors
 from support.gguf_sources import gguf_ready
 from support.quantized_sources import deepseek_v3, requantized
 from support.read_back import assert_near, opened, source_model
@@ -105,6 +105,16 @@ def test_a_gguf_file_may_hold_a_head_where_the_source_ties_it(granite, tmp_path)
     tied = open_output(tmp_path / "out.gguf", model)
     np.testing.assert_array_equal(tied(embedding), untied.as_head(embedding))
     np.testing.assert_array_equal(tied.as_head(embedding), untied(head))
+
+
+def test_so_may_a_folder(tmp_path):
+    untied = generate(tmp_path / "untied", "llama", layers=1)
+    source = shutil.copytree(untied, tmp_path / "source")
+    edit_tensors(source, lambda tensors: tensors.pop("lm_head.weight"))
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    model, output = opened(source, untied)
+    embedding = next(w for w in model.weights if w.spec.role is Role.EMBEDDING)
+    np.testing.assert_array_equal(output.as_head(embedding), load_tensors(untied)["lm_head.weight"])
 
 
 @pytest.mark.parametrize(

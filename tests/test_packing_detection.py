@@ -1,8 +1,12 @@
 """Headers and configs that must not be taken for what they resemble."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+import streamq
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.models.packings.detection import unpack_tensors
@@ -56,3 +60,33 @@ def test_a_block_larger_than_any_matrix_is_the_whole_matrix():
     tensor = found_in(block, weight=("F8_E4M3", (2, 64)), scale=("F8_E8M0", (1, 1)))["w.weight"]
     data = [np.zeros(128, np.uint8), np.array([120], np.uint8)]
     assert tensor.packing.repack(tensor, range(2), data)[1].tolist() == [120] * 4
+
+
+def test_block_scales_as_many_as_the_rows_are_no_row_scales():
+    groups = {
+        "blocks": {"weights": {"type": "float", "block_structure": [128, 128]}},
+        "rows": {"weights": {"type": "float"}},
+    }
+    block = {"quant_method": "compressed-tensors", "config_groups": groups}
+    for scales, rows in (((1, 128), 128), ((128, 1), 1)):
+        found = found_in(block, weight=("F8_E4M3", (128, 16384)), weight_scale=("F32", scales))
+        assert found["w.weight"].packing.rows == rows
+
+
+def test_rows_padded_to_whole_words_are_refused(tmp_path):
+    weights = {"type": "int", "num_bits": 4, "strategy": "channel"}
+    block = {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": weights}}}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": block}))
+
+    def opened(columns):
+        tensors = {
+            "w.weight_packed": np.zeros((32, 13), np.int32),
+            "w.weight_scale": np.ones((32, 1), np.float32),
+            "w.weight_shape": np.array([32, columns]),
+        }
+        save_file(tensors, tmp_path / "model.safetensors")
+        return streamq.open(tmp_path)
+
+    assert opened(104)["w.weight"].shape == (32, 104)
+    with pytest.raises(InputError, match="padded to 104"):
+        opened(100)

@@ -82,6 +82,7 @@ def test_an_imatrix_means_gguf_only_where_nothing_else_is_said(imatrix, tmp_path
         ({"method": "rtn"}, "gguf"),
         ({"method": "search"}, "mlx"),
         ({"group_size": 32}, "mlx"),
+        ({"rule": "q_proj=affine-8-g64"}, "mlx"),
         ({"recipe": "mixed_3_6"}, "mlx"),
         ({"recipe": "W4A16"}, "compressed-tensors"),
     ):
@@ -156,3 +157,17 @@ def test_a_job_that_began_with_rtn_keeps_it_until_restarted(measured, searched, 
         streamq.quantize(measured, output, method="search")
     streamq.quantize(measured, output, restart=True)
     assert contents(output) == contents(searched)
+
+
+def test_a_cap_that_serves_rtn_serves_the_default(measured):
+    cap = streamq.plan(measured, method="rtn", workers=1).memory_bytes
+    plan = streamq.plan(measured, memory=cap)
+    assert plan.method == "rtn"
+    assert any("the search needs --memory" in note for note in plan.notes)
+    with pytest.raises(streamq.InputError, match="smallest cap"):
+        streamq.plan(measured, memory=cap, method="search")
+
+
+def test_a_search_with_nothing_to_choose_says_so(unmeasured):
+    plan = streamq.plan(unmeasured, recipe="FP8_DYNAMIC", method="search")
+    assert any("No codec of this job has a search" in note for note in plan.notes)

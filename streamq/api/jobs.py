@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from streamq.api.budgets import plan_within
 from streamq.api.tuning import equip, plan_with_text
+from streamq.budget.fitting import Fitted
 from streamq.budget.limits import limit_from
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import GgufOutput
@@ -24,13 +25,17 @@ from streamq.models.checkpoint import read_checkpoint
 from streamq.models.source import download
 from streamq.planning import summary
 from streamq.planning.layout import Layout
-from streamq.planning.order import order_from
+from streamq.planning.memory import MemoryNeeds
+from streamq.planning.order import Order, order_from
+from streamq.planning.plan import make_plan
 from streamq.planning.remarks import source_notes
+from streamq.planning.settings import AUTO
 from streamq.results import (
     JobResult,
     PlanSummary,
     Progress,
 )
+from streamq.sizes import MiB
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -77,13 +82,13 @@ def quantize(
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
-        order = order if restart else order.continuing(earlier_method(folder))
+        earlier = None if restart else earlier_method(folder)
+        order = order.continuing(earlier)
         fitted = plan_within(source, revision, order, strict, limit, resources, folder)
+        if not (earlier or limit):
+            order, fitted = _within_cap(order, fitted, strict, resources, folder)
         planned, checkpoint = fitted.plan, fitted.plan.model.checkpoint
-        needs_download = checkpoint.source.needs_download
-        needs = fitted.memory_needs(
-            _is_remote(folder) or (_is_remote(checkpoint.source.folder) and not needs_download)
-        )
+        needs_download, needs = checkpoint.source.needs_download, _needs(fitted, folder)
         equipped = equip(planned, resources, needs, folder)
         with equipped.resources.runner(equipped.needs) as runner:
             if needs_download:  # Only now, when all that can be refused from headers has been.
@@ -171,13 +176,15 @@ def plan(
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
-        order = order if output is None else order.continuing(earlier_method(folder))
+        earlier = None if output is None else earlier_method(folder)
+        order = order.continuing(earlier)
         fitted = plan_within(source, revision, order, strict, limit, resources)
+        if not (earlier or limit):
+            fitted = _within_cap(order, fitted, strict, resources, folder)[1]
         planned = fitted.plan
-        work, origin = Conversion(planned), planned.model.checkpoint.source
+        work = Conversion(planned)
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
-    remote = _is_remote(folder) or (_is_remote(origin.folder) and not origin.needs_download)
-    equipped = equip(planned, resources, fitted.memory_needs(remote), folder)
+    equipped = equip(planned, resources, _needs(fitted, folder), folder)
     budget = equipped.resources.budget(equipped.needs)
     found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
     files = list(map(folder.shown, found.files))
@@ -207,6 +214,25 @@ def export(
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     return _result(folder, work.layout, outcome, started, [], [])
+
+
+def _within_cap(
+    order: Order, fitted: Fitted, strict: bool, resources: Resources, output: Folder
+) -> tuple[Order, Fitted]:
+    """A cap that serves rtn must serve a command that names no method."""
+    planned, needs = fitted.plan, _needs(fitted, output)
+    is_default_search = order.settings.method == AUTO and planned.importance.estimated_from
+    least = (needs.on_dask_worker() if resources.is_cluster else needs).peak(1)
+    if not is_default_search or resources.memory is None or least <= resources.cap():
+        return order, fitted
+    order = order._replace(why_rtn=f"the search needs --memory {-(-least // MiB)}MiB")
+    return order, Fitted(make_plan(planned.model.checkpoint, order, strict), [])
+
+
+def _needs(fitted: Fitted, output: Folder) -> MemoryNeeds:
+    source = fitted.plan.model.checkpoint.source
+    is_streamed = _is_remote(source.folder) and not source.needs_download
+    return fitted.memory_needs(_is_remote(output) or is_streamed)
 
 
 def _is_remote(folder: Folder) -> bool:

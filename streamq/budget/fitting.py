@@ -43,7 +43,7 @@ class Fitting:
     def __init__(self, checkpoint: Checkpoint, order: Order, limit: Limit, strict: bool) -> None:
         self._checkpoint, self._limit, self._strict = checkpoint, limit, strict
         # The recipe must follow from the command alone, whatever the output holds.
-        self._order = order._replace(continues_rtn=False)
+        self._order = order._replace(why_rtn=None)
         self._model = read_model(checkpoint, order.settings)
         self._units = Units(order.settings, self._model, limit.group_size)
         if not any(len(unit.sizes) > 1 for unit in self._units.free):

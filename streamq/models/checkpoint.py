@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamq.containers.folder import Entry, Folder, is_safe_name
+from streamq.containers.dtypes import numpy_dtype
+from streamq.containers.folder import Entry, Folder, Span, is_safe_name
 from streamq.containers.gguf_values import Value
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
@@ -18,6 +19,7 @@ from streamq.models.packings.detection import (
     unpack_tensors,
     without_quantization,
 )
+from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG, INDEX, JANG_CONFIGS, is_side_file, unusable_side_files
 from streamq.models.source import Source
 
@@ -51,6 +53,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         return stored
     block = quantization_block(stored.config or {})
     tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
+    _refuse_padding(source, tensors, unneeded)
     return replace(
         stored,
         tensors=tensors,
@@ -58,6 +61,23 @@ def read_checkpoint(source: Source) -> Checkpoint:
         is_mlx=stored.is_mlx or is_mlx_block(block),
         unneeded=tuple(unneeded),
     )
+
+
+def _refuse_padding(
+    source: Source, tensors: dict[str, StoredTensor], unneeded: list[StoredTensor]
+) -> None:
+    """With one scale for a row, only `weight_shape` shows that its last word is not full."""
+    for stated in unneeded:
+        tensor = tensors.get(stated.name.removesuffix("_shape"))
+        if not isinstance(tensor, PackedTensor) or tensor.parts[1].shape[-1:] != (1,):
+            continue
+        if stated.dtype in ("I32", "I64") and stated.shape == (len(tensor.shape),):
+            data = source.folder.read(Span(stated.file, stated.offset, stated.size))
+            if (shape := data.view(numpy_dtype(stated.dtype)).tolist()) != list(tensor.shape):
+                raise InputError(
+                    f"{source.locate()} has {tensor.name} as {shape}, in rows padded to "
+                    f"{tensor.shape[-1]}, which streamq cannot read. Start from its BF16 weights."
+                )
 
 
 def read_as_stored(source: Source) -> Checkpoint:

@@ -53,7 +53,9 @@ def is_searchable(decision: Decision) -> bool:
 
 def plan_estimate(settings: Settings, model: Model, decisions: Sequence[Decision]) -> Importance:
     if not (weighted := [d.tensor for d in decisions if is_searchable(d)]):
-        return Importance()
+        is_idle = any(d.codec.quantizes and not d.is_repack for d in decisions)
+        note = f"No codec of this job has a search, so all get the rounding of {RTN}."
+        return Importance(notes=(note,) * is_idle)
     try:
         known = _recognized(settings, model)
     except InputError:

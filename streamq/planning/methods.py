@@ -54,9 +54,8 @@ def choose_guidance(
     method = Method(settings.method)
     if method.name == AUTO:
         method = _usual_method(settings, model, decisions)
-    if order.continues_rtn and method.name != RTN:
-        reason = f"the output's job began with it. For {method.name}, add --restart"
-        method = Method(RTN, reason)
+    if order.why_rtn and method.name != RTN:
+        method = Method(RTN, order.why_rtn)
     settings = replace(settings, method=method.name)
     if order.imatrix:
         return method, match_imatrix(order.imatrix, settings, model, decisions)
@@ -76,7 +75,7 @@ def guidance_beside(
     """What is not tuned is rounded as it would be in a job of its own."""
     rest = [decision for decision in decisions if decision.tensor.name not in tuned.tensors]
     settings, importance = order.settings, Importance()
-    assert settings.tuning and not order.continues_rtn
+    assert settings.tuning and not order.why_rtn
     notes = [f"{len(tuned.tensors):,} tensor(s) are tuned, in {settings.tuning.iters:,} steps."]
     warnings = list(order.text_warnings)
     if any(map(is_searchable, rest)):
@@ -113,8 +112,10 @@ def _usual_method(settings: Settings, model: Model, decisions: Sequence[Decision
     unmeasured = [d for d in encoded if not d.codec.search_is_default]
     if 2 * _weights(unmeasured) > _weights(encoded):
         return Method(RTN, f"no search has measured better for {unmeasured[0].codec.name}")
+    if model.checkpoint.config is None:
+        return Method(RTN, "a search needs --imatrix, or a source with a config to estimate it by")
     # Not by the family's name, which also covers model types that only share its layout.
-    model_type = text_model(model.checkpoint.config or {}).get("model_type")
+    model_type = text_model(model.checkpoint.config).get("model_type")
     if settings.family is not None or model_type not in _MEASURED_TYPES:
         return Method(
             RTN,

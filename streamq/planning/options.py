@@ -60,13 +60,15 @@ def settings_from(
     gguf, tuning = gguf or GgufOptions(), tuning or TuningOptions()
     base, recipes = _read_recipes(several(recipe))
     recipes += gguf.recipes()
+    rules = list(map(read_rule, several(rule)))
     if to is None:
         names_gguf = any(
             is_gguf_name(os.fspath(path).rstrip("/")) for path in paths if path is not None
         )
         targets = [base.to, *(each.target for each in recipes if each.target)]
         # Where nothing speaks against it, --imatrix is llama-quantize's option.
-        is_other = group_size or {method, base.method} - _LLAMA_CPP or any(map(_is_other, recipes))
+        is_other = group_size or emit or {method, base.method} - _LLAMA_CPP
+        is_other = is_other or any(map(_is_other, [*recipes, *rules]))
         is_gguf = names_gguf or gguf.given() or (imatrix and not (is_other or tuning.has_text))
         to = "gguf" if is_gguf else targets[-1]
     if base is _DEFAULTS and to in TARGETS:
@@ -76,7 +78,7 @@ def settings_from(
     if budget:
         recipes = _over_budget(recipes, budget, bits, gguf.pure)
     recipes = _with_sizes(recipes, bits, group_size)
-    recipes += map(read_rule, several(rule))
+    recipes += rules
     if shard_size is not None:
         shard_size = parse_size(shard_size, "--shard-size")
     imatrix = imatrix or base.imatrix

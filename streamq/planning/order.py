@@ -19,7 +19,7 @@ from streamq.planning.tuning import TuningOptions
 class Order(NamedTuple):
     settings: Settings
     imatrix: Imatrix | None
-    continues_rtn: bool = False
+    why_rtn: str | None = None  # Where that takes the place of the default method.
     text: Location | None = None  # To tune on,
     tokens: NDArray[np.int64] | None = None  # and its sequences, once the tokenizer has been read.
     text_warnings: tuple[str, ...] = ()
@@ -27,9 +27,11 @@ class Order(NamedTuple):
     def continuing(self, earlier_method: str | None) -> "Order":
         """The default may have changed since a job began, and its command must still serve."""
         settings = self.settings
-        if (settings.method, earlier_method) != (AUTO, RTN):
+        if (settings.method, earlier_method) != (AUTO, RTN) or (
+            settings.imatrix and settings.to != "gguf"
+        ):
             return self
-        return self._replace(continues_rtn=not settings.imatrix or settings.to == "gguf")
+        return self._replace(why_rtn="the output's job began with it. To search, add --restart")
 
 
 def order_from(arguments: Mapping[str, Any]) -> Order:

@@ -9,6 +9,8 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import replace
 
+from streamq.codecs import CODECS
+from streamq.codecs.packed import Packed
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
@@ -112,9 +114,9 @@ class Plan:
 
     def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
         estimated = self.importance.estimated_from
-        return needs.with_search(
-            len(self._searches), coverage.driver_bytes(estimated) if estimated else 0
-        )
+        # A ggml type's search takes the place of its plain kernel; any other comes on top.
+        kernels = sum(isinstance(CODECS[name], Packed) for name in self._searches)
+        return needs.with_search(kernels, coverage.driver_bytes(estimated) if estimated else 0)
 
     @cached_property
     def _searches(self) -> dict[str, int]:

@@ -11,8 +11,9 @@ import transformers
 from torch import Tensor
 
 from streamq.containers.checksums import checksum
-from streamq.errors import InputError
+from streamq.errors import InputError, StreamqError
 from streamq.models.imatrix_writer import Entry, write_imatrix
+from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
 from streamq.models.values import WeightValues
 from streamq.models.weights import Model, Weight
@@ -49,12 +50,19 @@ class _Sums:
             self._entries[slot.name] = Entry(slot.name, empty, empty[:, 0].copy())
         # A stack of matrices has an input for each; the strided parts of one matrix share its own.
         matrices = math.prod(weight.shape[:-2])
-        inputs = inputs.reshape(-1, 1 if weight.strides else matrices, slot.columns)
+        inputs = inputs.reshape(-1, 1 if self._is_part(weight) else matrices, slot.columns)
         entry, own = self._entries[slot.name], slice(slot.first, slot.first + matrices)
         entry.sums[own] += inputs.square().sum(0).numpy()
         entry.counts[own] += len(inputs)
 
+    def _is_part(self, weight: Weight) -> bool:
+        """In transformers' layout, which an MLX source does not have."""
+        config, spec = self._model.config, weight.spec
+        assert config
+        return bool(spec.view and place(config, spec, Spelling.OWN, weight.layer).strides)
+
     def checked(self) -> Iterator[Entry]:
+        _refuse_changed_source(self._model)
         for entry in self._entries.values():
             if not np.isfinite(entry.sums).all():
                 raise InputError(
@@ -62,6 +70,16 @@ class _Sums:
                     "NaN or infinite. Check its weights and its config."
                 )
             yield entry
+
+
+def _refuse_changed_source(model: Model) -> None:
+    folder = model.checkpoint.source.folder
+    for name, entry in model.checkpoint.weight_files.items():
+        if getattr(folder.stat(name), "stamp", None) != entry.stamp:
+            raise StreamqError(
+                f"{folder.locate(name)} changed while it was being read. Run the same command "
+                "again, with --restart."
+            )
 
 
 def fingerprint(model: Model, tokens: Tokens) -> str:

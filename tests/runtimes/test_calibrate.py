@@ -204,3 +204,24 @@ def test_without_the_extra_it_says_how_to_install_it(shared_model, tmp_path, mon
 def test_random_tokens_need_no_tokenizer(model, tmp_path):
     shutil.move(model / "tokenizer.json", tmp_path)
     assert "tokenizer" in calibrate(model, tmp_path / "imatrix.gguf", **SMALL).warnings[0]
+
+
+def test_a_source_that_changes_meanwhile_gives_no_file(model, tmp_path):
+    def progress(_, done, total):
+        if 0 < done < total:
+            next(model.glob("*.safetensors")).touch()
+
+    with pytest.raises(streamq.StreamqError, match="changed while it was being read"):
+        calibrate(model, tmp_path / "imatrix.gguf", **SMALL, progress=progress)
+    assert not (tmp_path / "imatrix.gguf").exists()
+
+
+def test_an_mlx_source_gives_the_same_values(shared_model, tmp_path):
+    folder = tiny_moe_models.saved(tmp_path / "model", shared_model, "deepseek")[1]
+    streamq.quantize(folder, tmp_path / "mlx", bits=16)
+    for name, source in (("model", folder), ("mlx", tmp_path / "mlx")):
+        calibrate(source, tmp_path / f"{name}.gguf", tokens=15, context=15)
+    expected, found = arrays_in(tmp_path / "model.gguf"), arrays_in(tmp_path / "mlx.gguf")
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-3, err_msg=name)

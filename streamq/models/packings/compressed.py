@@ -87,7 +87,8 @@ def _fp8_block(codes: StoredTensor, scales: StoredTensor, groups: list[_Group]) 
     """None for a scale to each row, or to each matrix."""
     sizes = [g.weights.get("block_structure") for g in groups if g.weights.get("type") == "float"]
     blocks = [size for size in sizes if size is not None]
-    plain = math.prod(scales.shape) in (math.prod(codes.shape[:-2]), math.prod(codes.shape[:-1]))
+    by_row = scales.shape in (codes.shape[:-1], (*codes.shape[:-1], 1))
+    plain = by_row or math.prod(scales.shape) == math.prod(codes.shape[:-2])
     if not blocks or (plain and None in sizes):
         return None
     if blocks.count(blocks[0]) != len(blocks):

@@ -1,6 +1,7 @@
 """Finds every weight of a model in an output, and refuses an output of another model."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from streamq.containers.locations import Location
 from streamq.errors import InputError, bulleted
 from streamq.models.checkpoint import Checkpoint
+from streamq.models.config import text_model
 from streamq.models.roles import Role
 from streamq.models.values import read_values
 from streamq.models.weights import Model, Weight
@@ -22,7 +24,8 @@ from streamq.quality.outputs.places import Finder, Key, MisfitError, Place, key_
 _SAMPLE = 2**18
 _SMALLEST_SAMPLE = 2**10  # Fewer unrelated values can look alike.
 _LEAST_COSINE = 0.3  # Two bits keep over 0.8, and unrelated or reordered rows next to nothing.
-_GGUF_HEAD, _GGUF_COMPUTED = "output.weight", "rope_"
+_HEAD = re.compile(r"(output|(language_model\.)?lm_head)\.weight")
+_GGUF_COMPUTED = "rope_"
 
 
 def open_output(location: Location, model: Model) -> DecodedOutput:
@@ -77,12 +80,14 @@ def _places(output: Checkpoint, model: Model) -> dict[Key, Place]:
 
 
 def _second_copy_for_head(output: Checkpoint, model: Model) -> dict[Key, Place]:
-    """llama.cpp prefers a head to the embedding, even for a model that ties the two."""
+    """A runtime prefers a head to the embedding, even for a model that ties the two."""
     roles = {weight.spec.role: weight for weight in reversed(model.weights)}
-    if Role.HEAD in roles or not output.gguf_metadata or _GGUF_HEAD not in output.tensors:
+    head = next((t for name, t in output.tensors.items() if _HEAD.fullmatch(name)), None)
+    is_dropped = output.is_mlx and text_model(output.config or {}).get("tie_word_embeddings", True)
+    if Role.HEAD in roles or head is None or is_dropped:
         return {}
     embedding = roles[Role.EMBEDDING]
-    stored = with_shape(output.tensors[_GGUF_HEAD], embedding.shape)
+    stored = with_shape(head, embedding.shape)
     return {key_of(embedding): Place((Weight(embedding.spec, stored, stored.shape),))}
 
 

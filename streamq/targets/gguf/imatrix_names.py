@@ -34,6 +34,8 @@ _BY_ROLE = {
     Role.MIXER_OUT: "ssm_out",
     Role.ROUTER: "ffn_gate_inp",
 }
+# llama.cpp's converter reorders the columns, so its entry and ours must not share a name.
+_REORDERED = {"qwen3_5_moe": "mixer_out"}
 
 
 class Slot(NamedTuple):
@@ -50,14 +52,28 @@ class ImatrixNames:
 
     def __init__(self, model: Model) -> None:
         self.weights = _slots(model)
-        self._by_place = {(w.stored.name, w.start): slot for w, slot in self.weights}
+        self._by_place = {_place_of(weight): slot for weight, slot in self.weights}
+        # However a fused gate and up are cut, the parts have one input.
+        self._by_expert: dict[tuple[str, int | None, int], Slot] = {
+            (name, weight.expert, step): slot
+            for weight, slot in self.weights
+            if weight.spec.half is not None
+            for name, _, step in [_place_of(weight)]
+            if weight.expert is not None
+        }
 
     def slot_of(self, weight: Weight) -> Slot | None:
         """For a weight of the same checkpoint, however its target reads it."""
-        slot = self._by_place.get((weight.stored.name, weight.start))
+        name, _, step = place = _place_of(weight)
+        slot = self._by_place.get(place) or self._by_expert.get((name, weight.expert, step))
         if not slot or weight.shape[-1:] != (slot.columns,):
             return None
         return slot if slot.first + math.prod(weight.shape[:-2]) <= slot.matrices else None
+
+
+def _place_of(weight: Weight) -> tuple[str, int, int]:
+    """With the step between columns, since a square matrix may be read either way round."""
+    return weight.stored.name, weight.start, (weight.strides or (1,))[-1]
 
 
 def _slots(model: Model) -> list[tuple[Weight, Slot]]:
@@ -82,7 +98,9 @@ def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:
         return architecture_of(model).tensors
     # Where several kinds of weight share a role, their own keys tell them apart.
     kinds = Counter(roles.values())
+    usual = {key for key, role in roles.items() if key == role or kinds[role] == 1}
+    usual.discard(_REORDERED.get(model.family_name or "", ""))
     return {
-        key: f"{_BY_ROLE.get(role, key) if key == role or kinds[role] == 1 else key}.weight"
+        key: f"{_BY_ROLE.get(role, key) if key in usual else key}.weight"
         for key, role in roles.items()
     }
