@@ -168,8 +168,6 @@ def _print_formats(table: list[tuple[str, Bench, Row]]) -> None:
 
 def _size(bench: Bench, row: Row) -> str:
     theirs, own = (bench.result(job, row.trial) for job in (row.base, row.no_data))
-    if own and theirs and abs(own.weight_bytes / theirs.weight_bytes - 1) > _EQUAL_SIZE:
-        return f"{own.weight_bytes / 1e6:,.1f}; the peer's {theirs.weight_bytes / 1e6:,.1f}"
     return f"{either.weight_bytes / 1e6:,.1f}" if (either := own or theirs) else ""
 
 
@@ -178,6 +176,10 @@ def _cells(bench: Bench, row: Row) -> Iterator[str]:
     yield _divergence(base)
     for job in (row.no_data, row.calibrated):
         result = job and bench.result(job, row.trial)
+        if result and base and abs(result.weight_bytes / base.weight_bytes - 1) > _EQUAL_SIZE:
+            raise RuntimeError(
+                f"{row.label}: {result.weight_bytes:,} bytes are not the base's size"
+            )
         yield _divergence(result)
         yield _share(result, base) if result and base else ""
 

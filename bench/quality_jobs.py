@@ -39,7 +39,8 @@ class Job(NamedTuple):
 def ours(calibrated: bool = False, **options: Any) -> Job:
     def make(inputs: Inputs) -> Path:
         imatrix = inputs.imatrix() if calibrated else None
-        streamq.quantize(inputs.source, inputs.folder / "out", imatrix=imatrix, **options)
+        target = {} if "recipe" in options else {"to": "mlx"}
+        streamq.quantize(inputs.source, inputs.folder / "out", imatrix=imatrix, **target, **options)
         return inputs.folder / "out"
 
     words = (f"{key}={value}" for key, value in sorted(options.items()))

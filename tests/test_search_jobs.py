@@ -86,7 +86,9 @@ def test_an_imatrix_means_gguf_only_where_nothing_else_is_said(imatrix, tmp_path
         ({"recipe": "mixed_3_6"}, "mlx"),
         ({"recipe": "W4A16"}, "compressed-tensors"),
     ):
-        assert streamq.plan(source, imatrix=imatrix, **options).target == target
+        plan = streamq.plan(source, imatrix=imatrix, **options)
+        assert plan.target == target
+        assert any("writes GGUF" in warning for warning in plan.warnings) == (target == "gguf")
     with pytest.raises(streamq.InputError, match="takes no --imatrix"):
         streamq.plan(source, imatrix=imatrix, to="mlx", method="rtn")
 

@@ -44,7 +44,7 @@ def with_tokens(order: Order, plan: Plan) -> Order:
     tokens, warnings = text_sequences(plan.tuned.model, path, tuning.tokens, defaults.CONTEXT)
     tuning = changed(tuning, checksum=checksum(tokens.astype("<i8").tobytes()))
     settings = changed(order.settings, tuning=tuning)
-    return order._replace(settings=settings, tokens=tokens, text_warnings=tuple(warnings))
+    return order._replace(settings=settings, tokens=tokens, warnings=(*order.warnings, *warnings))
 
 
 def equip(plan: Plan, resources: Resources, needs: MemoryNeeds, output: Folder) -> Equipment:

@@ -77,7 +77,7 @@ def guidance_beside(
     settings, importance = order.settings, Importance()
     assert settings.tuning and not order.why_rtn
     notes = [f"{len(tuned.tensors):,} tensor(s) are tuned, in {settings.tuning.iters:,} steps."]
-    warnings = list(order.text_warnings)
+    warnings = []
     if any(map(is_searchable, rest)):
         untuned = order._replace(settings=replace(settings, method=AUTO))
         importance = choose_guidance(untuned, model, rest)[1]

@@ -1,12 +1,14 @@
 """All that a user asks of a job's bytes: its settings, and the data that they only refer to."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.imatrix import Imatrix, read_imatrix
@@ -15,6 +17,8 @@ from streamq.planning.options import settings_from, several
 from streamq.planning.settings import AUTO, RTN, Settings
 from streamq.planning.tuning import TuningOptions
 
+_IMPLIED_GGUF = "--imatrix with no --to writes GGUF. For another target, give --to, as in --to mlx."
+
 
 class Order(NamedTuple):
     settings: Settings
@@ -22,7 +26,7 @@ class Order(NamedTuple):
     why_rtn: str | None = None  # Where that takes the place of the default method.
     text: Location | None = None  # To tune on,
     tokens: NDArray[np.int64] | None = None  # and its sequences, once the tokenizer has been read.
-    text_warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def continuing(self, earlier_method: str | None) -> "Order":
         """The default may have changed since a job began, and its command must still serve."""
@@ -54,7 +58,10 @@ def order_from(arguments: Mapping[str, Any]) -> Order:
     settings = settings_from(**options, budget=budget, paths=(get("source"), get("output")))
     if settings.imatrix and not imatrix:
         raise _needs_imatrix()
-    return Order(settings, imatrix, text=get("text"))
+    paths = (os.fspath(get(name) or "").rstrip("/") for name in ("source", "output"))
+    says_gguf = get("to") or get("recipe") or gguf.given() or any(map(is_gguf_name, paths))
+    warnings = (_IMPLIED_GGUF,) if settings.to == "gguf" and not says_gguf else ()
+    return Order(settings, imatrix, text=get("text"), warnings=warnings)
 
 
 def repeated_order(settings: Settings, path: Location | None, encodes: bool) -> Order:

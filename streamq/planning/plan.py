@@ -221,6 +221,7 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         method, importance = guidance_beside(tuned, order, model, decisions)
     else:
         method, importance = choose_guidance(order, model, decisions)
+    importance = dataclasses.replace(importance, warnings=(*order.warnings, *importance.warnings))
     settings = replace(settings, method=method.name)
     files = _files(settings, model, decisions, settings.request())
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
