@@ -8,14 +8,13 @@ import argparse
 import json
 import os
 import resource
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from peak_memory import measure
 from tables import mebibytes, print_table
-
-from streamq.api.quality import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW, ITERS = 16, 512, 50
@@ -99,14 +98,16 @@ def run(folder: Path, source: str = MODEL, only: str = "") -> None:
     usages = {output: run_once(job, output) for output, job in jobs.items() if only in output.name}
 
     outputs = [output for output in usages if output.name != IMATRIX]
-    found = evaluate(source, outputs, text=held_out, tokens=HELD_OUT_TOKENS, workers=1)
-    scores = {output: own.scores for output, own in zip(outputs, found.outputs, strict=True)}
+    options = ("--text", held_out, "--tokens", HELD_OUT_TOKENS, "--json")
+    command = streamq_command("eval", source, *outputs, *options)
+    found = json.loads(subprocess.check_output(list(map(str, command))))["outputs"]
+    scores = {output: own["scores"] for output, own in zip(outputs, found, strict=True)}
     print_table(
         ["Run", "KL divergence", "CPU time", "Peak RSS"],
         [
             [
                 output.stem,
-                f"{own.kl_divergence:.4f} ± {own.kl_standard_error:.4f}" if own else "",
+                f"{own['kl_divergence']:.4f} ± {own['kl_standard_error']:.4f}" if own else "",
                 f"{usage['cpu_seconds']:.0f} s",
                 mebibytes(usage["peak_bytes"]),
             ]
