@@ -177,9 +177,7 @@ def _cells(bench: Bench, row: Row) -> Iterator[str]:
     for job in (row.no_data, row.calibrated):
         result = job and bench.result(job, row.trial)
         if result and base and abs(result.weight_bytes / base.weight_bytes - 1) > _EQUAL_SIZE:
-            raise RuntimeError(
-                f"{row.label}: {result.weight_bytes:,} bytes are not the base's size"
-            )
+            raise RuntimeError(f"{row.label}: the sizes differ")
         yield _divergence(result)
         yield _share(result, base) if result and base else ""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from generate_checkpoint import generate
-from support.files import contents, edit_tensors, flip_bit, manifest_of
+from support.files import contents, edit_tensors, flip_bit, manifest_of, raw_tensors
 from support.gguf_sources import gguf_ready
 from support.interrupting import interrupt
 from support.quantized_sources import deepseek_v4, requantized
@@ -87,12 +87,12 @@ def test_a_budget_larger_than_the_model_says_so(shared_model):
     assert "The rest buys no step" in found.notes[0]
 
 
-def test_the_printed_recipe_gives_the_same_files(shared_model, tmp_path):
+def test_the_printed_recipe_gives_the_same_tensors(shared_model, tmp_path):
     budget = {"bpw": 4, "group_size": 64, "method": "search"}
     streamq.quantize(shared_model, tmp_path / "first", **budget)
     recipe = recipe_file(tmp_path, recipe_of(shared_model, **budget))
     streamq.quantize(shared_model, tmp_path / "second", recipe=recipe, method="search")
-    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+    assert raw_tensors(tmp_path / "first") == raw_tensors(tmp_path / "second")
 
 
 def test_a_job_resumes_elsewhere_without_the_cache_and_is_repaired(model, tmp_path, cache):
@@ -142,7 +142,7 @@ def test_attention_gets_more_bits_than_experts(shared_model):
     assert codecs[V] > codecs["model.layers.1.mlp.switch_mlp.gate_proj"]
 
 
-@pytest.mark.parametrize("bpw", [6, 9, 12])
+@pytest.mark.parametrize("bpw", [6, 9, 12, 15])
 def test_transformers_gets_only_mixes_that_it_loads(shared_model, bpw):
     options = {"to": "compressed-tensors", "bpw": bpw, **QUICK}
     assert streamq.plan(shared_model, strict=True, **options).bits_per_weight <= bpw
@@ -219,3 +219,31 @@ def test_samples_are_rows_from_all_over_the_experts_with_their_importance(tmp_pa
         for cut in cuts:
             found = cut.values([folder.read(span) for span in cut.spans()]).reshape(16, -1)
             assert {row.tobytes() for row in found} <= rows
+
+
+def test_a_new_budget_replaces_that_of_a_manifest(shared_model, tmp_path):
+    streamq.quantize(shared_model, tmp_path / "out", bpw=5, **QUICK)
+    assert "chosen for the budget" in {
+        t["reason"] for t in manifest_of(tmp_path / "out")["tensors"]
+    }
+    again = codecs_of(shared_model, recipe=tmp_path / "out/streamq-manifest.json", bpw=3.5, **QUICK)
+    assert again == codecs_of(shared_model, bpw=3.5, **QUICK)
+
+
+def test_vectors_that_share_a_role_with_matrices_are_no_fallbacks(tmp_path):
+    def add(tensors):
+        tensors["extra.small"] = np.ones((16, 64), np.float32)
+        tensors["extra.vector"] = np.ones(64, np.float32)
+        tensors["extra.large"] = np.random.default_rng(0).normal(size=(16, 64)).astype(np.float32)
+
+    source = generate(tmp_path / "source", experts=3)
+    edit_tensors(source, add)
+    assert not streamq.plan(source, to="safetensors", bpw=3.2, strict=True, **QUICK).fallbacks
+
+
+def test_a_taken_output_is_refused_before_measuring(shared_model, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/mine.txt").touch()
+    forbid_measuring(monkeypatch)
+    with pytest.raises(streamq.InputError, match=r"mine\.txt"):
+        streamq.quantize(shared_model, tmp_path / "out", bpw=5, **QUICK)

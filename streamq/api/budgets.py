@@ -28,12 +28,14 @@ def plan_within(
     checkpoint = read_checkpoint(find_source(source, revision))
     if limit is None:
         return Fitted(plan_with_text(checkpoint, order, strict), [])
-    if output is not None and checkpoint.source.needs_download:
+    if output is not None:
         work = Conversion(Fitting(checkpoint, order, limit, strict).smallest_plan())
         if earlier_method(output) is None:  # An earlier job can be held only against the mix.
             Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
         del work
-        checkpoint = read_checkpoint(download(checkpoint.source, revision, checkpoint.needed_files))
+        if checkpoint.source.needs_download:
+            local = download(checkpoint.source, revision, checkpoint.needed_files)
+            checkpoint = read_checkpoint(local)
     if order.text is not None:
         order = with_tokens(order, Fitting(checkpoint, order, limit, strict).smallest_plan())
     return Fitting(checkpoint, order, limit, strict).fit(resources)

@@ -60,11 +60,12 @@ class Menu:
         if own := tensor.source_codec:
             kept = target.own_codec(target.kept_codec(own), tensor)
             codecs += [kept] * (target.holds(kept) and kept not in codecs)
-        if self._merges_experts and tensor.weights[0].expert is not None:
+        if is_merged := self._merges_experts and tensor.weights[0].expert is not None:
             # transformers drops their zero points, and of the floats reads only MXFP4 rightly.
             codecs = [c for c in codecs if getattr(c, "symmetric", True) and _merges(c)]
         # JANG's loader takes all experts for quantized, and needs something to be.
-        return codecs if codecs and target.name == "jang" else [*codecs, COPY]
+        # transformers cannot merge unquantized experts beside quantized layers.
+        return codecs if codecs and (target.name == "jang" or is_merged) else [*codecs, COPY]
 
 
 def _merges(codec: Codec) -> bool:

@@ -17,12 +17,12 @@ from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.folding import fold_decisions
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
-from streamq.recipes.recipe import Recipe
+from streamq.recipes.recipe import BUDGET, Recipe
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, TargetTensor
 
 # Whatever still has this after the user's rules is the budget's to decide.
-_OPEN = Recipe("budget", default=Affine(4, 64).name)
+_OPEN = Recipe(BUDGET, default=Affine(4, 64).name)
 
 
 class Stack(NamedTuple):
@@ -81,7 +81,7 @@ class Units:
             for tensor in stack.tensors
         }
         decisions = [Decision(t, chosen[t.name], "") for t in self.tensors if t.name in chosen]
-        recipe = fold_decisions(decisions, self._settings.to)
+        recipe = replace(fold_decisions(decisions, self._settings.to), dialect=BUDGET)
         return replace(self._settings, recipes=(recipe, *self._settings.recipes))
 
 

@@ -38,10 +38,6 @@ def method_asked_by(word: str) -> str | None:
     return _ASKS_FOR.get(word)
 
 
-def asks_for_tuning(word: str) -> bool:
-    return word == TUNE or word.startswith("tuning ")
-
-
 def choose_guidance(
     order: Order, model: Model, decisions: Sequence[Decision]
 ) -> tuple[Method, Importance]:

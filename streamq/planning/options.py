@@ -18,7 +18,7 @@ from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
 from streamq.planning.settings import AUTO, RTN, Settings
 from streamq.planning.tuning import TuningOptions, with_tuning
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
-from streamq.recipes.recipe import BadRecipeError, Recipe
+from streamq.recipes.recipe import BUDGET, BadRecipeError, Recipe
 from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
 from streamq.targets import TARGETS
@@ -142,14 +142,14 @@ def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]
 
 
 def _over_budget(recipes: list[Recipe], budget: str, bits: int | None, pure: bool) -> list[Recipe]:
-    """A budget takes the place of --bits, and of a recipe's default."""
+    """A budget takes the place of --bits, of a recipe's default, and of an earlier budget."""
     presets = [recipe.preset.name for recipe in recipes if recipe.preset]
     if rivals := presets + ["--bits"] * (bits is not None) + ["--pure"] * pure:
         raise InputError(
             f"{budget} and {rivals[0]} would both give every tensor its width. Leave out one of "
             "the two; --rule fixes single tensors under a budget."
         )
-    return [replace(recipe, default=None) for recipe in recipes]
+    return [replace(recipe, default=None) for recipe in recipes if recipe.dialect != BUDGET]
 
 
 def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None) -> list[Recipe]:

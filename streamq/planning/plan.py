@@ -94,7 +94,7 @@ class Plan:
         }
 
     def with_global_scales(self, scales: Mapping[str, float]) -> "Plan":
-        request = dataclasses.replace(self.settings.request(), global_scales=scales)
+        request = dataclasses.replace(_request(self.settings, self.tuned), global_scales=scales)
         files = _files(self.settings, self.model, self.decisions, request)
         tensors = [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
         return dataclasses.replace(
@@ -223,7 +223,7 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         method, importance = choose_guidance(order, model, decisions)
     importance = dataclasses.replace(importance, warnings=(*order.warnings, *importance.warnings))
     settings = replace(settings, method=method.name)
-    files = _files(settings, model, decisions, settings.request())
+    files = _files(settings, model, decisions, _request(settings, tuned))
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
@@ -244,6 +244,10 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
     if strict:
         plan.refuse_surprises()
     return plan
+
+
+def _request(settings: Settings, tuned: tuning.Tuned | None) -> Request:
+    return dataclasses.replace(settings.request(), tuned=tuned.tensors if tuned else frozenset())
 
 
 def _files(settings: Settings, model: Model, decisions: list[Decision], request: Request) -> Files:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from streamq import defaults
 from streamq.models.roles import Role
 from streamq.planning.decisions import obstacle_to_quantizing
-from streamq.planning.methods import asks_for_tuning, method_asked_by
+from streamq.planning.methods import method_asked_by
 from streamq.planning.plan import Plan
+from streamq.planning.tuning import asks_for_tuning
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix

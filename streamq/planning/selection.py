@@ -18,13 +18,15 @@ from streamq.planning.unmatched import refusal, refuse_other_model, report_unmat
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.number_sets import expand, parse_numbers
 from streamq.recipes.presets import preset_choices
-from streamq.recipes.recipe import Choice, Recipe, Rule
+from streamq.recipes.recipe import BUDGET, Choice, Recipe, Rule
 from streamq.recipes.uniform import is_never_a_matrix, uniform_choice
 from streamq.results import UnmatchedRule
 from streamq.targets import TARGETS
 from streamq.targets.target import TargetTensor
 
 _MOST_SHADOWED = 5
+
+_BY_BUDGET = "chosen for the budget"
 
 
 class _Decider(NamedTuple):
@@ -74,6 +76,7 @@ class Selection:
             return []
         verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
         codec, reason = CODECS[recipe.default], f"the {recipe.dialect} recipe {verb}"
+        reason = _BY_BUDGET if recipe.dialect == BUDGET else reason
         return [
             uniform_choice(tensor.role, codec, reason, self._target.spared)
             for tensor in self._tensors
@@ -103,6 +106,7 @@ class Selection:
             reason = _reason(recipe, number, rule)
             for index, weight in places:
                 is_aimed = bool(rule.tensors) or not is_never_a_matrix(self._tensors[index].role)
+                is_aimed &= recipe.dialect != BUDGET  # Its rules by role also reach vectors.
                 self._assign(
                     (index, weight),
                     Choice(CODECS[rule.codec], reason, is_aimed),
@@ -218,6 +222,8 @@ def _common(first: set[Place], second: set[Place]) -> set[Place]:
 
 
 def _reason(recipe: Recipe, number: int, rule: Rule) -> str:
+    if recipe.dialect == BUDGET:
+        return _BY_BUDGET
     if recipe.dialect == native.COMMAND_LINE:
         return f"--rule for {rule.selector()}"
     if recipe.dialect == native.DIALECT:

@@ -23,6 +23,7 @@ from streamq.targets.target import Decision
 
 VERSION = 1  # Rises whenever tuning would choose other bytes on the same machine.
 _USUAL = Tuning(defaults.ITERS, defaults.CALIBRATION_TOKENS, quantized_inputs=True)
+_WITH_ITERS = "tuning "  # How an AutoRound recipe's method begins.
 
 Place = tuple[object, ...]
 
@@ -65,6 +66,15 @@ def with_tuning(
             f"--method {TUNE} runs the model on text. Give --text FILE, or --method {SEARCH}."
         )
     tuning = _asked_by(settings.recipes, earlier or _USUAL)
+    is_lost = any(
+        r.iters is None and any(word.startswith(_WITH_ITERS) for word in r.methods)
+        for r in settings.recipes
+    )
+    if is_lost and earlier is None and given.iters is None:
+        raise InputError(
+            "That manifest's job did not tune, so it lacks its recipe's iters and "
+            "enable_quanted_input. Give the recipe itself, or --iters."
+        )
     if tuning.iters == 0 and given.iters is None:
         raise InputError("The recipe says iters: 0. Give --iters to tune, or leave out --text.")
     tuning = replace(
@@ -73,6 +83,10 @@ def with_tuning(
         tokens=tuning.tokens if given.tokens is None else given.tokens,
     )
     return replace(settings, method=TUNE, recipes=recipes, tuning=tuning)
+
+
+def asks_for_tuning(word: str) -> bool:
+    return word == TUNE or word.startswith(_WITH_ITERS)
 
 
 def _asked_by(recipes: Sequence[Recipe], tuning: Tuning) -> Tuning:

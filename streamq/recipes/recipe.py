@@ -10,6 +10,8 @@ import msgspec
 from streamq.codecs.codec import Codec
 from streamq.models.roles import Role
 
+BUDGET = "budget"  # The dialect of the recipe that --size or --bpw comes to.
+
 
 class Rule(msgspec.Struct, frozen=True, omit_defaults=True):
     """It selects the weights that every one of its given fields matches."""

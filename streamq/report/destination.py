@@ -1,6 +1,7 @@
 """Where the page goes: never into the output, and never over a file that is not a report."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -51,5 +52,8 @@ def write(path: Path, text: str) -> None:
     try:
         draft.write_bytes(text.encode())
         draft.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. {_CURE}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

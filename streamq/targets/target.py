@@ -107,6 +107,7 @@ class Request:
     global_scales: Mapping[str, float] = field(default_factory=dict)
     iters: int = 0  # Of tuning.
     quantized_inputs: bool = False
+    tuned: frozenset[str] = frozenset()
 
 
 class Target(ABC):

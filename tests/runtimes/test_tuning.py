@@ -16,6 +16,8 @@ from support.interrupting import interrupt
 from support.recipes import published, recipe_file
 
 import streamq
+from streamq.api.plans import plan_order
+from streamq.planning.order import order_from
 from streamq.quality.tuning import descent, matrices
 
 WORDS = np.random.default_rng(0).integers(3, 100, 256)
@@ -228,3 +230,17 @@ def test_a_budget_s_mix_is_tuned_within_its_size(source, quick, tmp_path):
     options = {"size": 300_000, "group_size": 64, "rule": "experts=affine-4-g64"}
     assert streamq.quantize(source, tmp_path / "out", **options, **quick).method == "tune"
     assert 0.9 * options["size"] < sum(map(len, contents(tmp_path / "out").values())) <= 300_000
+
+
+def test_a_manifest_without_its_recipe_s_iters_is_not_tuned_by_guess(source, text, tmp_path):
+    streamq.quantize(source, tmp_path / "out", recipe=recipe_file(tmp_path, MX))
+    with pytest.raises(streamq.InputError, match="Give the recipe itself"):
+        streamq.plan(source, recipe=tmp_path / "out/streamq-manifest.json", text=text)
+
+
+def test_axquant_s_manifest_says_what_was_not_tuned(source, quick):
+    order = order_from({"emit": "axquant", **quick})
+    files = plan_order(source, None, order, False).files.generated
+    records = json.loads(files["axquant_quantizer_execution.json"])["records"]
+    untuned = {record["module_path"] for record in records if record["note"] != "streamq, tune"}
+    assert untuned == {"lm_head", "model.embed_tokens"}
