@@ -66,10 +66,8 @@ def with_tuning(
             f"--method {TUNE} runs the model on text. Give --text FILE, or --method {SEARCH}."
         )
     tuning = _asked_by(settings.recipes, earlier or _USUAL)
-    is_lost = any(
-        r.iters is None and any(word.startswith(_WITH_ITERS) for word in r.methods)
-        for r in settings.recipes
-    )
+    unsaid = (word for r in settings.recipes if r.iters is None for word in r.methods)
+    is_lost = any(word.startswith(_WITH_ITERS) for word in unsaid)
     if is_lost and earlier is None and given.iters is None:
         raise InputError(
             "That manifest's job did not tune, so it lacks its recipe's iters and "
