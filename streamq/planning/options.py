@@ -18,7 +18,7 @@ from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
 from streamq.planning.settings import AUTO, RTN, Settings
 from streamq.planning.tuning import TuningOptions, with_tuning
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
-from streamq.recipes.recipe import BadRecipeError, Recipe
+from streamq.recipes.recipe import BUDGET, BadRecipeError, Recipe
 from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
 from streamq.targets import TARGETS
@@ -60,13 +60,15 @@ def settings_from(
     gguf, tuning = gguf or GgufOptions(), tuning or TuningOptions()
     base, recipes = _read_recipes(several(recipe))
     recipes += gguf.recipes()
+    rules = list(map(read_rule, several(rule)))
     if to is None:
         names_gguf = any(
             is_gguf_name(os.fspath(path).rstrip("/")) for path in paths if path is not None
         )
         targets = [base.to, *(each.target for each in recipes if each.target)]
         # Where nothing speaks against it, --imatrix is llama-quantize's option.
-        is_other = group_size or {method, base.method} - _LLAMA_CPP or any(map(_is_other, recipes))
+        is_other = group_size or emit or {method, base.method} - _LLAMA_CPP
+        is_other = is_other or any(map(_is_other, [*recipes, *rules]))
         is_gguf = names_gguf or gguf.given() or (imatrix and not (is_other or tuning.has_text))
         to = "gguf" if is_gguf else targets[-1]
     if base is _DEFAULTS and to in TARGETS:
@@ -76,7 +78,7 @@ def settings_from(
     if budget:
         recipes = _over_budget(recipes, budget, bits, gguf.pure)
     recipes = _with_sizes(recipes, bits, group_size)
-    recipes += map(read_rule, several(rule))
+    recipes += rules
     if shard_size is not None:
         shard_size = parse_size(shard_size, "--shard-size")
     imatrix = imatrix or base.imatrix
@@ -140,14 +142,14 @@ def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]
 
 
 def _over_budget(recipes: list[Recipe], budget: str, bits: int | None, pure: bool) -> list[Recipe]:
-    """A budget takes the place of --bits, and of a recipe's default."""
+    """A budget takes the place of --bits, of a recipe's default, and of an earlier budget."""
     presets = [recipe.preset.name for recipe in recipes if recipe.preset]
     if rivals := presets + ["--bits"] * (bits is not None) + ["--pure"] * pure:
         raise InputError(
             f"{budget} and {rivals[0]} would both give every tensor its width. Leave out one of "
             "the two; --rule fixes single tensors under a budget."
         )
-    return [replace(recipe, default=None) for recipe in recipes]
+    return [replace(recipe, default=None) for recipe in recipes if recipe.dialect != BUDGET]
 
 
 def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None) -> list[Recipe]:

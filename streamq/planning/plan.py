@@ -9,6 +9,8 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import replace
 
+from streamq.codecs import CODECS
+from streamq.codecs.packed import Packed
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
@@ -92,7 +94,7 @@ class Plan:
         }
 
     def with_global_scales(self, scales: Mapping[str, float]) -> "Plan":
-        request = dataclasses.replace(self.settings.request(), global_scales=scales)
+        request = dataclasses.replace(_request(self.settings, self.tuned), global_scales=scales)
         files = _files(self.settings, self.model, self.decisions, request)
         tensors = [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
         return dataclasses.replace(
@@ -112,9 +114,9 @@ class Plan:
 
     def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
         estimated = self.importance.estimated_from
-        return needs.with_search(
-            len(self._searches), coverage.driver_bytes(estimated) if estimated else 0
-        )
+        # A ggml type's search takes the place of its plain kernel; any other comes on top.
+        kernels = sum(isinstance(CODECS[name], Packed) for name in self._searches)
+        return needs.with_search(kernels, coverage.driver_bytes(estimated) if estimated else 0)
 
     @cached_property
     def _searches(self) -> dict[str, int]:
@@ -219,8 +221,9 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         method, importance = guidance_beside(tuned, order, model, decisions)
     else:
         method, importance = choose_guidance(order, model, decisions)
+    importance = dataclasses.replace(importance, warnings=(*order.warnings, *importance.warnings))
     settings = replace(settings, method=method.name)
-    files = _files(settings, model, decisions, settings.request())
+    files = _files(settings, model, decisions, _request(settings, tuned))
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
@@ -241,6 +244,10 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
     if strict:
         plan.refuse_surprises()
     return plan
+
+
+def _request(settings: Settings, tuned: tuning.Tuned | None) -> Request:
+    return dataclasses.replace(settings.request(), tuned=tuned.tensors if tuned else frozenset())
 
 
 def _files(settings: Settings, model: Model, decisions: list[Decision], request: Request) -> Files:
