@@ -7,6 +7,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import budgets
 import cluster_costs
 import compressed_jobs
 import ggml_kernels
@@ -31,6 +32,7 @@ BENCHMARKS = {
     "ggml-kernels": ggml_kernels.run,
     "gguf": gguf_jobs.run,
     "compressed": compressed_jobs.run,
+    "budgets": budgets.run,
     "scale": scale.run,
     "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,

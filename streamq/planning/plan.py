@@ -114,8 +114,8 @@ class Plan:
 
     def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
         estimated = self.importance.estimated_from
-        # A ggml type's search takes the place of its plain kernel; any other comes on top.
-        kernels = sum(isinstance(CODECS[name], Packed) for name in self._searches)
+        # A ggml type's search takes the place of its plain kernel. Others serve every width.
+        kernels = len({type(CODECS[n]) for n in self._searches if isinstance(CODECS[n], Packed)})
         return needs.with_search(kernels, coverage.driver_bytes(estimated) if estimated else 0)
 
     @cached_property
