@@ -89,7 +89,7 @@ def test_compressed_tensors_reads_tuned_zero_points(source, quick, tmp_path, sma
     (text := tmp_path / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS[0]))
     options = {"to": "compressed-tensors", "recipe": "W4A16_ASYM", "group_size": 64}
     streamq.quantize(source, tmp_path / "rtn", method="rtn", **options)
-    streamq.quantize(source, tmp_path / "tuned", **options, **quick | {"text": text})
+    streamq.quantize(source, tmp_path / "tuned", **options, **quick | {"text": text, "iters": 15})
     tuned, rtn = (logits(decoded(tmp_path / name)) for name in ("tuned", "rtn"))
     assert distance(tuned, logits(source)) < 0.8 * distance(rtn, logits(source))
     assert streamq.verify(tmp_path / "tuned", source=source).ok
