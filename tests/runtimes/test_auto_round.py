@@ -8,7 +8,8 @@ import pytest
 pytest.importorskip("auto_round")
 
 import transformers
-from compressed_oracle import auto_round_logits, block_of, decoded, distance, logits, tiny
+from compressed_oracle import TOKENS, auto_round_logits, block_of, decoded, distance, logits, tiny
+from generate_checkpoint import write_tokenizer
 from support.recipes import codecs_of, published, recipe_file
 
 import streamq
@@ -33,6 +34,9 @@ def runs(tmp_path_factory):
     }
     if os.environ.get("STREAMQ_TEST_RECIPES"):
         jobs["published"] = moe, {"recipe": published("autoround-mx.txt"), "method": "rtn"}
+        write_tokenizer(moe, 128)
+        (text := folder / "text.txt").write_text(" ".join(f"w{token}" for token in TOKENS[0]))
+        jobs["tuned"] = moe, {"recipe": published("autoround-mx.txt"), "text": text}
     found = {}
     for name, (source, options) in jobs.items():
         output = folder / f"out-{name}"
@@ -74,6 +78,14 @@ def test_the_published_recipe_runs_on_a_tiny_moe(runs):
     assert block_of(run.output)["iters"] == 0
     assert any("iters: 0" in note for note in run.result.notes)
     assert_runs(run, logits(decoded(run.output)), 0.02, 0.2)
+
+
+def test_the_published_recipe_runs_tuned(runs):
+    published("autoround-mx.txt")
+    run, expected = runs["tuned"], logits(runs["tuned"].source)
+    assert block_of(run.output)["iters"] == 50
+    assert_runs(run, logits(decoded(run.output)), 0.02, 0.2)
+    assert distance(run.logits[1], expected) < 0.8 * distance(runs["published"].logits[1], expected)
 
 
 @pytest.mark.parametrize(
