@@ -29,14 +29,16 @@ model_free_ptq(*sys.argv[1:], scheme="W4A16", ignore=ignore, device="cpu")
 
 
 def commands(source: Path, output: Path) -> dict[str, list[str | Path]]:
-    ours = "--to compressed-tensors --recipe W4A16 --method rtn --memory 512MiB"
+    ours = "--to compressed-tensors --recipe W4A16 --memory 512MiB --method"
+    streamq = [sys.executable, "-m", "streamq", "quantize", source, output, *ours.split()]
     theirs = (
         "--model_free --scheme W4A16 --disable_opt_rtn --disable_torch_compile "
         "--format auto_round --device cpu"
     )
     auto_round = [sys.executable, "-m", "auto_round", "--model", source, "--output_dir", output]
     found: dict[str, list[str | Path]] = {
-        "streamq": [sys.executable, "-m", "streamq", "quantize", source, output, *ours.split()],
+        "streamq": [*streamq, "rtn"],
+        "streamq, `search`": [*streamq, "search"],
         "`auto-round --model_free`": [*auto_round, *theirs.split()],
     }
     if interpreter := os.environ.get(_INTERPRETER):

@@ -30,9 +30,12 @@ def run(folder: Path) -> None:
         os.sync()
         return measure(command, env)
 
-    timed(ours)  # Fills the page cache and the kernel cache.
+    rtn = [*ours, "--method", "rtn"]
+    for command in (ours, rtn):  # Fills the page cache and the kernel cache.
+        timed(command)
     usages = {
         "streamq": [timed(ours) for _ in range(ROUNDS)],
+        "streamq, `rtn`": [timed(rtn) for _ in range(ROUNDS)],
         "streamq, first run (compiles)": [timed(ours, {"NUMBA_CACHE_DIR": str(folder / "cold")})],
     }
     steps = [
@@ -44,16 +47,17 @@ def run(folder: Path) -> None:
     with Cluster(folder) as cluster:
         for name in ("One Dask worker", "Two Dask workers"):
             cluster.add_worker()
-            turns = [timed([*ours, "--scheduler", cluster.address]) for _ in range(ROUNDS + 1)]
+            turns = [timed([*rtn, "--scheduler", cluster.address]) for _ in range(ROUNDS + 1)]
             usages[name] = turns[1:]  # The first loads the kernels.
     seconds = {name: statistics.median(u.seconds for u in runs) for name, runs in usages.items()}
     print_table(
-        ["Job", "Seconds", "Times streamq's", "Peak RSS"],
+        ["Job", "Seconds", "Times streamq's", "Times `rtn`'s", "Peak RSS"],
         [
             [
                 name,
                 f"{seconds[name]:.1f}",
                 f"{seconds[name] / seconds['streamq']:.1f}",
+                f"{seconds[name] / seconds['streamq, `rtn`']:.1f}",
                 mebibytes(max(usage.peak_bytes for usage in runs)),
             ]
             for name, runs in usages.items()

@@ -11,20 +11,22 @@ from peak_memory import Usage, measure
 from tables import mebibytes, print_table
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROUNDS = 5
+ROUNDS = 3
 STREAMQ = [sys.executable, "-m", "streamq"]
 
 
 def run(folder: Path) -> None:
     source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.md"])
     output, store, cold = folder / "out", folder / "out.zarr", folder / "kernels"
-    options = ["--bits", "4", "--method", "rtn", "--memory", "512MiB"]
+    options = ["--bits", "4", "--memory", "512MiB"]
     ours = [*STREAMQ, "quantize", source, output, *options]
+    rtn = ["--method", "rtn"]
     convert = [sys.executable, "-m", "mlx_lm", "convert", "-q"]
     contenders = {
         "streamq": (ours, {}),
         "streamq, first run (compiles)": (ours, {"NUMBA_CACHE_DIR": str(cold)}),
-        "streamq, to zarr": ([*STREAMQ, "quantize", source, store, *options], {}),
+        "streamq, `rtn`": ([*ours, *rtn], {}),
+        "streamq, `rtn` to zarr": ([*STREAMQ, "quantize", source, store, *options, *rtn], {}),
         "`cp` and `sync`": (["sh", "-c", 'cp -RL "$0" "$1" && sync', source, output], {}),
         "`mlx_lm.convert -q`": ([*convert, "--hf-path", source, "--mlx-path", output], {}),
     }
