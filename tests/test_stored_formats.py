@@ -20,7 +20,7 @@ def stored(tmp_path):
     return shutil.copytree(Path(__file__).parent / "stored/version-1", tmp_path / "stored")
 
 
-@pytest.mark.parametrize("name", ["finished", "finished.zarr"])
+@pytest.mark.parametrize("name", ["finished", "finished.zarr", "searched"])
 def test_a_finished_output_opens_verifies_and_is_repaired(name, stored):
     output, source = stored / name, stored / "source"
     good = contents(output)
@@ -40,15 +40,18 @@ def test_a_store_exports(stored):
     assert contents(stored / "out") == contents(stored / "finished")
 
 
-def test_an_interrupted_job_continues(stored):
-    done = status(stored / "interrupted").pieces_done
-    assert (
-        streamq.quantize(stored / "source", stored / "interrupted", **OPTIONS).pieces_resumed
-        == done
-        > 0
-    )
+@pytest.mark.parametrize(
+    ("name", "whole"), [("interrupted", "finished"), ("searched-interrupted", "searched")]
+)
+def test_an_interrupted_job_continues(name, whole, stored):
+    done = status(stored / name).pieces_done
+    assert streamq.quantize(stored / "source", stored / name, **OPTIONS).pieces_resumed == done > 0
     weights = "model.safetensors"
-    assert contents(stored / "interrupted")[weights] == contents(stored / "finished")[weights]
+    assert contents(stored / name)[weights] == contents(stored / whole)[weights]
+
+
+def test_a_tuned_mix_verifies(stored):
+    assert streamq.verify(stored / "tuned", source=stored / "source").ok
 
 
 def test_newer_versions_are_refused_with_advice(stored):
