@@ -11,6 +11,13 @@ from streamq.planning import pieces
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+_SLOWEST_FILES = ("test_cluster", "test_remote", "test_compressed_tensors", "test_memory")
+
+
+def pytest_collection_modifyitems(items):
+    """A long file that started last would leave the other processes idle."""
+    items.sort(key=lambda item: item.path.stem not in _SLOWEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

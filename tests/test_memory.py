@@ -18,6 +18,7 @@ SHAPES = {
         "hidden": 2048,
         "vocabulary": 100_000,
         "dtype": "F32",
+        "tie_word_embeddings": True,
     },
     "50,000 tensors": {"layers": 64, "experts": 256, "hidden": 64},
     "20,000 tensors": {"layers": 26, "experts": 256, "hidden": 64},
@@ -40,9 +41,9 @@ def test_the_smallest_cap_that_is_named_is_the_smallest(shared_model):
 @pytest.mark.parametrize(
     ("shape", "options", "spare"),
     [
-        ("a tensor larger than the cap", {"bits": 8}, 0),
+        ("a tensor larger than the cap", {"bits": 8, "method": "search"}, 0),
         ("a tensor larger than the cap", {"bits": 16}, 0),
-        ("a tensor larger than the cap", {"bits": 8}, 400),
+        ("a tensor larger than the cap", {"bits": 8, "method": "rtn"}, 400),
         ("50,000 tensors", {}, 0),
         ("20,000 tensors", {"to": "safetensors"}, 0),
     ],

@@ -214,9 +214,9 @@ def test_a_jang_config_says_what_ran_and_carries_runtime_sections(shared_model, 
     result = streamq.quantize(
         shared_model, output, recipe=recipe_file(tmp_path, given), emit="axquant"
     )
-    assert any("mse" in warning and "runs as rtn" in warning for warning in result.warnings)
+    assert any("asks for mse" in note for note in result.notes)
     written = json.loads((output / "jang_config.json").read_text())
-    assert written["quantization"]["quantization_method"] == "rtn"
+    assert written["quantization"]["quantization_method"] == "search"
     assert written["chat"] == given["chat"]
     assert written["capabilities"] == {"supports_tools": True, "has_vision": False}
     assert "mtp" not in written

@@ -147,7 +147,8 @@ def test_each_warning_about_experts_is_deserved(rule, moe, tmp_path):
 
 def test_the_note_about_dequantizing_a_mixture_is_deserved(llama, tmp_path):
     output = tmp_path / "out"
-    (note,) = streamq.quantize(llama, output, recipe="W4A16", rule="o_proj=W8A16").notes
+    options = {"recipe": "W4A16", "rule": "o_proj=W8A16", "method": "rtn"}
+    (note,) = streamq.quantize(llama, output, **options).notes
     assert "dequantize=True" in note
     option = transformers.CompressedTensorsConfig(dequantize=True)
     assert distance(logits(output, quantization_config=option), logits(output)) > 0.5
