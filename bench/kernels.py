@@ -68,5 +68,6 @@ def run(_folder: Path) -> None:
     cases += [("BF16", Microscaled(mode)) for mode in MODES]
     heading = ["Codec", "Source", "streamq, M weights/s", "`mx.quantize`", "Ratio"]
     print_table(heading, [compare(noise, *case) for case in cases])
+    print()
     heading = ["Codec, from BF16", "`search`, M weights/s", "`rtn`"]
     print_table(heading, [time_search(noise, name) for name in SEARCHED + SEARCHED_COMPRESSED])

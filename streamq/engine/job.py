@@ -36,7 +36,7 @@ from streamq.engine.stores.finished import Finished, with_manifest
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import Made, MakePieces, batches
 from streamq.engine.tuned_parts import TunedParts
-from streamq.engine.tuned_stage import Tuner, tune
+from streamq.engine.tuned_stage import Tuner
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import InputError, StreamqError, bulleted
 from streamq.sizes import format_size
@@ -172,12 +172,11 @@ class Job:
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
+        tuned = None
         if isinstance(self.work, Conversion):
-            Preparation(
+            tuned = Preparation(
                 self.work, self.output, record, self.runner, fence, self._refuse_changed_source
-            ).run(has_pieces=bool(receipts))
-        if tuned := self._tune(record, fence):
-            tuned.drop_other_results(receipts)
+            ).run(receipts, self.tuner)
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)
@@ -201,14 +200,6 @@ class Job:
         headline = decode_headline(manifest)
         self.work.remember(headline.checksum)
         return Outcome(headline, resumed)
-
-    def _tune(self, record: JobRecord, fence: Fence) -> TunedParts | None:
-        work = self.work
-        if not (isinstance(work, Conversion) and work.plan.tuned):
-            return None
-        assert self.tuner
-        folder = record.tuning_folder
-        return tune(work, self.tuner, folder, self.runner, fence, self._refuse_changed_source)
 
     def _make_pieces(
         self,

@@ -11,6 +11,9 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import JobRecord
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.tuned_parts import TunedParts
+from streamq.engine.tuned_stage import Tuner, tune
 from streamq.errors import InputError, StreamqError
 from streamq.models.weights import Model
 
@@ -24,11 +27,20 @@ class Preparation:
     fence: Fence
     refuse_changed_source: Callable[[Iterable[str]], None]
 
-    def run(self, has_pieces: bool) -> None:
-        if self.work.plan.scale_groups:
+    def run(self, receipts: Receipts, tuner: Tuner | None) -> TunedParts | None:
+        """Drops the `receipts` of pieces that were made from another result of tuning."""
+        work = self.work
+        if work.plan.scale_groups:
             self._measure_peaks()
-        if model := self.work.plan.importance.estimated_from:
-            self._estimate(model, has_pieces)
+        if model := work.plan.importance.estimated_from:
+            self._estimate(model, has_pieces=bool(receipts))
+        if not work.plan.tuned:
+            return None
+        assert tuner
+        folder = self.record.tuning_folder
+        tuned = tune(work, tuner, folder, self.runner, self.fence, self.refuse_changed_source)
+        tuned.drop_other_results(receipts)
+        return tuned
 
     def _measure_peaks(self) -> None:
         folder = self.record.peaks_folder
