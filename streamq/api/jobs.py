@@ -82,7 +82,7 @@ def quantize(
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = writable_folder(output)
     with explained_os_errors(folder.locate()):
-        earlier = None if restart else earlier_method(folder)
+        earlier = None if restart else _method_to_keep(order, folder)
         order = order.continuing(earlier)
         fitted = plan_within(source, revision, order, strict, limit, resources, folder)
         if not (earlier or limit):
@@ -176,7 +176,7 @@ def plan(
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
-        earlier = None if output is None else earlier_method(folder)
+        earlier = None if output is None else _method_to_keep(order, folder)
         order = order.continuing(earlier)
         fitted = plan_within(source, revision, order, strict, limit, resources)
         if not (earlier or limit):
@@ -214,6 +214,11 @@ def export(
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     return _result(folder, work.layout, outcome, started, [], [])
+
+
+def _method_to_keep(order: Order, output: Folder) -> str | None:
+    """A manifest may be large, so it is not read where the method is named."""
+    return earlier_method(output) if order.settings.method == AUTO else None
 
 
 def _within_cap(

@@ -7,11 +7,10 @@ from streamq.budget.kept_errors import KeptErrors, Table
 from streamq.budget.samples import Errors, MeasureStack, draw
 from streamq.budget.units import Stack, Unit
 from streamq.codecs.codec import Codec
-from streamq.engine.importance import RowOfEstimate, estimate
+from streamq.engine.importance import estimate, readable
 from streamq.engine.makers import ImportanceRow
 from streamq.engine.runners.runner import Runner
 from streamq.models.weights import Model
-from streamq.planning.importance import EstimatedRow
 from streamq.planning.methods import choose_guidance
 from streamq.planning.order import Order
 from streamq.targets.target import Decision, TargetTensor
@@ -44,8 +43,7 @@ class Measurements:
         def importance(tensor: TargetTensor, matrix: int) -> ImportanceRow | None:
             if not (rows := self.importance.rows.get(tensor.name)):
                 return None
-            row = rows[matrix]
-            return RowOfEstimate(estimated, row) if isinstance(row, EstimatedRow) else row
+            return readable(rows[matrix], estimated)
 
         stage = runner.stage("measuring errors", sum(_source_bytes(stack) for stack, _ in missing))
 

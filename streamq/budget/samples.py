@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from streamq.budget.units import Stack
 from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import Bytes, Floats, byte_size, widen
+from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Encode, ImportanceRow
 from streamq.models.cuts import Cut, cut_of
@@ -114,7 +114,7 @@ def _round_trip(
     codec: Codec, data: Bytes, dtype: str, shape: tuple[int, ...], importance: Floats | None
 ) -> Floats:
     codec = codec.for_matrix(shape[-1], None)
-    parts = [np.zeros(byte_size(p.dtype, p.shape), np.uint8) for p in codec.parts(dtype, shape)]
+    parts = codec.empty_parts(dtype, shape)
     if importance is not None and codec.takes_importance:
         codec.encode_weighted(data, dtype, parts, importance)
     else:

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, numpy_dtype, widen
+from streamq.containers.dtypes import (
+    ITEM_SIZES,
+    Bytes,
+    Floats,
+    Shape,
+    byte_size,
+    numpy_dtype,
+    widen,
+)
 
 _INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}
 _RUN = 2**16  # Values that fit the L2 cache as float64.
@@ -72,6 +80,9 @@ class Codec(ABC):
 
     @abstractmethod
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]: ...
+
+    def empty_parts(self, dtype: str, shape: Shape) -> list[Bytes]:
+        return [np.zeros(byte_size(p.dtype, p.shape), np.uint8) for p in self.parts(dtype, shape)]
 
     @abstractmethod
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:

@@ -10,7 +10,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
 from streamq.engine import known_sources
-from streamq.engine.importance import RowOfEstimate, estimate
+from streamq.engine.importance import estimate, readable
 from streamq.engine.makers import Encode
 from streamq.engine.manifest_records import build_manifest, source_checksums
 from streamq.engine.runners.runner import Runner
@@ -19,7 +19,6 @@ from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
 from streamq.models.packings.packing import stored_parts
 from streamq.models.weights import Weight
-from streamq.planning.importance import EstimatedRow
 from streamq.planning.plan import Plan
 
 if TYPE_CHECKING:
@@ -82,7 +81,7 @@ class Conversion(Work):
         if rows := self.plan.importance.rows.get(tensor.name):
             matrix = math.prod(weights[0].shape[-2:])
             own = tuple(
-                RowOfEstimate(self.estimate, row) if isinstance(row, EstimatedRow) else row
+                readable(row, self.estimate)
                 for row in rows[elements[0] // matrix : elements[-1] // matrix + 1]
             )
             maker = replace(maker, importance=own, first_column=elements.start % tensor.shape[-1])

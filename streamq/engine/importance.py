@@ -1,4 +1,4 @@
-"""Brings estimated importance to the pieces, and keeps one job to one estimate."""
+"""Brings estimated importance to the pieces."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,9 @@ import msgspec
 
 from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder
+from streamq.engine.makers import ImportanceRow
 from streamq.engine.runners.runner import Runner
+from streamq.models.imatrix import ImatrixRow
 from streamq.models.weights import Model
 from streamq.planning.importance import EstimatedRow
 
@@ -33,6 +35,10 @@ class RowOfEstimate(msgspec.Struct, frozen=True):
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets the values, since the estimate is the driver's."""
         return (_SentRow, (self.read(),)) if self.estimate else (type(self), (None, self.place))
+
+
+def readable(row: ImatrixRow | EstimatedRow, estimate: "Estimate | None") -> ImportanceRow:
+    return RowOfEstimate(estimate, row) if isinstance(row, EstimatedRow) else row
 
 
 def estimate(

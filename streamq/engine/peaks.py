@@ -7,10 +7,10 @@ from collections.abc import Callable
 from streamq.engine.conversion import Conversion
 from streamq.engine.makers import FindPeak, Piece
 from streamq.engine.runners.runner import Runner
-from streamq.engine.sinks import Discard
+from streamq.engine.scanning import scan
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
-from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.engine.tasks import Made
 
 
 def measure_peaks(
@@ -30,14 +30,7 @@ def measure_peaks(
 
     remaining = [n for n in work.reading_order() if n in tensor_of and n not in receipts]
     stage = runner.stage("measuring", sum(piece(number).size for number in remaining))
-
-    def collect(made: Made) -> None:
-        receipts.update((receipt.piece, receipt) for receipt in made.receipts)
-        record(made)
-        stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
-
-    groups = batches(map(piece, remaining), lambda piece: piece.size, runner.task_bytes)
-    runner.run((MakePieces(work.source, group, Discard(), fence) for group in groups), collect)
+    scan(work.source, map(piece, remaining), receipts, runner, stage, fence, record)
     peaks: dict[int, float] = defaultdict(float)
     for number, index in tensor_of.items():
         peaks[index] = max(peaks[index], math.sqrt(receipts[number].squared_values))

@@ -12,10 +12,10 @@ from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Encode, Piece
 from streamq.engine.runners.runner import Runner
-from streamq.engine.sinks import Discard
+from streamq.engine.scanning import scan
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence
-from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.engine.tasks import Made
 from streamq.engine.tuned_parts import TunedParts
 from streamq.planning.tuning import TunedMatrix
 
@@ -87,13 +87,10 @@ def tune(
     stage = runner.stage("checking the weights", work.source_bytes, done)
     with Journal(fence.folder, folder, refuse_changed_source) as journal:
 
-        def collect(made: Made) -> None:
-            receipts.update((receipt.piece, receipt) for receipt in made.receipts)
+        def record(made: Made) -> None:
             journal.add(made.receipts, (), made.source_files)
-            stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
-        groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
-        runner.run((MakePieces(work.source, group, Discard(), fence) for group in groups), collect)
+        scan(work.source, pieces, receipts, runner, stage, fence, record)
 
     source = combined_checksum(each for n in sorted(receipts) for each in receipts[n].read)
     parts = TunedParts(fence.folder, folder, work.layout, source)

@@ -13,6 +13,7 @@ from streamq.codecs.codec import (
     measure_error,
     refuse_non_finite,
 )
+from streamq.codecs.search import check_importance
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
 
 _RUN = 2**16  # Values decoded at once for a closer look.
@@ -47,17 +48,9 @@ class GgmlCodec(Codec):
 
         The sums are not weighted. Importance that is all zero counts as none.
         """
-        columns = importance.size
-        if importance.ndim != 1 or not columns or columns % self.block:
-            raise ValueError(f"{self.name} cannot take importance of shape {importance.shape}")
-        if data.size % (columns * ITEM_SIZES[dtype]):
-            raise ValueError(f"{data.size} bytes of {dtype} are not whole rows of {columns}")
-        most = importance.max()
-        if not 0 <= importance.min() <= most < math.inf:
-            raise ValueError("importance must be finite and not negative")
-        return self._encode(
-            data, dtype, parts, importance if most and self.takes_importance else None
-        )
+        check_importance(importance, data.size // ITEM_SIZES[dtype], self.block)
+        is_used = importance.any() and self.takes_importance
+        return self._encode(data, dtype, parts, importance if is_used else None)
 
     def _encode(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats | None

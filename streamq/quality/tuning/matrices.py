@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from streamq.codecs.chosen_codes import pack, read_scales
 from streamq.codecs.codec import UnencodableError
-from streamq.containers.dtypes import Bytes, Floats, byte_size, widen
+from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
 from streamq.engine.tuned_stage import Ledger
 from streamq.errors import InputError
@@ -118,5 +117,4 @@ def _multiplies_bf16(device: torch.device) -> bool:
 
 
 def _empty_parts(matrix: TunedMatrix) -> list[Bytes]:
-    parts = matrix.codec.parts(matrix.weight.stored.dtype, matrix.weight.shape)
-    return [np.zeros(byte_size(part.dtype, part.shape), np.uint8) for part in parts]
+    return matrix.codec.empty_parts(matrix.weight.stored.dtype, matrix.weight.shape)
