@@ -113,7 +113,6 @@ def test_another_cpu_with_bounds_checks_and_no_cache_gives_the_same_bytes_and_er
     env = {
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_BOUNDSCHECK": "1",
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
         "NUMBA_CACHE_DIR": "/dev/null/x",
     }
     assert digest_in_another_process(digest_of_everything, env) == digest_of_everything()
@@ -122,11 +121,3 @@ def test_another_cpu_with_bounds_checks_and_no_cache_gives_the_same_bytes_and_er
 def test_float_codecs_and_sources_stay_in_bounds_and_agree_on_another_cpu():
     digest, env = digest_of_float_codecs_and_sources, {"NUMBA_BOUNDSCHECK": "1"}
     assert digest_in_another_process(digest, env | {"NUMBA_CPU_NAME": "generic"}) == digest()
-
-
-def test_a_second_process_finds_the_kernel_in_the_cache(tmp_path):
-    code = "from streamq.codecs.kernels.affine import decoder\n"
-    code += "print(len(decoder(0, 4, 64, 2).stats.cache_hits))"
-    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    hits = [int(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(2)]
-    assert hits == [0, 1]

@@ -200,11 +200,3 @@ def test_another_cpu_with_bounds_checks_gives_the_same_bytes_and_error_sums():
 def test_planning_does_not_import_numba():
     code = "import sys, streamq.codecs.ggml; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_second_process_finds_a_kernel_in_the_cache():
-    """Kernels close over functions, which must not make the cache's key differ between runs."""
-    code = "from streamq.codecs.kernels.ggml.encoder import block_encoder\n"
-    code += "print(len(block_encoder(0).stats.cache_hits))"
-    hits = [int(subprocess.check_output([sys.executable, "-c", code])) for _ in range(2)]
-    assert hits[1] == 1

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from streamq.codecs.codec import Codec, ErrorSums, Part
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import BIASED, KINDS
 from streamq.codecs.packed import Packed
 from streamq.codecs.search import search_integers
 from streamq.containers.dtypes import Bytes, Floats, Shape
@@ -39,20 +41,14 @@ class Affine(Packed):
         return tuple(Affine(self.bits, size) for size in GROUP_SIZES[::-1] if size < self.block)
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import affine, floats
-
-        kernel = affine.rtn_encoder(floats.KINDS[dtype], self.bits, self.block)
+        kernel = catalog.affine_encoder(KINDS[dtype], self.bits, self.block)
         return ErrorSums(*kernel(data, *parts))
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
     ) -> float:
-        from streamq.codecs.kernels.affine import BIASED
-
         return search_integers((data, *parts), dtype, importance, self.bits, self.block, BIASED)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
-        from streamq.codecs.kernels import affine, floats
-
-        kernel = affine.decoder(floats.KINDS[dtype], self.bits, self.block, floats.KINDS[target])
+        kernel = catalog.affine_decoder(KINDS[dtype], self.bits, self.block, KINDS[target])
         kernel(*parts, out)

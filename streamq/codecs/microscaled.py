@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs.codec import ErrorSums, Part, VanishingError
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import E4M3_ALONE, KINDS, POWER_ABOVE
 from streamq.codecs.minifloats import E2M1, E4M3, E8M0
 from streamq.codecs.packed import Packed
 from streamq.codecs.search import search_floats
@@ -67,10 +69,8 @@ class Microscaled(Packed):
             raise VanishingError(int(lost[0]) * self.block + largest, float(values[largest]))
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import floats, microscaled
-
-        rule = microscaled.POWER_ABOVE if self._powers else microscaled.E4M3_ALONE
-        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        rule = POWER_ABOVE if self._powers else E4M3_ALONE
+        kernel = catalog.float_encoder(KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, 1.0))
 
     def _run_search(
@@ -80,7 +80,5 @@ class Microscaled(Packed):
         return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
-        from streamq.codecs.kernels import floats, microscaled
-
-        kernel = microscaled.float_decoder(self.bits, self.block, floats.KINDS[target])
+        kernel = catalog.float_decoder(self.bits, self.block, KINDS[target])
         kernel(*parts, self.scale_values.view(np.uint8), out)

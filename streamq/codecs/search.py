@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import BIASED, KINDS
 from streamq.containers.dtypes import Bytes, Floats
 
 _TILE = 16  # Groups.
@@ -87,11 +89,7 @@ def search_integers(
     arrays: Sequence[Bytes], dtype: str, importance: Floats, bits: int, block: int, grid: int
 ) -> float:
     """Improve on the arrays of `rtn_encoder`, and give the sum of squared errors."""
-    from streamq.codecs.kernels.affine import BIASED
-    from streamq.codecs.kernels.floats import KINDS
-    from streamq.codecs.kernels.search.integers import integer_search
-
-    kernel = integer_search(KINDS[dtype], grid)
+    kernel = catalog.integer_search(KINDS[dtype], grid)
     return _run(kernel, arrays, importance, bits, block, _starts(bits, grid == BIASED), bits)
 
 
@@ -104,10 +102,7 @@ def search_floats(
     global_scale: float | None,
 ) -> float:
     """The same for `float_encoder`. Without a global scale, scales are powers of two."""
-    from streamq.codecs.kernels.floats import KINDS
-    from streamq.codecs.kernels.search.microscaled import float_search
-
     powers = global_scale is None
     moves = _POWER_MOVES if powers else _E4M3_MOVES
-    kernel = float_search(KINDS[dtype], bits, powers)
+    kernel = catalog.float_search(KINDS[dtype], bits, powers)
     return _run(kernel, arrays, importance, bits, block, moves, global_scale or 1.0)

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.microscaled import Microscaled
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
@@ -41,13 +43,10 @@ def unpack_fp8(
     if scales.dtype != np.float32 or scales.shape != shape:
         raise ValueError(f"expected float32 scales {shape}, not {scales.dtype} {scales.shape}")
 
-    from streamq.codecs.kernels.floats import KINDS
-    from streamq.codecs.kernels.fp8_blocks import block_decoder
-
     out = np.empty(ITEM_SIZES[target] * codes.size, np.uint8)
     # A block may be declared larger than any integer that the kernel takes.
     block = min(block_rows, first_row + rows), min(block_columns, columns)
-    decode = block_decoder(KINDS[target])
+    decode = catalog.fp8_decoder(KINDS[target])
     decode(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
     return out
 

@@ -9,8 +9,8 @@ from decimal import Context, Decimal
 
 import numpy as np
 
-from streamq.codecs.kernels.floats import KINDS, RUN
-from streamq.codecs.kernels.probes import multiplier
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS, RUN
 from streamq.containers.dtypes import Bytes, Floats, widen
 
 _LN2 = 0.6931471805599453
@@ -28,7 +28,9 @@ def times_stored(vectors: Floats, matrix: Bytes, dtype: str, rows: int) -> Float
         matrix = np.pad(table, ((0, 0), (0, table.shape[1] // columns * ragged))).reshape(-1)
         vectors = np.pad(vectors, ((0, 0), (0, ragged)))
     out = np.empty((count, rows), np.float32)
-    multiplier(KINDS[dtype])(matrix, _bytes(vectors), _bytes(out), rows, columns + ragged, count)
+    catalog.multiplier(KINDS[dtype])(
+        matrix, _bytes(vectors), _bytes(out), rows, columns + ragged, count
+    )
     return out
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from streamq.codecs.codec import ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
 from streamq.containers.dtypes import Bytes, Shape, widen
 
 _SIDE = 128
@@ -34,13 +36,9 @@ class Fp8(CompressedCodec):
         return self._columns, self.row_block, self._columns if self._by_row else _SIDE
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import floats, fp8_blocks
-
-        kernel = fp8_blocks.block_encoder(floats.KINDS[dtype])
+        kernel = catalog.fp8_encoder(KINDS[dtype])
         return ErrorSums(*kernel(data, *parts, *self._geometry))
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
-        from streamq.codecs.kernels import floats, fp8_blocks
-
-        kernel = fp8_blocks.block_decoder(floats.KINDS[target])
+        kernel = catalog.fp8_decoder(KINDS[target])
         kernel(parts[0], widen(parts[1], dtype).view("u1"), out, *self._geometry, 0)

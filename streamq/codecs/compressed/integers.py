@@ -7,6 +7,8 @@ import numpy as np
 from streamq.codecs.affine import GROUP_SIZES
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS, SYMMETRIC, ZERO_POINT
 from streamq.codecs.search import search_integers
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape
 
@@ -46,10 +48,8 @@ class Integers(CompressedCodec):
         return tuple(Integers(self.bits, size, self.symmetric) for size in sizes)
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import affine, floats
-
-        grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT
-        kernel = affine.rtn_encoder(floats.KINDS[dtype], self.bits, self.block, grid)
+        grid = SYMMETRIC if self.symmetric else ZERO_POINT
+        kernel = catalog.affine_encoder(KINDS[dtype], self.bits, self.block, grid)
         zeros = np.zeros(0 if self.symmetric else parts[2].size * 8 // self.bits, np.uint8)
         sums = ErrorSums(*kernel(data, parts[0], parts[1], zeros))
         if not self.symmetric:
@@ -60,9 +60,7 @@ class Integers(CompressedCodec):
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
     ) -> float:
         """Scales stay positive: vLLM's kernel for int8 activations misreads a negative one."""
-        from streamq.codecs.kernels import affine
-
-        grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT
+        grid = SYMMETRIC if self.symmetric else ZERO_POINT
         zeros = np.zeros(0, np.uint8) if self.symmetric else self._unpack_zero_points(parts[2])
         groups = parts[1].size // ITEM_SIZES[dtype]  # The last words may have room for more.
         arrays = data, parts[0], parts[1], zeros[:groups]
@@ -72,14 +70,14 @@ class Integers(CompressedCodec):
         return error
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
-        from streamq.codecs.kernels import affine, floats
-
         if self.symmetric:
             zeros = np.full(parts[1].size // ITEM_SIZES[dtype], 2 ** (self.bits - 1), np.uint8)
         else:
             zeros = self._unpack_zero_points(parts[2])
-        kinds = floats.KINDS[dtype], floats.KINDS[target]
-        affine.decoder(kinds[0], self.bits, self.block, kinds[1], True)(*parts[:2], zeros, out)
+        kinds = KINDS[dtype], KINDS[target]
+        catalog.affine_decoder(kinds[0], self.bits, self.block, kinds[1], True)(
+            *parts[:2], zeros, out
+        )
 
     def _pack_zero_points(self, zeros: Bytes, packed: Bytes) -> None:
         groups = self._columns // self.block

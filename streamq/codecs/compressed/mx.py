@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS, POWER_BELOW, POWER_NEAR
 from streamq.codecs.microscaled import Microscaled
 from streamq.containers.dtypes import Bytes, Floats, Shape
 
@@ -35,10 +37,8 @@ class Mx(CompressedCodec):
         return source in (self, self._plain)
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import floats, microscaled
-
-        rule = microscaled.POWER_NEAR if self.rounding == "ct" else microscaled.POWER_BELOW
-        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        rule = POWER_NEAR if self.rounding == "ct" else POWER_BELOW
+        kernel = catalog.float_encoder(KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, 1.0))
 
     def _run_search(

@@ -6,6 +6,8 @@ import numpy as np
 
 from streamq.codecs.codec import ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import E4M3_OVER_GLOBAL, KINDS
 from streamq.codecs.minifloats import E4M3
 from streamq.codecs.search import search_floats
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow, widen
@@ -49,10 +51,8 @@ class Nvfp4(CompressedCodec):
         return np.float32(self._global_scale)
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
-        from streamq.codecs.kernels import floats, microscaled
-
-        rule = microscaled.E4M3_OVER_GLOBAL
-        kernel = microscaled.float_encoder(floats.KINDS[dtype], self.bits, self.block, rule)
+        rule = E4M3_OVER_GLOBAL
+        kernel = catalog.float_encoder(KINDS[dtype], self.bits, self.block, rule)
         return ErrorSums(*kernel(data, *parts, self._divisor))
 
     def _run_search(
@@ -62,11 +62,9 @@ class Nvfp4(CompressedCodec):
         return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
-        from streamq.codecs.kernels import floats, microscaled
-
         with np.errstate(over="ignore"):
             steps = E4M3 / self._divisor
-        kernel = microscaled.float_decoder(self.bits, self.block, floats.KINDS[target], True)
+        kernel = catalog.float_decoder(self.bits, self.block, KINDS[target], True)
         kernel(*parts, steps.view(np.uint8), out)
 
 

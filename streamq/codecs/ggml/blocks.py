@@ -13,6 +13,8 @@ from streamq.codecs.ggml.moves import bit_moves
 from streamq.codecs.ggml.repack import repack_mxfp4
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
 from streamq.codecs.ggml.tiling import whole_tiles
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.kernels.ggml.geometry import LANES, Plan
 from streamq.containers.dtypes import Bytes, Floats, Shape
 
@@ -67,9 +69,10 @@ class BlockCodec(GgmlCodec):
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
         if len(parts) != 1 or parts[0].size % self.block_bytes:
             raise ValueError(f"{self.name} needs one part of whole {self.block_bytes}-byte blocks")
-        from streamq.codecs.kernels.ggml.decoder import block_decoder
-
-        kernel, moves = block_decoder(self._layout.family), bit_moves(self._layout, packing=False)
+        kernel, moves = (
+            catalog.ggml_decoder(self._layout.family),
+            bit_moves(self._layout, packing=False),
+        )
         blocks = parts[0].size // self.block_bytes
         values = np.empty(blocks * self.block, np.float32)
         for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks, self._tile):
@@ -79,12 +82,9 @@ class BlockCodec(GgmlCodec):
     def _run_encoder(
         self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
     ) -> list[tuple[float, float]]:
-        from streamq.codecs.kernels.floats import KINDS
-        from streamq.codecs.kernels.ggml.encoder import block_encoder
-
         weights = np.empty(0, np.uint8) if importance is None else self._weights(importance)
         settings = _settings(self.type_name, weighted=importance is not None)
-        kernel = block_encoder(self._layout.family)
+        kernel = catalog.ggml_encoder(self._layout.family)
         return [
             kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
             for first, source, target in whole_tiles(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from streamq.codecs.codec import Part
 from streamq.codecs.ggml.codec import GgmlCodec
 from streamq.codecs.ggml.tiling import whole_tiles
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
 
@@ -27,9 +29,6 @@ class Cast(GgmlCodec):
     def _run_encoder(
         self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
     ) -> list[tuple[float, float]]:
-        from streamq.codecs.kernels.floats import KINDS
-        from streamq.codecs.kernels.ggml.casts import caster
-
-        kernel = caster(KINDS[dtype], KINDS[self.type_name])
+        kernel = catalog.caster(KINDS[dtype], KINDS[self.type_name])
         runs = whole_tiles(data, out, out.size // self.block_bytes, LANES)
         return [kernel(source, target) for _, source, target in runs]

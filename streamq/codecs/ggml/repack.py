@@ -1,5 +1,6 @@
 """From MLX's mxfp4 to ggml's, without loss."""
 
+from streamq.codecs.kernels import catalog
 from streamq.containers.dtypes import Bytes
 
 
@@ -10,6 +11,4 @@ def repack_mxfp4(codes: Bytes, scales: Bytes, out: Bytes) -> None:
             f"{scales.size} mxfp4 groups need {16 * scales.size} bytes of codes and "
             f"{17 * scales.size} of output, not {codes.size} and {out.size}"
         )
-    from streamq.codecs.kernels.ggml.repack import mxfp4_repacker
-
-    mxfp4_repacker()(codes, scales, out)
+    catalog.mxfp4_repacker()(codes, scales, out)

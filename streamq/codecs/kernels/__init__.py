@@ -1,1 +1,1 @@
-"""numba kernels. Import these late: planning must not pay for numba."""
+"""numba kernels. Call them through `catalog`, which imports numba only to compile."""

@@ -10,10 +10,8 @@ from numba import float32, float64, int32, uint8, uint16, uint32
 
 from streamq.codecs.kernels.bitstream import spread, squeeze
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
+from streamq.codecs.kernels.constants import BF16, BIASED, F32, STEP, SYMMETRIC, ZERO_POINT
 from streamq.codecs.kernels.floats import (
-    BF16,
-    F32,
-    STEP,
     from_sort_keys,
     load_factor,
     load_pairs,
@@ -44,9 +42,6 @@ from streamq.codecs.kernels.simd import (
 )
 from streamq.codecs.kernels.stored_scales import rounded_in_range, stored_scales
 from streamq.codecs.kernels.vector_type import maximum, minimum
-
-# Grids: MLX's with a bias, and compressed-tensors' with a zero point, in the middle or stored.
-BIASED, SYMMETRIC, ZERO_POINT = range(3)
 
 TILE = 32  # Groups.
 LANES = 8

@@ -1,17 +1,16 @@
-"""Compiles one specialization of a kernel, and caches it on disk where that is possible."""
+"""Compiles one specialization of a kernel to machine code."""
 
-import functools
-import threading
-from collections.abc import Callable
-from pathlib import Path
+import ctypes
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numba
-import xxhash
 from numba import types
-from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
+
+from streamq.codecs.kernels.machine_code import MachineCode, Parameter, c_parameters
+from streamq.errors import StreamqError
 
 READ = types.Array(types.uint8, 1, "C", readonly=True)
 WRITE = types.Array(types.uint8, 1, "C")
@@ -20,8 +19,13 @@ Kernel = Callable[..., Any]
 
 # Kernels allocate nothing, so they need no reference counts. fastmath stays off: it makes bytes
 # depend on the CPU.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_lock = threading.Lock()
+_OPTIONS = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "no_cpython_wrapper": True,
+}
+_C_TYPES = {"i8": ctypes.c_bool, "i64": ctypes.c_int64, "float": ctypes.c_float}
 
 inlined = register_jitable(forceinline=True, **_OPTIONS)
 
@@ -32,50 +36,48 @@ def target_cpu() -> tuple[str, str, str]:
     return triple, name, features
 
 
-@functools.cache
-def _build_id() -> str:
-    digest = xxhash.xxh3_64(repr((target_cpu(), numba.config.BOUNDSCHECK)).encode())
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _parameters(kinds: Iterable[Any]) -> Iterator[Parameter]:
+    for kind in kinds:
+        if isinstance(kind, types.BaseTuple):
+            yield from _parameters(kind)
+        elif isinstance(kind, types.Array):
+            yield Parameter(str(kind.dtype), kind.ndim, kind.mutable)
+        elif kind != types.none:
+            yield Parameter(str(kind))
 
 
-class _QuickCache(FunctionCache):
-    """Loads machine code without first importing all of numba's typing rules: 0.2 s of a run."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        return self._load_overload(signature, context)
-
-
-def _compile(function: Kernel, signature: tuple[Any, ...], cached: bool) -> Kernel:
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    if cached:
-        dispatcher._cache = _QuickCache(function)
-    dispatcher.compile(signature)
-    dispatcher.disable_compile()
-    kernel: Kernel = dispatcher
-    return kernel
+def _c_type(argument: Any) -> Any:
+    if argument.type.is_pointer:
+        return ctypes.c_void_p
+    return ctypes.c_double if str(argument.type) == "double" else _C_TYPES.get(str(argument.type))
 
 
-def specialized(*signature: Any) -> Callable[[Callable[..., Kernel]], Callable[..., Kernel]]:
-    """Decorate a factory whose arguments become the constants of the kernel that it returns."""
+def _compile(function: Kernel, signature: tuple[Any, ...]) -> MachineCode:
+    if numba.config.DISABLE_JIT:
+        raise StreamqError(
+            "NUMBA_DISABLE_JIT is set, and streamq's kernels must be compiled. Unset it."
+        )
+    (compiled,) = numba.njit([signature], **_OPTIONS)(function).overloads.values()
+    symbol, parameters = compiled.fndesc.llvm_func_name, list(_parameters(signature))
+    results = [result.dtype for result in _parameters([compiled.signature.return_type])]
+    taken = map(_c_type, compiled.library.get_function(symbol).arguments)
+    # Arguments in the wrong registers would not fail, but write wrong weights.
+    if list(taken) != c_parameters(parameters) or len(set(results)) > 1:
+        raise StreamqError(
+            f"numba {numba.__version__} passes arguments in a way that streamq does not know. "
+            "Upgrade streamq, or run: pip install 'numba<0.69'"
+        )
+    _, _, (object_file, _) = compiled.library.serialize_using_object_code()
+    return MachineCode(object_file, symbol, parameters, results)
 
-    def decorate(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
-        @functools.cache
-        def build(*constants: int) -> Kernel:
-            function = factory(*constants)
-            # A cache file of its own for each build. numba would miss edits to helpers, and two
-            # processes that add to one cache index can swap each other's machine code.
-            function.__qualname__ = "_".join([factory.__name__, *map(str, constants), _build_id()])
-            try:
-                return _compile(function, signature, cached=True)
-            except Exception:  # The cache is read-only, full or torn. A real fault recurs below.
-                return _compile(function, signature, cached=False)
 
-        def build_once(*constants: int) -> Kernel:
-            with _lock:
-                return build(*constants)
+def specialized(*signature: Any) -> Callable[[Callable[..., Kernel]], Callable[..., MachineCode]]:
+    """Decorate a factory whose arguments become the constants of the kernel that it returns.
 
-        return build_once
+    List it in `catalog`.
+    """
+
+    def decorate(factory: Callable[..., Kernel]) -> Callable[..., MachineCode]:
+        return lambda *constants: _compile(factory(*constants), signature)
 
     return decorate

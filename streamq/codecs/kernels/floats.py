@@ -5,6 +5,7 @@ from typing import Any
 from numba import float32, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined, target_cpu
+from streamq.codecs.kernels.constants import BF16, F16, F32, RUN, STEP
 from streamq.codecs.kernels.simd import (
     absolute,
     bitcast,
@@ -19,12 +20,6 @@ from streamq.codecs.kernels.simd import (
     widen_half_natively,
 )
 from streamq.codecs.kernels.vector_type import minimum
-
-BF16, F16, F32 = range(3)
-KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
-
-STEP = 32  # Values handled at once. At any width, their codes fill whole words.
-RUN = 16  # Values handled at once where a group can be shorter than a step.
 
 _HALF_STEP = STEP // 2
 _REBIAS = (127 - 15) << 23

@@ -5,11 +5,8 @@ from typing import Any
 from numba import float32, float64, intp, uint8, uint32
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
+from streamq.codecs.kernels.constants import BF16, F32, RUN, STEP
 from streamq.codecs.kernels.floats import (
-    BF16,
-    F32,
-    RUN,
-    STEP,
     load_factor,
     load_run,
     prefetch_step,

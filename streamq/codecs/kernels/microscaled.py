@@ -8,9 +8,15 @@ from typing import Any
 from numba import float32, float64, uint8, uint32
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.floats import (
+from streamq.codecs.kernels.constants import (
+    E4M3_ALONE,
     F32,
+    POWER_ABOVE,
+    POWER_BELOW,
+    POWER_NEAR,
     RUN,
+)
+from streamq.codecs.kernels.floats import (
     load_one,
     load_run,
     prefetch_step,
@@ -35,10 +41,6 @@ from streamq.codecs.kernels.simd import (
 )
 from streamq.codecs.kernels.stored_scales import rounded_in_range
 from streamq.codecs.kernels.vector_type import maximum, minimum
-
-# How a group's peak gives its scale. The powers of two are MLX's, compressed-tensors' and
-# AutoRound's; only the first never clips.
-POWER_ABOVE, POWER_NEAR, POWER_BELOW, E4M3_ALONE, E4M3_OVER_GLOBAL = range(5)
 
 TILE = 64  # Groups.
 LANES = 8

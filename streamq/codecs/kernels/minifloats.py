@@ -5,7 +5,8 @@ from typing import Any
 from numba import float32, uint8, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import F16, RUN, widen
+from streamq.codecs.kernels.constants import F16, RUN
+from streamq.codecs.kernels.floats import widen
 from streamq.codecs.kernels.simd import bitcast, convert, load, store
 from streamq.codecs.kernels.vector_type import maximum
 

@@ -5,7 +5,8 @@ from typing import Any
 from numba import float32, int64
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized, target_cpu
-from streamq.codecs.kernels.floats import F32, RUN, load_run
+from streamq.codecs.kernels.constants import F32, RUN
+from streamq.codecs.kernels.floats import load_run
 from streamq.codecs.kernels.simd import fold_sum, load, multiply_add, prefetch, splat, store
 
 # Only AVX-512 has the registers for four rows at once. Each sum's order is the same either way.

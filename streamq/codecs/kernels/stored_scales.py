@@ -6,7 +6,8 @@ With its scales, and codes that are the nearest in float32, no value lands furth
 from typing import Any
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import BF16, F16, narrow
+from streamq.codecs.kernels.constants import BF16, F16
+from streamq.codecs.kernels.floats import narrow
 from streamq.codecs.kernels.simd import absolute, select
 from streamq.codecs.kernels.vector_type import maximum
 

@@ -5,7 +5,8 @@ from typing import Any
 from numba import float32, float64, uint16
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, specialized
-from streamq.codecs.kernels.floats import F32, load_run, narrow
+from streamq.codecs.kernels.constants import F32
+from streamq.codecs.kernels.floats import load_run, narrow
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.simd import convert, fold_sum, lane, multiply_add, splat, store
 

@@ -5,7 +5,7 @@ from typing import Any
 from numba import float32, float64, types, uint32
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.floats import F32
+from streamq.codecs.kernels.constants import F32
 from streamq.codecs.kernels.ggml.centered_search import choose_centered
 from streamq.codecs.kernels.ggml.geometry import (
     CENTERED,

@@ -5,7 +5,8 @@ from typing import Any
 from numba import float32, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import F16, narrow, widen
+from streamq.codecs.kernels.constants import F16
+from streamq.codecs.kernels.floats import narrow, widen
 from streamq.codecs.kernels.ggml.geometry import (
     BLOCK_OFFSET,
     BLOCK_SCALE,

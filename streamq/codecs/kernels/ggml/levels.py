@@ -8,7 +8,8 @@ from typing import Any
 from numba import float32, int32, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import F16, widen
+from streamq.codecs.kernels.constants import F16
+from streamq.codecs.kernels.floats import widen
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.minifloats import round_to_code
 from streamq.codecs.kernels.simd import (

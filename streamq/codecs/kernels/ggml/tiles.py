@@ -5,7 +5,8 @@ from typing import Any
 from numba import float32, types, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import BF16, F16, F32, widen
+from streamq.codecs.kernels.constants import BF16, F16, F32
+from streamq.codecs.kernels.floats import widen
 from streamq.codecs.kernels.ggml.geometry import CHUNK, LANES, TILE_ROWS, Geometry
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row, gather, scatter
 from streamq.codecs.kernels.simd import bitcast, convert, splat, store

@@ -11,9 +11,9 @@ from typing import Any
 
 from numba import float32, int32, int64, types, uint8, uint16
 
-from streamq.codecs.kernels.affine import BIASED, SYMMETRIC, ZERO_POINT
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.floats import F32, load_run, narrow
+from streamq.codecs.kernels.constants import BIASED, F32, SYMMETRIC, ZERO_POINT
+from streamq.codecs.kernels.floats import load_run, narrow
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.lanes import ROW, row
 from streamq.codecs.kernels.search.tile import (

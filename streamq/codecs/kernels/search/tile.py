@@ -5,7 +5,7 @@ from typing import Any
 from numba import float32, float64, uint32
 
 from streamq.codecs.kernels.compiler import inlined
-from streamq.codecs.kernels.floats import BF16, F16, F32
+from streamq.codecs.kernels.constants import BF16, F16, F32
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row
 from streamq.codecs.kernels.ggml.tiles import read_values

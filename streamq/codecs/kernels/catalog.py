@@ -1,0 +1,46 @@
+"""Every kernel, by the factory that defines it. Call one with its constants to get the kernel."""
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Kernel = Callable[..., Any]
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _load(module: str, factory: str, *constants: int) -> Kernel:
+    from streamq.codecs.kernels import cache
+    from streamq.codecs.kernels.machine_code import NativeKernel
+
+    name = "-".join([module, factory, *(str(int(constant)) for constant in constants)])
+    if (code := cache.find(name)) is None:
+        code = getattr(importlib.import_module(f"{__package__}.{module}"), factory)(*constants)
+        cache.keep(name, code)
+    return NativeKernel(code)
+
+
+def _entry(module: str, factory: str) -> Callable[..., Kernel]:
+    def load_once(*constants: int) -> Kernel:
+        with _lock:
+            return _load(module, factory, *constants)
+
+    return load_once
+
+
+affine_encoder = _entry("affine", "rtn_encoder")
+affine_decoder = _entry("affine", "decoder")
+float_encoder = _entry("microscaled", "float_encoder")
+float_decoder = _entry("microscaled", "float_decoder")
+fp8_encoder = _entry("fp8_blocks", "block_encoder")
+fp8_decoder = _entry("fp8_blocks", "block_decoder")
+integer_search = _entry("search.integers", "integer_search")
+float_search = _entry("search.microscaled", "float_search")
+ggml_encoder = _entry("ggml.encoder", "block_encoder")
+ggml_decoder = _entry("ggml.decoder", "block_decoder")
+caster = _entry("ggml.casts", "caster")
+mxfp4_repacker = _entry("ggml.repack", "mxfp4_repacker")
+multiplier = _entry("probes", "multiplier")

@@ -1,0 +1,14 @@
+"""The numbers that select a kernel's variant. This file must not import numba."""
+
+BF16, F16, F32 = range(3)
+KINDS = {"BF16": BF16, "F16": F16, "F32": F32}
+
+STEP = 32  # Values handled at once. At any width, their codes fill whole words.
+RUN = 16  # Values handled at once where a group can be shorter than a step.
+
+# Grids: MLX's with a bias, and compressed-tensors' with a zero point, in the middle or stored.
+BIASED, SYMMETRIC, ZERO_POINT = range(3)
+
+# How a group's peak gives its scale. The powers of two are MLX's, compressed-tensors' and
+# AutoRound's; only the first never clips.
+POWER_ABOVE, POWER_NEAR, POWER_BELOW, E4M3_ALONE, E4M3_OVER_GLOBAL = range(5)
