@@ -38,9 +38,10 @@ def _shares(groups: Floats) -> Floats:
     return shares
 
 
-def _tables(importance: Floats, block: int) -> list[Bytes]:
+@functools.lru_cache(maxsize=2)  # Neighbouring pieces mostly share their importance.
+def _tables(importance: bytes, block: int) -> list[Bytes]:
     """Importance as given and as the search follows it, with a line for each place in a group."""
-    given = _shares(importance.astype(np.float32).reshape(-1, block).T)
+    given = _shares(np.frombuffer(importance, np.float32).reshape(-1, block).T)
     median = np.sort(given, axis=0)[block // 2]
     tempered = _shares(given + (median * _MEDIAN_SHARE + _LEAST_SHARE))
     wrapped = np.arange(given.shape[1] + _TILE) % given.shape[1]
@@ -71,7 +72,8 @@ def _run(
 ) -> float:
     """`arrays` are the values, the codes and the other parts, with equal bytes for each group."""
     groups = arrays[1].size * 8 // (bits * block)
-    tables, whole = _tables(importance, block), groups - groups % _TILE
+    tables = _tables(importance.astype(np.float32).tobytes(), block)
+    whole = groups - groups % _TILE
     settings = block, *settings
     by_group = [array.reshape(groups, array.size // groups) for array in arrays]
     error = kernel(*(array[:whole].ravel() for array in by_group), *tables, 0, *settings)

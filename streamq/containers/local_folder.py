@@ -8,7 +8,8 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from streamq.containers.folder import Entry, Folder, Span
 # A mapped read kills the process when one of these drops out; a plain read only fails.
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "fuse", "macfuse", "lustre", "gpfs", "ceph", "9p")
 _SMALLEST_MAP = 2**16
+_SYNCS_AT_ONCE = 16
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
@@ -147,17 +149,20 @@ class LocalFolder(Folder):
             self.path(subfolder).rmdir()
 
     def sync(self, names: Iterable[str]) -> None:
-        folders = {""}
+        names, folders = [*names], set()
         for name in names:
-            self._sync_one(name)
             while name := name.rpartition("/")[0]:
                 folders.add(name)
-        for folder in sorted(folders, reverse=True):
-            try:
-                self._sync_one(folder)
-            except OSError as error:  # Some network filesystems have no sync for directories.
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                    raise
+        _side_by_side(self._sync_one, names)
+        _side_by_side(self._sync_folder, sorted(folders, reverse=True))
+        self._sync_folder("")
+
+    def _sync_folder(self, name: str) -> None:
+        try:
+            self._sync_one(name)
+        except OSError as error:  # Some network filesystems have no sync for directories.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
 
     def _sync_one(self, name: str) -> None:
         with suppress(FileNotFoundError), self.opened(name, os.O_RDONLY) as descriptor:
@@ -190,6 +195,20 @@ class LocalFolder(Folder):
             with suppress(FileNotFoundError):
                 total += path.lstat().st_blocks * 512
         return total
+
+
+def _side_by_side(sync: Callable[[str], None], names: Sequence[str]) -> None:
+    """Syncs that wait together share one flush of the disk."""
+
+    def sync_share(first: int, step: int = _SYNCS_AT_ONCE) -> None:
+        for name in names[first::step]:
+            sync(name)
+
+    if len(names) < _SYNCS_AT_ONCE:
+        sync_share(0, 1)
+        return
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE, thread_name_prefix="streamq") as pool:
+        list(pool.map(sync_share, range(_SYNCS_AT_ONCE)))
 
 
 def write_fully(descriptor: int, offset: int, data: Buffer) -> None:

@@ -1,5 +1,7 @@
 """Where a task puts the pieces that it makes."""
 
+import itertools
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,7 +11,7 @@ import numpy as np
 
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Span
-from streamq.containers.local_folder import LocalFolder
+from streamq.containers.local_folder import LocalFolder, write_fully
 from streamq.engine.makers import Slot
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence
@@ -32,8 +34,11 @@ class InPlace(Sink):
     folder: LocalFolder
 
     def write(self, slots: Sequence[Slot], parts: Sequence[Bytes]) -> None:
-        for slot, part in zip(slots, parts, strict=True):
-            self.folder.write_at(slot.file, slot.offset, part)
+        writes = zip(slots, parts, strict=True)
+        for file, own in itertools.groupby(writes, lambda write: write[0].file):
+            with self.folder.opened(file, os.O_WRONLY) as descriptor:
+                for slot, part in own:
+                    write_fully(descriptor, slot.offset, part)
 
 
 @dataclass

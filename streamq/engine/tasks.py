@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -137,15 +138,33 @@ class FinishFile:
             if self.staged:  # Keeps out an earlier attempt, which may still run on another host.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             self.fence.check()
-            decode = msgspec.msgpack.Decoder(StagedFile).decode
-            total = sum(self._copy(decode(encoded), descriptor) for encoded in self.staged)
+            total = self._copy_all(descriptor)
             write_fully(descriptor, 0, self.header)
             os.fsync(descriptor)
         return total
 
-    def _copy(self, staged: StagedFile, descriptor: int) -> int:
+    def _copy_all(self, descriptor: int) -> int:
+        """The disk writes each staged file's parts while those of the next are copied."""
+        is_blank, total = not os.fstat(descriptor).st_blocks, 0
+        decode = msgspec.msgpack.Decoder(StagedFile).decode
+        with ThreadPoolExecutor(1, thread_name_prefix="streamq") as pool:
+            syncing: Future[None] | None = None
+            for staged in map(decode, self.staged):
+                total += self._copy(staged, descriptor, is_blank)
+                if syncing:
+                    syncing.result()  # Only one sync hears of a failed write.
+                syncing = pool.submit(self._settle, staged, descriptor)
+            if syncing:
+                syncing.result()
+        return total
+
+    def _settle(self, staged: StagedFile, descriptor: int) -> None:
+        os.fsync(descriptor)
+        self.folder.evict(Span(self.file, offset, size) for _, size, offset, _ in staged.parts)
+
+    def _copy(self, staged: StagedFile, descriptor: int, is_blank: bool) -> int:
         for start, size, offset, expected in staged.parts:
-            if checksum(os.pread(descriptor, size, offset)) == expected:
+            if not is_blank and checksum(os.pread(descriptor, size, offset)) == expected:
                 continue
             data = self.folder.read(Span(staged.name, start, size))
             if checksum(data) != expected:
