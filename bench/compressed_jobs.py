@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from disk import COPY, copy_command
 from generate_checkpoint import generate
 from peak_memory import Usage, measure
 from tables import mebibytes, print_table
@@ -20,6 +21,7 @@ MODEL = {"experts": 256, "hidden": 2048, "width": 512, "vocabulary": 32_000, "sh
 TINY = {"experts": 2, "hidden": 128, "width": 128}
 ROUNDS = 3
 _INTERPRETER = "STREAMQ_BENCH_LLMCOMPRESSOR"
+_FIRST_RUN = "streamq, first run (compiles)"
 _MODEL_FREE_PTQ = """
 import sys
 from llmcompressor import model_free_ptq
@@ -39,6 +41,8 @@ def commands(source: Path, output: Path) -> dict[str, list[str | Path]]:
     found: dict[str, list[str | Path]] = {
         "streamq": [*streamq, "rtn"],
         "streamq, `search`": [*streamq, "search"],
+        _FIRST_RUN: ["env", f"NUMBA_CACHE_DIR={output}-kernels", *streamq, "rtn"],
+        COPY: copy_command(source, output),
         "`auto-round --model_free`": [*auto_round, *theirs.split()],
     }
     if interpreter := os.environ.get(_INTERPRETER):
@@ -63,7 +67,8 @@ def run(folder: Path) -> None:
     imports: dict[str, list[float]] = {name: [] for name in contenders}
 
     def clear() -> None:
-        shutil.rmtree(output, ignore_errors=True)
+        for path in (output, f"{output}-kernels"):
+            shutil.rmtree(path, ignore_errors=True)
         os.sync()
 
     for command in (*short.values(), contenders["streamq"]):  # Fills every cache.

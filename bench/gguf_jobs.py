@@ -6,6 +6,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from disk import COPY, copy_command
 from huggingface_hub import snapshot_download
 from jobs import MODEL, STREAMQ
 from peak_memory import Usage, measure
@@ -37,6 +38,7 @@ def run(folder: Path) -> None:
         "streamq": [timed(ours) for _ in range(ROUNDS)],
         "streamq, `rtn`": [timed(rtn) for _ in range(ROUNDS)],
         "streamq, first run (compiles)": [timed(ours, {"NUMBA_CACHE_DIR": str(folder / "cold")})],
+        COPY: [timed(copy_command(source, outputs / "copy")) for _ in range(ROUNDS)],
     }
     steps = [
         timed([*convert, "--outfile", plain]),

@@ -6,12 +6,13 @@ import statistics
 import sys
 from pathlib import Path
 
+from disk import CAN_EVICT, COPY, READ, copy_command, evict, read_command
 from huggingface_hub import snapshot_download
 from peak_memory import Usage, measure
 from tables import mebibytes, print_table
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-ROUNDS = 3
+ROUNDS = 5
 STREAMQ = [sys.executable, "-m", "streamq"]
 
 
@@ -27,9 +28,17 @@ def run(folder: Path) -> None:
         "streamq, first run (compiles)": (ours, {"NUMBA_CACHE_DIR": str(cold)}),
         "streamq, `rtn`": ([*ours, *rtn], {}),
         "streamq, `rtn` to zarr": ([*STREAMQ, "quantize", source, store, *options, *rtn], {}),
-        "`cp` and `sync`": (["sh", "-c", 'cp -RL "$0" "$1" && sync', source, output], {}),
+        COPY: (copy_command(source, output), {}),
         "`mlx_lm.convert -q`": ([*convert, "--hf-path", source, "--mlx-path", output], {}),
     }
+    from_disk = {
+        "From disk: streamq": ours,
+        "From disk: streamq, `rtn`": [*ours, *rtn],
+        f"From disk: {COPY}": copy_command(source, output),
+        f"From disk: {READ.lower()}": read_command(source),
+    }
+    if CAN_EVICT:
+        contenders |= {name: (command, {}) for name, command in from_disk.items()}
     measure(ours)  # Fills the page cache and the kernel cache.
     usages: dict[str, list[Usage]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
@@ -37,6 +46,8 @@ def run(folder: Path) -> None:
             for path in (output, store, cold):
                 shutil.rmtree(path, ignore_errors=True)
             os.sync()
+            if name in from_disk:
+                evict(source)
             usages[name].append(measure(command, env))
 
     seconds = {name: [usage.seconds for usage in runs] for name, runs in usages.items()}

@@ -6,9 +6,9 @@ import statistics
 from pathlib import Path
 
 import recipe_models
+from disk import COPY, copy_command, evict
 from jobs import STREAMQ
 from peak_memory import measure
-from scale import evict
 from tables import mebibytes, print_table
 
 import streamq
@@ -56,7 +56,7 @@ def _one_layer(folder: Path, whole: Path, axquant: Path) -> None:
     jobs = {
         "Repacked": ours,
         "By the AXQuant recipe": [*ours, "--recipe", axquant],
-        "`cp` and `sync`": ["sh", "-c", 'cp -R "$0" "$1" && sync', layer, output],
+        COPY: copy_command(layer, output),
     }
     usages = {name: [] for name in jobs}
     for _ in range(ROUNDS):
