@@ -30,6 +30,7 @@ from streamq.sizes import GiB, parse_size
 # Those whose whole config follows from the few sizes that `generate` takes.
 FAMILIES = ("granitemoe", "llama", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 
+_BYTE_VOCABULARY = 258
 _RUN = 2**22  # Values written at once.
 _FRESH_UP_TO = 2**18  # Larger tensors are windows of one pool: drawing would be slower than disks.
 
@@ -120,6 +121,22 @@ def _tokenizer(vocabulary: int) -> dict[str, Any]:
     }
 
 
+def _byte_tokenizer() -> dict[str, Any]:
+    """The smallest that GGUF can hold: GPT-2's spelling of each byte, and one merge."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = map(chr, [*visible, *range(256, 512 - len(visible))])
+    vocab = {token: number for number, token in enumerate(["<unk>", *letters, "th"])}
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": "<unk>", "special": True, **matching}],
+        "pre_tokenizer": step,
+        "decoder": step,
+        "model": {"type": "BPE", "vocab": vocab, "merges": ["t h"]},
+    }
+
+
 def generate(
     output: Path,
     family: str = "qwen3_moe",
@@ -133,15 +150,21 @@ def generate(
     shard_size: int = 4 * GiB,
     seed: int = 0,
     headers_only: bool = False,
+    for_gguf: bool = False,
     **overrides: Any,
 ) -> Path:
     """With `headers_only` the weights are holes in the files, which read as zeros."""
+    if for_gguf:
+        vocabulary = max(vocabulary, _BYTE_VOCABULARY)
+        if family == "qwen3_moe":  # llama.cpp has no other routing.
+            overrides = {"norm_topk_prob": True} | overrides
     config = model_config(family, layers, experts, hidden, width, vocabulary) | overrides
     config["torch_dtype"] = NUMPY_NAMES[dtype]
     runs = None if headers_only else RandomValues(seed, dtype).runs
-    return write_checkpoint(
-        output, config, family_tensors(family, config, dtype, fused), runs, shard_size
-    )
+    write_checkpoint(output, config, family_tensors(family, config, dtype, fused), runs, shard_size)
+    if for_gguf:
+        _write_json(output / "tokenizer.json", _byte_tokenizer())
+    return output
 
 
 def write_checkpoint(
@@ -202,6 +225,7 @@ def main() -> None:
     parser.add_argument("--shard-size", type=lambda size: parse_size(size, "--shard-size"))
     parser.add_argument("--fused", action="store_true", help="store experts in 3-D tensors")
     parser.add_argument("--headers-only", action="store_true", help="leave the weights as holes")
+    parser.add_argument("--for-gguf", action="store_true", help="give it a tokenizer of bytes")
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists already")
