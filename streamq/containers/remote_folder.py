@@ -12,12 +12,14 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.errors import InputError, StreamqError
+from streamq.extras import missing_extra
 
 Result = TypeVar("Result")
 
 RETRY_PAUSES = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "generation", "LastModified", "Last-Modified", "mtime")
 _VERSIONED_BY_CONTENT = ("s3", "s3a", "hf")
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp", "https": "aiohttp"}
 
 
 class RefusedError(InputError):
@@ -56,9 +58,10 @@ class RemoteFolder(Folder):
         try:
             return fsspec.core.url_to_fs(self.url, **options)[0]
         except ImportError as error:
+            if package := _PACKAGES.get(self.protocol):
+                raise missing_extra("remote", f"{self.locate()} needs {package}") from None
             raise InputError(
-                f"{self.locate()}: {error}. For s3:// and https://, install streamq with its "
-                "`remote` extra: pip install '.[remote]' in its checkout."
+                f"{self.locate()} needs a package that is not installed. {error}"
             ) from None
         except ValueError as error:
             raise InputError(f"{self.locate()}: {error}. Check the URL.") from None
