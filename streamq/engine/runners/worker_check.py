@@ -23,7 +23,8 @@ _SAMPLE_BYTES = 1024
 def build_name() -> str:
     """Two checkouts can share a version and differ, so this covers the code too."""
     package = Path(__file__).parents[2]
-    code = combined_checksum(checksum(path.read_bytes()) for path in sorted(package.rglob("*.py")))
+    modules = sorted(package.rglob("[!.]*.py"))  # macOS puts ._NAME beside NAME on some volumes.
+    code = combined_checksum(checksum(path.read_bytes()) for path in modules)
     return f"{__version__} ({code[:8]})"
 
 

@@ -40,7 +40,7 @@ def _this_host() -> str:
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').readlink()}"
-    return socket.gethostname()
+    return f"{socket.gethostname()} {psutil.boot_time()}"  # Macs often keep their default name.
 
 
 def _leases(folder: Folder) -> list[str]:

@@ -16,7 +16,7 @@ from streamq.engine.state.lease import HeldError, is_leased, leased
 from streamq.errors import InputError, StreamqError
 
 _LOCK = f"{WORK}/lock"
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # Two on macOS.
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _tidy(fence: Fence) -> None:
         folder.remove([fence.name])
         if folder.stat(RECORD) is None:
             remove_job_folders(folder)
-            folder.remove([_LOCK])
+            folder.remove([_LOCK, f"{WORK}/.DS_Store"])  # Finder's, which would keep the folder.
 
 
 def remove_job_folders(folder: Folder, keep: str = "") -> None:
