@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.files import contents, flip_bit, load_tensors, raw_tensors
+from support.stored import copy_of_samples
 
 import streamq
 from streamq.api import status
@@ -17,7 +17,7 @@ OPTIONS = {"bits": 3, "group_size": 32}
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "stored/version-1", tmp_path / "stored")
+    return copy_of_samples(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["finished", "finished.zarr", "searched"])
@@ -80,3 +80,62 @@ def test_a_recipe_file_and_a_family_file_keep_their_meaning(stored):
     files = {"recipe": stored / "recipe.toml", "family": stored / "family.toml"}
     streamq.quantize(stored / "source", stored / "again", **files)
     assert raw_tensors(stored / "again") == raw_tensors(stored / "by-recipe")
+
+
+def test_a_printed_recipe_keeps_its_meaning(stored):
+    files = {"recipe": stored / "printed-recipe.toml", "family": stored / "family.toml"}
+    streamq.quantize(stored / "source", stored / "again", **files)
+    assert raw_tensors(stored / "again") == raw_tensors(stored / "by-recipe")
+
+
+def test_a_gguf_output_opens_verifies_and_is_repaired(stored):
+    output, source = stored / "gguf/m.gguf", stored / "two-layers"
+    good = contents(output.parent)
+    assert streamq.quantize(source, output, recipe="Q4_0").already_finished
+    expected = load_tensors(source)["model.embed_tokens.weight"].astype(np.float32)
+    np.testing.assert_allclose(streamq.open(output)["token_embd.weight"], expected, atol=0.1)
+    flip_bit(output, 8 * output.stat().st_size - 3)
+    assert streamq.verify(output, source=source, repair=True).repaired
+    assert contents(output.parent) == good
+
+
+def test_an_interrupted_gguf_job_continues(stored):
+    output = stored / "gguf-interrupted/m.gguf"
+    done = status(output).pieces_done
+    assert streamq.quantize(stored / "two-layers", output, recipe="Q4_0").pieces_resumed == done > 0
+    assert output.read_bytes() == (stored / "gguf/m.gguf").read_bytes()
+
+
+def test_an_interrupted_store_continues(stored):
+    store = stored / "interrupted.zarr"
+    done = status(store).pieces_done
+    assert streamq.quantize(stored / "source", store, **OPTIONS).pieces_resumed == done > 0
+    streamq.export(store, stored / "out")
+    assert raw_tensors(stored / "out") == raw_tensors(stored / "finished")
+
+
+def stages_with_work(function, *arguments, **options):
+    stages = set()
+    result = function(
+        *arguments, **options, progress=lambda name, _, total: total and stages.add(name)
+    )
+    return stages, result
+
+
+def test_measured_peaks_are_not_measured_again(stored):
+    source, options = stored / "source", {"recipe": "NVFP4A16", "method": "rtn"}
+    fresh, _ = stages_with_work(streamq.quantize, source, stored / "fresh", **options)
+    resumed, _ = stages_with_work(streamq.quantize, source, stored / "peaks-measured", **options)
+    assert fresh - resumed == {"measuring"}
+    assert raw_tensors(stored / "peaks-measured") == raw_tensors(stored / "global-scales")
+
+
+def test_a_budget_uses_the_errors_that_were_kept(stored, monkeypatch):
+    """Their file is named after the source's path, so a first run finds that name."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "cache"))
+    fresh, _ = stages_with_work(streamq.plan, stored / "source", bpw=6)
+    (kept,) = (stored / "cache/streamq/budgets").iterdir()
+    shutil.copy(stored / "measured-errors.json", kept)
+    again, plan = stages_with_work(streamq.plan, stored / "source", bpw=6)
+    assert "measuring errors" in fresh - again
+    assert plan.fingerprint == "9f449ff61d008dee"

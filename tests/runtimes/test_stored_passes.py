@@ -1,0 +1,44 @@
+"""A calibration and a tuning that a release left unfinished. See test_stored_formats.py."""
+
+import numpy as np
+import pytest
+from llama_oracle import gguf
+from support.files import raw_tensors
+from support.stored import copy_of_samples, never_moved
+
+import streamq
+from streamq.api.quality import calibrate
+from streamq.quality import calibration
+from streamq.quality.tuning import descent, matrices
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return copy_of_samples(tmp_path)
+
+
+def test_a_calibration_continues(stored, monkeypatch):
+    """It does so only with the same files and the same transformers."""
+    monkeypatch.setattr(calibration.transformers, "__version__", "5.27.1")
+    source, output = stored / "two-layers", stored / "calibration/interrupted.gguf"
+    with never_moved(source / "model.safetensors"):
+        result = calibrate(source, output, text=stored / "text.txt", tokens=32, context=16)
+    assert result.layers_resumed == 1
+    found, whole = (gguf.GGUFReader(f).tensors for f in (output, output.with_stem("finished")))
+    for own, expected in zip(found, whole, strict=True):
+        assert own.name == expected.name
+        np.testing.assert_allclose(own.data, expected.data, 1e-3, 1e-6)
+
+
+def test_a_tuning_continues(stored, monkeypatch):
+    descents = []
+    monkeypatch.setattr(matrices, "descend", lambda *a: descents.append(descent.descend(*a)))
+    source, output = stored / "two-layers", stored / "tuning-interrupted"
+    options = {"group_size": 32, "text": stored / "text.txt", "iters": 2, "tokens": 32}
+    streamq.quantize(source, output, **options)
+    assert len(descents) == 3  # The second layer's attention, and its two experts.
+    assert streamq.verify(output, source=source).ok
+    found, whole = raw_tensors(output), raw_tensors(stored / "tuning-finished")
+    assert found.keys() == whole.keys()
+    # What is tuned now may differ, since torch's sums depend on the CPU.
+    assert all(found[name] == whole[name] for name in whole if ".layers.1." not in name)
