@@ -1,0 +1,16 @@
+"""Programs written against a release must keep working. Add lines to the pin; never change one."""
+
+from pathlib import Path
+
+import pytest
+from support.surface import facts
+
+PIN = Path(__file__).with_name("public_surface.txt")
+
+
+def test_the_exports_flags_exit_codes_and_json_keys_are_as_pinned(tmp_path):
+    pytest.importorskip("transformers")
+    pinned, found = set(PIN.read_text().splitlines()), set(facts(tmp_path))
+    lost, new = ("\n".join(sorted(each)) for each in (pinned - found, found - pinned))
+    assert not lost, f"Released, and now removed, renamed or changed. Restore:\n{lost}"
+    assert not new, f"New, and a promise from now on. Add these lines to {PIN.name}:\n{new}"
