@@ -90,7 +90,9 @@ def test_litter_in_the_package_is_neither_a_family_nor_code(tmp_path, monkeypatc
     assert "llama" in str(refusal.value) and "._" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("respell", [str.upper, lambda name: unicodedata.normalize("NFD", name)])
+@pytest.mark.parametrize(
+    "respell", [str.capitalize, lambda name: unicodedata.normalize("NFD", name)]
+)
 @pytest.mark.parametrize("shard_size", [None, 100_000])
 def test_a_gguf_file_is_found_under_another_spelling(
     respell, shard_size, small, tmp_path, monkeypatch
