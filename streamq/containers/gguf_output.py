@@ -4,6 +4,7 @@ Inside, the weights are always model.gguf, so that the name given to them change
 the manifest and the work folder lie beside the file, under names that start with its own.
 """
 
+import os
 import re
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class GgufOutput(LocalFolder):
         if subfolder:
             return super().list(subfolder)
         neighbours = {path.name for path in self.root.iterdir()} if self.root.is_dir() else set()
-        splits = [STEM + n.removeprefix(self._stem) for n in neighbours if SPLIT.fullmatch(n)]
+        splits = {f"{STEM}-{m[2]}-of-{m[3]}{m[4]}" for m in map(SPLIT.fullmatch, neighbours) if m}
         names = (STEM + SUFFIX, *sorted(splits), *_COMPANIONS)
-        return {n: self.stat(n) or Entry(0) for n in names if self.shown(n) in neighbours}
+        # A volume that ignores case or accents' encoding lists a name as it was first spelled.
+        return {n: self.stat(n) or Entry(0) for n in names if os.path.lexists(self.path(n))}

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 from streamq.containers.dtypes import Buffer, Bytes
+from streamq.containers.file_calls import read_some, sync_drive, write_some
 from streamq.containers.folder import Entry, Folder, Span
 
 # A mapped read kills the process when one of these drops out; a plain read only fails.
@@ -75,7 +76,7 @@ class LocalFolder(Folder):
         data = np.empty(span.size, np.uint8)
         done = 0
         while done < span.size:
-            count = os.preadv(descriptor, [data.data[done:]], span.offset + done)
+            count = read_some(descriptor, data.data[done:], span.offset + done)
             if not count:
                 raise self.missing(span)
             done += count
@@ -161,7 +162,7 @@ class LocalFolder(Folder):
 
     def _sync_one(self, name: str) -> None:
         with suppress(FileNotFoundError), self.opened(name, os.O_RDONLY) as descriptor:
-            os.fsync(descriptor)
+            (os.fsync if name else sync_drive)(descriptor)  # The root comes last.
 
     def evict(self, spans: Iterable[Span]) -> None:
         """Drop these synced bytes from the page cache.
@@ -195,7 +196,7 @@ class LocalFolder(Folder):
 def write_fully(descriptor: int, offset: int, data: Buffer) -> None:
     view = memoryview(data)  # type: ignore[arg-type]
     while view.nbytes:
-        count = os.pwrite(descriptor, view, offset)
+        count = write_some(descriptor, view, offset)
         view, offset = view[count:], offset + count
 
 

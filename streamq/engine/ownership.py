@@ -12,7 +12,8 @@ from streamq.engine.state.job_record import WORK, Owned
 from streamq.errors import InputError, bulleted
 
 # What operating systems leave in a folder that its user thinks is empty.
-_LITTER = (".DS_Store", "lost+found", "Thumbs.db", ".directory")
+_LITTER = (".DS_Store", "lost+found", "Thumbs.db", ".directory", "System Volume Information")
+_LITTER_PREFIXES = ("._", ".nfs", ".smbdelete", ".Spotlight-", ".Trash", ".fseventsd")
 
 
 def refuse_overlap(output: Folder, source: Folder, files: Iterable[str], whole: bool) -> None:
@@ -86,7 +87,7 @@ class _Known:
 
 
 def _is_litter(name: str) -> bool:
-    return name in _LITTER or name.startswith(("._", ".nfs"))
+    return name in _LITTER or name.startswith(_LITTER_PREFIXES)
 
 
 def remove_owned(output: Folder, owned: Owned) -> None:

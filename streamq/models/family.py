@@ -92,7 +92,7 @@ def _logic(module: str | None) -> FamilyLogic:
 
 
 def family_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+    return sorted(path.stem for path in _FOLDER.glob("[!_.]*.toml"))
 
 
 def family_of(model_type: object) -> Family | None:
@@ -113,7 +113,7 @@ def _read(name: str) -> dict[str, Any]:
 
 def base_names() -> list[str]:
     """What `extends` may name: the families, and the parts that they share."""
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return sorted(path.stem for path in _FOLDER.glob("[!.]*.toml"))
 
 
 def with_bases(own: dict[str, Any]) -> dict[str, Any]:

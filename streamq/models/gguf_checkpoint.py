@@ -17,7 +17,7 @@ from streamq.models.packings.packing import PackedTensor
 from streamq.models.source import Source
 
 ARCHITECTURE = "general.architecture"
-_NOT_A_MODEL = re.compile(r"^(imatrix|mmproj)|imatrix\.gguf$", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"^(imatrix|mmproj|\._)|imatrix\.gguf$", re.IGNORECASE)
 
 
 def gguf_files(source: Source, names: Iterable[str]) -> list[str]:

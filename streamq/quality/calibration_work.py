@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.format import read_array, write_array
 
+from streamq.containers.file_calls import sync_drive
 from streamq.containers.gguf_output import STEM, SUFFIX, GgufOutput
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.errors import InputError
@@ -102,7 +103,7 @@ class CalibrationWork:
         with partial.open("wb") as stream:
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            sync_drive(stream.fileno())
         partial.replace(self.folder / name)
 
     def _save(self, name: str, arrays: Iterable[tuple[str, np.ndarray]]) -> None:

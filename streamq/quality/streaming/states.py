@@ -1,6 +1,5 @@
 """A tensor for each batch, in memory or in a temporary file."""
 
-import os
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from streamq.containers.file_calls import read_some
 from streamq.containers.local_folder import write_fully
 from streamq.errors import explained_os_errors
 
@@ -41,7 +41,7 @@ class States:
         tensor = torch.empty(shape)
         view = tensor.numpy().data.cast("B")
         while view:  # One read may stop short at 2 GiB.
-            count = os.preadv(self._file.fileno(), [view], offset)
+            count = read_some(self._file.fileno(), view, offset)
             assert count
             view, offset = view[count:], offset + count
         return tensor

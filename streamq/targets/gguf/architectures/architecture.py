@@ -32,7 +32,7 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def architecture_of(model: Model) -> Architecture:
-    known = sorted(path.stem for path in _FOLDER.glob("[!_]*.toml"))
+    known = sorted(path.stem for path in _FOLDER.glob("[!_.]*.toml"))
     name, source = model.family_name, model.checkpoint.source
     if model.config and name in known and model.config.family == load_family(name):
         return _load(name)
