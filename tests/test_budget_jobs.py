@@ -22,7 +22,7 @@ from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.checkpoint import read_checkpoint
 from streamq.models.source import find_source
 from streamq.models.values import read_stored
-from streamq.planning.options import settings_from
+from streamq.planning.order import order_from
 from streamq.planning.plan import read_model
 
 # Few kernels to compile.
@@ -203,7 +203,7 @@ def test_the_command_takes_a_budget(shared_model, tmp_path, monkeypatch):
 
 def test_samples_are_rows_from_all_over_the_experts_with_their_importance(tmp_path):
     source = generate(tmp_path / "source", experts=40, fused=True)
-    settings = settings_from()
+    settings = order_from({}).settings
     model = read_model(read_checkpoint(find_source(source)), settings)
     stacks = [stack for unit in Units(settings, model, None).free for stack in unit.stacks]
     stack = next(stack for stack in stacks if stack.first.role == "expert_up")

@@ -1,7 +1,8 @@
 """The public functions, and the only wiring. docs/api.md is their manual."""
 
 from streamq.api.audit import inspect, open, status, verify
-from streamq.api.jobs import dequantize, export, plan, quantize
+from streamq.api.exports import export
+from streamq.api.jobs import dequantize, plan, quantize
 from streamq.api.plans import presets, recipe
 
 __all__ = [

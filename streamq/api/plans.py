@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from streamq.api.budgets import plan_within
-from streamq.budget.limits import limit_from
+from streamq.api.planner import Planner
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import explained_os_errors
@@ -12,7 +11,7 @@ from streamq.models.checkpoint import read_checkpoint
 from streamq.models.source import find_source
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
-from streamq.planning.order import Order, order_from
+from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan
 from streamq.planning.remarks import folding_warnings
 from streamq.recipes.dialects import native
@@ -35,15 +34,13 @@ def plan_order(
     return make_plan(checkpoint, order, strict)
 
 
-def recipe(source: Location, *, revision: str | None, strict: bool, **options: Any) -> RecipeText:
+def recipe(source: Location, **options: Any) -> RecipeText:
     """What the options of `quantize` come to for this source, as a short recipe to edit."""
-    limit = limit_from(*map(options.get, ("size", "bpw", "group_size")))
     resources = Resources(
         options.get("memory"), options.get("workers"), progress=options.get("progress")
     )
     with explained_os_errors(os.fspath(source)):
-        order = order_from({"source": source, **options})
-        planned = plan_within(source, revision, order, strict, limit, resources).plan
+        planned = Planner({"source": source, **options}, resources).as_ordered().plan
     folded = fold_decisions(planned.decisions, planned.settings.to)
     return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
 

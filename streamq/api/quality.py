@@ -23,7 +23,7 @@ from streamq.models.side_files import CONFIG
 from streamq.models.source import download, find_source
 from streamq.models.values import WeightValues, read_values
 from streamq.models.weights import Model
-from streamq.planning.options import settings_from
+from streamq.planning.options import read_family
 from streamq.quality.outputs import DecodedOutput, open_output
 from streamq.quality.results import Calibration, Evaluation, OutputQuality
 from streamq.results import Progress
@@ -194,7 +194,7 @@ def _prepare(
 
 
 def _read_model(source: Location, family: Location | None, revision: str | None) -> Model:
-    family_text = settings_from(family=family).family
+    family_text = None if family is None else read_family(family)
     checkpoint = read_checkpoint(find_source(source, revision))
     if checkpoint.config is None:
         raise InputError(

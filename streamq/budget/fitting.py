@@ -17,7 +17,6 @@ from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
 from streamq.estimation.coverage import driver_bytes
 from streamq.models.checkpoint import Checkpoint
-from streamq.planning.memory import MemoryNeeds
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan, read_model
 from streamq.planning.settings import AUTO
@@ -32,11 +31,7 @@ _MARGIN = 1 / 5000
 class Fitted(NamedTuple):
     plan: Plan
     notes: list[str]
-    program: int = 0  # The memory that the process keeps from measuring.
-
-    def memory_needs(self, remote: bool) -> MemoryNeeds:
-        needs = self.plan.memory_needs(remote)
-        return dataclasses.replace(needs, program=max(needs.program, self.program))
+    program: int  # The memory that the process keeps from measuring.
 
 
 class Fitting:

@@ -75,11 +75,7 @@ class WidthLimit(Limit):
         return f"--bpw {thousandths / 1000:g}"
 
 
-def limit_from(
-    size: int | str | None, bpw: float | str | None, group_size: int | None
-) -> Limit | None:
-    if size is None and bpw is None:
-        return None
+def limit_from(size: int | str | None, bpw: float | str | None, group_size: int | None) -> Limit:
     if size is not None and bpw is not None:
         raise InputError("--size and --bpw are two ways to give one budget. Leave out one.")
     if size is not None:

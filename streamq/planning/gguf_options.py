@@ -1,49 +1,47 @@
 """What llama-quantize's options, and a GGUF target, add to the recipes."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from streamq import defaults
-from streamq.containers.locations import Location
 from streamq.errors import InputError
+from streamq.planning.given_options import Options, several
 from streamq.recipes.dialects import tensor_types
 from streamq.recipes.presets import llama_cpp
 from streamq.recipes.reading import explained, read_pasted
 from streamq.recipes.recipe import Preset, Recipe
 
 _UNDER_TENSOR_TYPES = "Q8_0"
+_OWN = (
+    "tensor_type",
+    "tensor_type_file",
+    "output_tensor_type",
+    "token_embedding_type",
+    "pure",
+    "pre_tokenizer",
+)
 
 
-@dataclass(frozen=True)
-class GgufOptions:
-    tensor_type: Sequence[str] = ()
-    tensor_type_file: Sequence[Location] = ()
-    output_tensor_type: str | None = None
-    token_embedding_type: str | None = None
-    pure: bool = False
-    pre_tokenizer: str | None = None
+def gguf_flags(options: Options) -> list[str]:
+    """Those given that no other target takes."""
+    return [f"--{name.replace('_', '-')}" for name in _OWN if getattr(options, name)]
 
-    def given(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value]
 
-    def recipes(self) -> list[Recipe]:
-        """The weakest first. Of these options, as within a file, the first match wins."""
-        recipes = []
-        for path in reversed(self.tensor_type_file):
-            with explained(os.fspath(path)):
-                recipes.append(tensor_types.read(tensor_types.entries_of(read_pasted(path))))
-        if self.tensor_type:
-            with explained("--tensor-type"):
-                recipes.append(tensor_types.read(self.tensor_type))
-        if self.output_tensor_type or self.token_embedding_type:
-            with explained("--output-tensor-type or --token-embedding-type"):
-                recipes.append(
-                    tensor_types.type_options(self.output_tensor_type, self.token_embedding_type)
-                )
-        return recipes
+def gguf_recipes(options: Options) -> list[Recipe]:
+    """The weakest first. Of these options, as within a file, the first match wins."""
+    recipes = []
+    for path in reversed(several(options.tensor_type_file)):
+        with explained(os.fspath(path)):
+            recipes.append(tensor_types.read(tensor_types.entries_of(read_pasted(path))))
+    if entries := several(options.tensor_type):
+        with explained("--tensor-type"):
+            recipes.append(tensor_types.read(entries))
+    head, embedding = options.output_tensor_type, options.token_embedding_type
+    if head or embedding:
+        with explained("--output-tensor-type or --token-embedding-type"):
+            recipes.append(tensor_types.type_options(head, embedding))
+    return recipes
 
 
 def with_gguf_preset(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -14,16 +13,17 @@ from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.user_family import parse_family
-from streamq.planning.gguf_options import GgufOptions, with_gguf_preset
+from streamq.planning.gguf_options import gguf_flags, gguf_recipes, with_gguf_preset
+from streamq.planning.given_options import Options, several
 from streamq.planning.settings import AUTO, RTN, Settings
-from streamq.planning.tuning import TuningOptions, with_tuning
+from streamq.planning.tuning import with_tuning
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
 from streamq.recipes.recipe import BUDGET, BadRecipeError, Recipe
 from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
 from streamq.targets import TARGETS
 
-_Item = TypeVar("_Item", bound=Location)
+_IMPLIED_GGUF = "--imatrix with no --to writes GGUF. For another target, give --to, as in --to mlx."
 _LATEST_RUN = 1  # The newest manifest version whose settings these are.
 _LLAMA_CPP = {None, AUTO, RTN}  # The methods that say nothing against GGUF.
 _DEFAULTS = Settings(
@@ -36,84 +36,72 @@ _DEFAULTS = Settings(
 )
 
 
-def settings_from(
-    to: str | None = None,
-    bits: int | None = None,
-    group_size: int | None = None,
-    method: str | None = None,
-    shard_size: int | str | None = None,
-    recipe: Location | Sequence[Location] = (),
-    rule: str | Sequence[str] = (),
-    family: Location | None = None,
-    emit: str | Sequence[str] = (),
-    imatrix: str | None = None,
-    gguf: GgufOptions | None = None,
-    budget: str | None = None,
-    paths: Sequence[Location | None] = (),
-    tuning: TuningOptions | None = None,
-) -> Settings:
-    """An option that is given wins over what a recipe or an earlier run's manifest says.
+def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings, list[str]]:
+    """With warnings. An option wins over what a recipe or an earlier run's manifest says.
 
-    `imatrix` is the checksum of its values. `paths` are the source and the output, whose names
-    may imply the target. `budget` is the option that gives one; its recipe is added later.
+    `imatrix` is the checksum of its values. A budget's recipe is added later.
     """
-    gguf, tuning = gguf or GgufOptions(), tuning or TuningOptions()
-    base, recipes = _read_recipes(several(recipe))
-    recipes += gguf.recipes()
-    rules = list(map(read_rule, several(rule)))
-    if to is None:
-        names_gguf = any(
-            is_gguf_name(os.fspath(path).rstrip("/")) for path in paths if path is not None
-        )
-        targets = [base.to, *(each.target for each in recipes if each.target)]
-        # Where nothing speaks against it, --imatrix is llama-quantize's option.
-        is_other = group_size or emit or {method, base.method} - _LLAMA_CPP
-        is_other = is_other or any(map(_is_other, [*recipes, *rules]))
-        is_gguf = names_gguf or gguf.given() or (imatrix and not (is_other or tuning.has_text))
-        to = "gguf" if is_gguf else targets[-1]
+    bits, group_size, budget = given.bits, given.group_size, given.budget
+    base, recipes = _read_recipes(several(given.recipe))
+    recipes += gguf_recipes(given)
+    rules = list(map(read_rule, several(given.rule)))
+    to, warnings = _target(given, base, recipes, rules)
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
         base = replace(base, bits=usual_bits, group_size=usual_size)
     recipes = [*base.recipes, *recipes]
     if budget:
-        recipes = _over_budget(recipes, budget, bits, gguf.pure)
+        recipes = _over_budget(recipes, budget, bits, bool(given.pure))
     recipes = _with_sizes(recipes, bits, group_size)
     recipes += rules
-    if shard_size is not None:
-        shard_size = parse_size(shard_size, "--shard-size")
+    shard_size = 0 if given.shard_size is None else parse_size(given.shard_size, "--shard-size")
     imatrix = imatrix or base.imatrix
     if to == "gguf":
         if group_size is not None:
             raise InputError("GGUF's types fix their own groups. Leave out --group-size.")
         if not budget:
-            recipes = with_gguf_preset(recipes, bits, gguf.pure, imatrix is not None)
+            recipes = with_gguf_preset(recipes, bits, bool(given.pure), imatrix is not None)
         shard_size = shard_size or (base.shard_size if base.to == to else 0)
-    elif given := gguf.given():
-        raise InputError(f"{given[0]} is for --to gguf, not {to}. Leave out one of the two.")
+    elif flags := gguf_flags(given):
+        raise InputError(f"{flags[0]} is for --to gguf, not {to}. Leave out one of the two.")
     else:
         shard_size = shard_size or base.shard_size or _DEFAULTS.shard_size
     settings = Settings(
         to=to,
         bits=base.bits if bits is None else bits,
         group_size=base.group_size if group_size is None or budget else group_size,
-        method=base.method if method is None else method,
+        method=base.method if given.method is None else given.method,
         shard_size=shard_size,
         repack=base.repack and bits is None and (group_size is None or bool(budget)),
         recipes=tuple(recipes),
-        family=base.family if family is None else _read_family(family),
-        emit=tuple(sorted({*base.emit, *several(emit)})),
+        family=base.family if given.family is None else read_family(given.family),
+        emit=tuple(sorted({*base.emit, *several(given.emit)})),
         imatrix=imatrix,
-        pre_tokenizer=gguf.pre_tokenizer or base.pre_tokenizer,
+        pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
     )
-    settings = with_tuning(settings, tuning, method, base.tuning)
+    settings = with_tuning(settings, given, base.tuning)
     settings.check()
-    return settings
+    return settings, warnings
 
 
-def several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
-    if isinstance(value, str | os.PathLike):
-        return [value]
-    return value or ()
+def _target(
+    given: Options, base: Settings, recipes: list[Recipe], rules: list[Recipe]
+) -> tuple[str, list[str]]:
+    if given.to is not None:
+        return given.to, []
+    paths = (os.fspath(path or "").rstrip("/") for path in (given.source, given.output))
+    if gguf_flags(given) or any(map(is_gguf_name, paths)):
+        return "gguf", []
+    # Where nothing speaks against it, --imatrix is llama-quantize's option.
+    if given.imatrix is not None and not (
+        given.group_size
+        or given.emit
+        or given.text is not None
+        or {given.method, base.method} - _LLAMA_CPP
+        or any(map(_is_other, [*recipes, *rules]))
+    ):
+        return "gguf", [] if given.recipe else [_IMPLIED_GGUF]
+    return [base.to, *(each.target for each in recipes if each.target)][-1], []
 
 
 def _is_other(recipe: Recipe) -> bool:
@@ -179,7 +167,7 @@ def _with_sizes(recipes: list[Recipe], bits: int | None, group_size: int | None)
     return changed
 
 
-def _read_family(location: Location) -> str:
+def read_family(location: Location) -> str:
     with explained(os.fspath(location)):
         text = read_pasted(location)
     parse_family(text, os.fspath(location))

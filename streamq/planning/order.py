@@ -1,23 +1,17 @@
 """All that a user asks of a job's bytes: its settings, and the data that they only refer to."""
 
-import inspect
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.models.imatrix import Imatrix, read_imatrix
-from streamq.planning.gguf_options import GgufOptions
-from streamq.planning.options import settings_from, several
+from streamq.planning.given_options import Options
+from streamq.planning.options import settings_from
 from streamq.planning.settings import AUTO, RTN, Settings
-from streamq.planning.tuning import TuningOptions
-
-_IMPLIED_GGUF = "--imatrix with no --to writes GGUF. For another target, give --to, as in --to mlx."
 
 
 class Order(NamedTuple):
@@ -39,29 +33,13 @@ class Order(NamedTuple):
 
 
 def order_from(arguments: Mapping[str, Any]) -> Order:
-    """From the arguments of `quantize`, of which it takes those that it knows."""
-    get = arguments.get
-    imatrix = None if get("imatrix") is None else read_imatrix(arguments["imatrix"])
-    gguf = GgufOptions(
-        several(get("tensor_type")),
-        several(get("tensor_type_file")),
-        get("output_tensor_type"),
-        get("token_embedding_type"),
-        bool(get("pure")),
-        get("pre_tokenizer"),
-    )
-    known = inspect.signature(settings_from).parameters.keys() & arguments.keys()
-    options = {name: arguments[name] for name in known}
-    options |= {"imatrix": imatrix.checksum if imatrix else None, "gguf": gguf}
-    options["tuning"] = TuningOptions(get("text") is not None, get("iters"), get("tokens"))
-    budget = next((f"--{name}" for name in ("size", "bpw") if get(name) is not None), None)
-    settings = settings_from(**options, budget=budget, paths=(get("source"), get("output")))
+    """From the arguments of `quantize`, of which it takes those that are `Options`."""
+    given = Options.among(arguments)
+    imatrix = None if given.imatrix is None else read_imatrix(given.imatrix)
+    settings, warnings = settings_from(given, imatrix.checksum if imatrix else None)
     if settings.imatrix and not imatrix:
         raise _needs_imatrix()
-    paths = (os.fspath(get(name) or "").rstrip("/") for name in ("source", "output"))
-    says_gguf = get("to") or get("recipe") or gguf.given() or any(map(is_gguf_name, paths))
-    warnings = (_IMPLIED_GGUF,) if settings.to == "gguf" and not says_gguf else ()
-    return Order(settings, imatrix, text=get("text"), warnings=warnings)
+    return Order(settings, imatrix, text=given.text, warnings=tuple(warnings))
 
 
 def repeated_order(settings: Settings, path: Location | None, encodes: bool) -> Order:

@@ -16,6 +16,7 @@ from streamq.errors import InputError
 from streamq.models.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
+from streamq.planning.given_options import Options
 from streamq.planning.settings import AUTO, SEARCH, TUNE, Settings, Tuning
 from streamq.recipes.recipe import Recipe
 from streamq.recipes.uniform import is_never_a_matrix
@@ -26,12 +27,6 @@ _USUAL = Tuning(defaults.ITERS, defaults.CALIBRATION_TOKENS, quantized_inputs=Tr
 _WITH_ITERS = "tuning "  # How an AutoRound recipe's method begins.
 
 Place = tuple[object, ...]
-
-
-class TuningOptions(NamedTuple):
-    has_text: bool = False
-    iters: int | None = None
-    tokens: int | None = None
 
 
 class TunedMatrix(NamedTuple):
@@ -47,21 +42,20 @@ class Tuned:
     tokens: NDArray[np.int64] | None  # A plan without them is only good for comparing.
 
 
-def with_tuning(
-    settings: Settings, given: TuningOptions, method: str | None, earlier: Tuning | None
-) -> Settings:
-    """`method` is the one that the user named, and `earlier` is from a manifest given as recipe."""
+def with_tuning(settings: Settings, given: Options, earlier: Tuning | None) -> Settings:
+    """`earlier` is from a manifest given as recipe."""
     # What recipes ask of tuning is stored with it, so it has no bearing on other jobs.
     recipes = tuple(replace(r, iters=None, quantized_inputs=None) for r in settings.recipes)
-    method = TUNE if given.has_text and method in (None, AUTO) else settings.method
+    has_text = given.text is not None
+    method = TUNE if has_text and given.method in (None, AUTO) else settings.method
     if method != TUNE:
-        if given != TuningOptions():
+        if (given.text, given.iters, given.tokens) != (None, None, None):
             raise InputError(
                 f"--text, --iters and --tokens are for tuning. Give --method {TUNE} and --text, "
                 "or leave them out. For other methods, `streamq calibrate` makes an --imatrix."
             )
         return replace(settings, recipes=recipes)
-    if not given.has_text:
+    if not has_text:
         raise InputError(
             f"--method {TUNE} runs the model on text. Give --text FILE, or --method {SEARCH}."
         )

@@ -1,0 +1,39 @@
+"""What a job that has ended returns."""
+
+import time
+
+from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import GgufOutput
+from streamq.engine.job import Outcome
+from streamq.planning import summary
+from streamq.planning.layout import Layout
+from streamq.results import (
+    JobResult,
+)
+
+
+def job_result(
+    folder: Folder,
+    layout: Layout,
+    outcome: Outcome,
+    started: float,
+    warnings: list[str],
+    notes: list[str],
+) -> JobResult:
+    manifest = outcome.manifest
+    totals = summary.totals(layout)
+    return JobResult(
+        output=folder.locate(manifest.files[0].name if isinstance(folder, GgufOutput) else ""),
+        fingerprint=manifest.fingerprint,
+        already_finished=outcome.already_finished,
+        pieces=layout.piece_count,
+        pieces_resumed=outcome.pieces_resumed,
+        output_bytes=manifest.output_bytes,
+        bits_per_weight=totals.bits_per_weight,
+        quantized_share=totals.quantized_share,
+        relative_error=manifest.error.relative,
+        seconds=time.monotonic() - started,
+        warnings=warnings,
+        notes=notes,
+        method=manifest.settings.method,
+    )
