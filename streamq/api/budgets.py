@@ -5,7 +5,8 @@ from streamq.budget.fitting import Fitted, Fitting
 from streamq.budget.limits import limit_from
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
-from streamq.engine.job import Job, earlier_method
+from streamq.engine.earlier import earlier_method
+from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stores.new_store import new_store

@@ -12,7 +12,8 @@ from streamq.api.tuning import equip
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location
 from streamq.engine.conversion import Conversion
-from streamq.engine.job import Job, disk_needed
+from streamq.engine.disk import disk_needed
+from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.new_store import new_store, writable_folder
 from streamq.errors import explained_os_errors
@@ -78,6 +79,7 @@ def quantize(
                 planned = planner.downloaded(chosen)
                 equipped = equip(planned, resources, needs, folder)
             work = Conversion(planned)
+            work.estimate = chosen.estimate
             outcome = Job(work, new_store(folder, work), runner, restart, equipped.tuner).run()
     notes = [*chosen.notes, *source_notes(planned)]
     return job_result(folder, work.layout, outcome, started, summary.warnings(planned), notes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from streamq.api.tuning import plan_with_text
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.job import earlier_method
+from streamq.engine.earlier import earlier_method
 from streamq.engine.runners.resources import Resources
 from streamq.models.checkpoint import read_checkpoint
 from streamq.models.source import download, find_source
@@ -20,13 +20,15 @@ from streamq.sizes import MiB
 
 if TYPE_CHECKING:
     from streamq.api.budgets import BudgetPlanner
+    from streamq.engine.estimate import Estimate
 
 
 class Chosen(NamedTuple):
     order: Order
     plan: Plan
     notes: Sequence[str] = ()
-    program: int = 0  # The memory that the process keeps from a budget's measuring.
+    program: int = 0  # The memory that the process keeps from a budget's measuring,
+    estimate: "Estimate | None" = None  # and the importance, if that estimated it.
 
     def memory_needs(self, output: Folder) -> MemoryNeeds:
         source = self.plan.model.checkpoint.source

@@ -1,7 +1,7 @@
 """Joins tuning, which needs the `quality` extra, to a job, which knows nothing of torch."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace as changed
 
@@ -11,15 +11,17 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import local_path
 from streamq.engine.runners.resources import Resources
-from streamq.engine.tuned_stage import Tuner
 from streamq.models.checkpoint import Checkpoint
 from streamq.planning.memory import PROGRAM, MemoryNeeds
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan
 
+if TYPE_CHECKING:
+    from streamq.engine.tuned_stage import Tuner
+
 
 class Equipment(NamedTuple):
-    tuner: Tuner | None
+    tuner: "Tuner | None"
     resources: Resources
     needs: MemoryNeeds
 

@@ -13,6 +13,7 @@ from streamq.budget.sensitivity import Sensitivity
 from streamq.budget.units import Unit, Units
 from streamq.codecs.codec import Codec
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.estimate import Estimate
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
 from streamq.estimation.coverage import driver_bytes
@@ -32,6 +33,7 @@ class Fitted(NamedTuple):
     plan: Plan
     notes: list[str]
     program: int  # The memory that the process keeps from measuring.
+    estimate: Estimate | None  # Of importance, where measuring made the one that the plan needs.
 
 
 class Fitting:
@@ -71,6 +73,7 @@ class Fitting:
             measurements.complete(runner)
         sensitivity = Sensitivity(self._units.tensors)
         menus = [_options(unit, measurements, sensitivity) for unit in self._units.free]
+        estimate = measurements.estimate
         del measurements
         least = sum(min(menu.values()).size for menu in menus)
         while True:
@@ -81,7 +84,11 @@ class Fitting:
                 codecs = self._smallest  # Another of the same size may have longer headers.
             plan = self._plan(codecs)
             if (excess := limit.counted(plan) - allowed) <= 0:
-                return Fitted(plan, self._notes(plan, allowed + excess), needs.program)
+                notes, is_needed = (
+                    self._notes(plan, allowed + excess),
+                    plan.importance.estimated_from,
+                )
+                return Fitted(plan, notes, needs.program, estimate if is_needed else None)
             if allowance == least:
                 raise self._refusal(plan)
             allowance = self._spent(codecs) - excess

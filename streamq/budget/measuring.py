@@ -7,6 +7,8 @@ from streamq.budget.kept_errors import KeptErrors, Table
 from streamq.budget.samples import Errors, MeasureStack, draw
 from streamq.budget.units import Stack, Unit
 from streamq.codecs.codec import Codec
+from streamq.engine.changed_source import refuse_changed_source
+from streamq.engine.estimate import Estimate
 from streamq.engine.importance import estimate, readable
 from streamq.engine.makers import ImportanceRow
 from streamq.engine.runners.runner import Runner
@@ -17,6 +19,8 @@ from streamq.targets.target import Decision, TargetTensor
 
 
 class Measurements:
+    estimate: Estimate | None = None  # Where measuring needed one.
+
     def __init__(self, order: Order, model: Model, units: Sequence[Unit]) -> None:
         self._model, self._units = model, units
         usual = [
@@ -37,13 +41,19 @@ class Measurements:
         """Measures what the cache lacks. What is done is kept, also after an interruption."""
         if not (missing := list(self._missing())):
             return
-        estimated_from = self.importance.estimated_from
-        estimated = estimate(estimated_from, runner) if estimated_from else None
+        checkpoint = self._model.checkpoint
+        source = checkpoint.source.folder
+
+        def check() -> None:
+            refuse_changed_source(source, checkpoint.weight_files, "Run the same command again.")
+
+        if model := self.importance.estimated_from:
+            self.estimate = estimate(model, runner, after_layer=check)
 
         def importance(tensor: TargetTensor, matrix: int) -> ImportanceRow | None:
             if not (rows := self.importance.rows.get(tensor.name)):
                 return None
-            return readable(rows[matrix], estimated)
+            return readable(rows[matrix], self.estimate)
 
         stage = runner.stage("measuring errors", sum(_source_bytes(stack) for stack, _ in missing))
 
@@ -53,7 +63,6 @@ class Measurements:
             self._table[_name(stack)] = self._table.get(_name(stack), {}) | found
             stage.advance(_source_bytes(stack))
 
-        source = self._model.checkpoint.source.folder
         tasks = (MeasureStack(source, s, draw(s, importance), codecs) for s, codecs in missing)
         try:
             runner.run(tasks, collect)

@@ -5,17 +5,17 @@ removing it is the one step that finishes the job.
 """
 
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from streamq.containers.checksums import checksum
-from streamq.containers.folder import Folder
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.changed_source import refuse_changed_source
 from streamq.engine.conversion import Conversion
+from streamq.engine.disk import refuse_small_disk
+from streamq.engine.earlier import Earlier, is_deleted, owned_by, read_earlier
 from streamq.engine.makers import Piece
 from streamq.engine.ownership import (
     refuse_foreign_files,
@@ -30,19 +30,17 @@ from streamq.engine.state import job_record
 from streamq.engine.state.job_record import RECORD, WORK, JobRecord, Owned, write_record
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence, locked, remove_job_folders
-from streamq.engine.state.manifest import FileRecord, Headline, decode_headline, read_manifest
+from streamq.engine.state.manifest import Headline, decode_headline
 from streamq.engine.state.receipt import Receipt, Receipts
-from streamq.engine.stores.finished import Finished, with_manifest
+from streamq.engine.stores.finished import Finished
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import Made, MakePieces, batches
-from streamq.engine.tuned_parts import TunedParts
-from streamq.engine.tuned_stage import Tuner
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import InputError, StreamqError, bulleted
-from streamq.sizes import format_size
 
-_BOOKKEEPING_PER_PIECE = 700  # Bytes of journal and manifest, generously.
-_BOOKKEEPING_PER_TENSOR = 1500
+if TYPE_CHECKING:
+    from streamq.engine.tuned_parts import TunedParts
+    from streamq.engine.tuned_stage import Tuner
 
 
 @dataclass(frozen=True)
@@ -52,20 +50,9 @@ class Outcome:
     already_finished: bool = False
 
 
-def disk_needed(work: Work, store: Store, on_cluster: bool) -> int:
-    layout = work.layout
-    tuned = work.plan.tuned.tensors if isinstance(work, Conversion) and work.plan.tuned else ()
-    return (
-        store.disk_bytes(work.output_bytes, on_cluster)
-        + sum(tensor.size for tensor in layout.tensors if tensor.name in tuned)
-        + layout.piece_count * _BOOKKEEPING_PER_PIECE
-        + len(layout.tensors) * _BOOKKEEPING_PER_TENSOR
-    )
-
-
 class Job:
     def __init__(
-        self, work: Work, store: Store, runner: Runner, restart: bool, tuner: Tuner | None = None
+        self, work: Work, store: Store, runner: Runner, restart: bool, tuner: "Tuner | None" = None
     ) -> None:
         self.tuner = tuner
         self.work, self.store, self.runner, self.restart = work, store, runner, restart
@@ -94,18 +81,17 @@ class Job:
             del earlier
             return self._complete(self._clear(record), receipts, fence)
 
-    def survey(self) -> JobRecord | Finished | None:
+    def survey(self) -> Earlier:
         """What the output holds now. Refuses if the job could not go on from there."""
-        earlier: JobRecord | Finished | None = job_record.read_record(self.output)
-        if earlier is None and (manifest := read_manifest(self.output)):
-            earlier = with_manifest(self.output, manifest).refuse_replaced()
-            self.restart |= _is_deleted(earlier)
+        earlier = read_earlier(self.output)
+        if isinstance(earlier, Finished):
+            self.restart |= is_deleted(self.output, earlier.manifest)
             if not self.restart:
                 return earlier
-        refuse_foreign_files(self.output, _owned_by(earlier))
+        refuse_foreign_files(self.output, owned_by(earlier))
         if isinstance(earlier, JobRecord) and not self.restart:
             self._refuse_changes(identity_changes(earlier.identity, self.identity), "unfinished")
-        self._refuse_small_disk()
+        refuse_small_disk(self.work, self.store, self.runner.is_cluster)
         return earlier
 
     def _refuse_changes(self, changes: list[str], state: str) -> None:
@@ -113,18 +99,6 @@ class Job:
             raise InputError(
                 f"{self.output.locate()} holds another job, {state}:{bulleted(changes, 5)}"
                 "Undo the change, choose another output, or add --restart to replace that job."
-            )
-
-    def _refuse_small_disk(self) -> None:
-        if not isinstance(self.output, LocalFolder):
-            return
-        needed = disk_needed(self.work, self.store, self.runner.is_cluster)
-        free = self.output.free_bytes()
-        # All that the folder holds is ours, and is either kept or removed.
-        if needed > free and (needed := needed - self.output.used_bytes()) > free:
-            raise StreamqError(
-                f"{self.output.locate()} needs {needed:,} bytes of disk ({format_size(needed)}), "
-                f"and {free:,} are free ({format_size(free)}). Free some, or choose another disk."
             )
 
     def _confirm(self, finished: Finished) -> Outcome:
@@ -146,7 +120,7 @@ class Job:
             record = write_record(self.output, replace(record, stamps=self.stamps))
         return record, receipts
 
-    def _begin(self, earlier: JobRecord | Finished | None) -> JobRecord:
+    def _begin(self, earlier: Earlier) -> JobRecord:
         record = JobRecord(
             version=job_record.VERSION,
             id=uuid.uuid4().hex,
@@ -156,7 +130,7 @@ class Job:
             source_bytes=self.work.source_bytes,
             stamps=self.stamps,
             owned=self.store.owned(),
-            inherited=_owned_by(earlier),
+            inherited=owned_by(earlier),
             cleared=earlier is None,
         )
         return write_record(self.output, record)
@@ -184,8 +158,8 @@ class Job:
         self._make_pieces(record, draft, receipts, fence, tuned)
         draft.finish_weights(receipts, self.runner)
 
-        files = weight_file_records(self.work)
-        draft.add_files(recorded_files(self.work, files))
+        files = self.work.weight_file_records()
+        draft.add_files(self.work.recorded_files(files))
         self._refuse_changed_source(self.stamps)
         manifest = self.work.manifest(receipts, files)
 
@@ -207,7 +181,7 @@ class Job:
         draft: Draft,
         receipts: Receipts,
         fence: Fence,
-        tuned: TunedParts | None,
+        tuned: "TunedParts | None",
     ) -> None:
         work, runner = self.work, self.runner
         done = sum(receipt.source_bytes for receipt in receipts.values())
@@ -240,50 +214,9 @@ class Job:
             runner.run(tasks, collect)
 
     def _refuse_changed_source(self, names: Iterable[str]) -> None:
-        source = self.work.source
-        for name in sorted(self.stamps.keys() & names):
-            if getattr(source.stat(name), "stamp", None) != self.stamps[name]:
-                raise StreamqError(
-                    f"{source.locate(name)} changed while it was being read. Run the same command "
-                    "again: it checks the work so far against the file as it is now."
-                )
-
-
-def earlier_method(output: Folder) -> str | None:
-    """That of the job which the output holds. What is wrong there is for the job to report."""
-    with suppress(StreamqError):
-        if record := job_record.read_record(output):
-            return record.identity.get("--method")
-        if (manifest := read_manifest(output)) and not _is_deleted(with_manifest(output, manifest)):
-            return manifest.settings.method
-    return None
-
-
-def _is_deleted(finished: Finished) -> bool:
-    """Deleting a GGUF file is how people start again."""
-    folder = finished.store.folder
-    return isinstance(folder, GgufOutput) and not any(map(folder.stat, finished.store.weight_files))
-
-
-def weight_file_records(work: Work) -> list[FileRecord]:
-    return [
-        FileRecord(f.name, f.size, checksum(f.header), len(f.header)) for f in work.weight_files
-    ]
-
-
-def recorded_files(work: Work, records: list[FileRecord]) -> Iterator[tuple[str, bytes]]:
-    """The other files, one in memory at a time. Each adds its record."""
-    for name in work.file_names:
-        data = work.read_file(name)
-        records.append(FileRecord(name, len(data), checksum(data)))
-        yield name, data
-
-
-def _owned_by(earlier: JobRecord | Finished | None) -> Owned:
-    if isinstance(earlier, JobRecord):
-        # Until they are published, the runtime's files lie in the work folder. One of the same
-        # name outside it is someone else's.
-        written = earlier.owned if earlier.publishing or earlier.owned.arrays else Owned()
-        # What may still be loadable goes last, and so is removed first.
-        return earlier.inherited + written if earlier.cleared else written + earlier.inherited
-    return earlier.store.owned() if earlier else Owned()
+        files = self.work.source_files
+        refuse_changed_source(
+            self.work.source,
+            {name: files[name] for name in files.keys() & names},
+            "Run the same command again: it checks the work so far against the file as it is now.",
+        )

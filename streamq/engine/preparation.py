@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
@@ -12,10 +13,12 @@ from streamq.engine.state.job_record import JobRecord
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
-from streamq.engine.tuned_parts import TunedParts
-from streamq.engine.tuned_stage import Tuner, tune
 from streamq.errors import InputError, StreamqError
 from streamq.models.weights import Model
+
+if TYPE_CHECKING:
+    from streamq.engine.tuned_parts import TunedParts
+    from streamq.engine.tuned_stage import Tuner
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Preparation:
     fence: Fence
     refuse_changed_source: Callable[[Iterable[str]], None]
 
-    def run(self, receipts: Receipts, tuner: Tuner | None) -> TunedParts | None:
+    def run(self, receipts: Receipts, tuner: "Tuner | None") -> "TunedParts | None":
         """Drops the `receipts` of pieces that were made from another result of tuning."""
         work = self.work
         if work.plan.scale_groups:
@@ -36,6 +39,8 @@ class Preparation:
             self._estimate(model, has_pieces=bool(receipts))
         if not work.plan.tuned:
             return None
+        from streamq.engine.tuned_stage import tune  # Other jobs start sooner without it.
+
         assert tuner
         folder = self.record.tuning_folder
         tuned = tune(work, tuner, folder, self.runner, self.fence, self.refuse_changed_source)
@@ -70,7 +75,8 @@ class Preparation:
                 output.remove_tree(subfolder)  # The file may be swapped back.
                 raise
 
-        found = estimate(model, self.runner, output, subfolder, check)
+        # A budget may have made it already, for measuring.
+        found = self.work.estimate or estimate(model, self.runner, output, subfolder, check)
         check()
         used = f"{record.folder}/estimate-used"
         if not has_pieces:

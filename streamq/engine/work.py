@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from streamq.containers.checksums import checksum
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.engine.makers import Encode, Transfer
 from streamq.engine.runners.runner import Runner
@@ -46,6 +47,18 @@ class Work(ABC):
 
     def remember(self, manifest_checksum: str) -> None:  # noqa: B027
         """Note that this work made the manifest, if that spares `changes_since` some reading."""
+
+    def weight_file_records(self) -> list[FileRecord]:
+        return [
+            FileRecord(f.name, f.size, checksum(f.header), len(f.header)) for f in self.weight_files
+        ]
+
+    def recorded_files(self, records: list[FileRecord]) -> Iterator[tuple[str, bytes]]:
+        """The other files, one in memory at a time. Each adds its record."""
+        for name in self.file_names:
+            data = self.read_file(name)
+            records.append(FileRecord(name, len(data), checksum(data)))
+            yield name, data
 
 
 def identity_changes(before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -1,27 +1,23 @@
 """The plan: every decision and offset, from headers alone."""
 
 import dataclasses
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import msgspec
 from msgspec.structs import replace
 
 from streamq.codecs import CODECS
 from streamq.codecs.packed import Packed
-from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.errors import InputError, bulleted
+from streamq.errors import InputError
 from streamq.estimation import coverage
 from streamq.models.checkpoint import Checkpoint
-from streamq.models.packings.packing import PackedTensor
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.planning import tuning
 from streamq.planning.decisions import decide
 from streamq.planning.fused_groups import settle_groups
+from streamq.planning.identity import digest, identity_of
 from streamq.planning.importance import Importance, is_searchable
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
@@ -30,7 +26,7 @@ from streamq.planning.order import Order
 from streamq.planning.pieces import piece_shape_of
 from streamq.planning.selection import Selection
 from streamq.planning.settings import RTN, Settings
-from streamq.planning.unmatched import describe
+from streamq.planning.strict import refuse_surprises
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Decision, Files, Reading, Request
 
@@ -115,11 +111,11 @@ class Plan:
     def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
         estimated = self.importance.estimated_from
         # A ggml type's search takes the place of its plain kernel. Others serve every width.
-        kernels = len({type(CODECS[n]) for n in self._searches if isinstance(CODECS[n], Packed)})
+        kernels = len({type(CODECS[n]) for n in self.searches if isinstance(CODECS[n], Packed)})
         return needs.with_search(kernels, coverage.driver_bytes(estimated) if estimated else 0)
 
     @cached_property
-    def _searches(self) -> dict[str, int]:
+    def searches(self) -> dict[str, int]:
         """The codecs that search, with the version of each search."""
         if self.settings.method == RTN:
             return {}
@@ -128,63 +124,11 @@ class Plan:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """What the fingerprint covers, in parts, so that a refusal can name what changed."""
-        if self.unmeasured:
-            return self.unmeasured.identity
-        checkpoint = self.model.checkpoint
-        tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
-        codecs = sorted({(d.codec.name, d.codec.version) for d in self.decisions})
-        config = self.model.config.values if self.model.config else {}
-        is_estimated = self.importance.estimated_from is not None
-        packings = sorted(
-            (name, repr(t.packing), [part.dtype for part in t.parts])
-            for name, t in checkpoint.tensors.items()
-            if isinstance(t, PackedTensor)
-        )
-        return {
-            **self.settings.as_options(),
-            **({"the way the source is quantized": _digest(packings)} if packings else {}),
-            "the source's tensor names, dtypes or shapes": _digest(tensors),
-            f"the source's {CONFIG}": checksum(
-                json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()
-            ),
-            "the source's side files": _digest(sorted(self.side_files.items())),
-            **{f"the version of codec {name}": str(version) for name, version in codecs},
-            **{f"the version of search {name}": str(v) for name, v in self._searches.items()},
-            **({"the version of the estimate": str(coverage.VERSION)} if is_estimated else {}),
-            **({"the version of tuning": str(tuning.VERSION)} if self.tuned else {}),
-            "the output's layout": combined_checksum(
-                [_digest(self.layout.tensors), *map(checksum, self.files.generated.values())]
-            ),
-            **self._headers_identity(),
-        }
-
-    def _headers_identity(self) -> dict[str, str]:
-        """Where there is no config, the headers hold what it and the side files would."""
-        if self.file_names:
-            return {}
-        headers = combined_checksum(checksum(file.header) for file in self.files.weights)
-        return {"the output's metadata or tokenizer": headers}
+        return self.unmeasured.identity if self.unmeasured else identity_of(self)
 
     @cached_property
     def fingerprint(self) -> str:
-        return _digest(self.identity)
-
-    def refuse_surprises(self) -> None:
-        """What --strict asks for."""
-        fallbacks = [f"{d.tensor.name}: {d.reason}" for d in self.decisions if d.is_fallback]
-        unmatched = [f"no tensor matches {describe(rule)}" for rule in self.selection.unmatched]
-        if surprises := [
-            *self.model.notes,
-            *self.departures,
-            *unmatched,
-            *self.selection.overruled,
-            *fallbacks,
-        ]:
-            raise InputError(
-                f"--strict refuses the plan for {self.model.checkpoint.source.locate()}:"
-                f"{bulleted(surprises)}Change the recipe or the options, or leave out --strict."
-            )
+        return digest(self.identity)
 
 
 def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
@@ -242,7 +186,7 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
         tuned,
     )
     if strict:
-        plan.refuse_surprises()
+        refuse_surprises(plan)
     return plan
 
 
@@ -261,7 +205,3 @@ def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> Outpu
     tensor, codec = decision.tensor, decision.codec
     piece_shape = piece_shape_of(tensor, codec)
     return OutputTensor(tensor.name, codec.name, decision.dtype, tensor.shape, piece_shape, parts)
-
-
-def _digest(value: object) -> str:
-    return checksum(msgspec.json.encode(value))

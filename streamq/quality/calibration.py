@@ -11,7 +11,8 @@ import transformers
 from torch import Tensor
 
 from streamq.containers.checksums import checksum
-from streamq.errors import InputError, StreamqError
+from streamq.engine.changed_source import refuse_changed_source
+from streamq.errors import InputError
 from streamq.models.imatrix_writer import Entry, write_imatrix
 from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
@@ -62,24 +63,16 @@ class _Sums:
         return bool(spec.view and place(config, spec, Spelling.OWN, weight.layer).strides)
 
     def checked(self) -> Iterator[Entry]:
-        _refuse_changed_source(self._model)
+        checkpoint = self._model.checkpoint
+        cure = "Run the same command again, with --restart."
+        refuse_changed_source(checkpoint.source.folder, checkpoint.weight_files, cure)
         for entry in self._entries.values():
             if not np.isfinite(entry.sums).all():
                 raise InputError(
-                    f"{self._model.checkpoint.source.locate()} gives {entry.name} inputs that are "
+                    f"{checkpoint.source.locate()} gives {entry.name} inputs that are "
                     "NaN or infinite. Check its weights and its config."
                 )
             yield entry
-
-
-def _refuse_changed_source(model: Model) -> None:
-    folder = model.checkpoint.source.folder
-    for name, entry in model.checkpoint.weight_files.items():
-        if getattr(folder.stat(name), "stamp", None) != entry.stamp:
-            raise StreamqError(
-                f"{folder.locate(name)} changed while it was being read. Run the same command "
-                "again, with --restart."
-            )
 
 
 def fingerprint(model: Model, tokens: Tokens) -> str:

@@ -16,7 +16,6 @@ from streamq.containers.safetensors_file import read_header
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.audit.damage import Findings
 from streamq.engine.conversion import Conversion
-from streamq.engine.job import recorded_files, weight_file_records
 from streamq.engine.makers import Piece, Slot
 from streamq.engine.peaks import measure_peaks
 from streamq.engine.runners.runner import Runner
@@ -160,8 +159,8 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
 
     pieces = list(map(piece, work.reading_order()))
     receipts = _make(work, pieces, Discard(), None, runner, "remaking the manifest")
-    files = weight_file_records(work)
-    for _ in recorded_files(work, files):
+    files = work.weight_file_records()
+    for _ in work.recorded_files(files):
         pass
     return work.manifest(receipts, files)
 
