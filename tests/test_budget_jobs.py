@@ -1,5 +1,6 @@
 """--size and --bpw, from the options to the files."""
 
+import itertools
 import re
 import shutil
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from generate_checkpoint import generate
+from peak_memory import measure
+from support.commands import COMMAND
 from support.files import contents, edit_tensors, flip_bit, manifest_of, raw_tensors
 from support.gguf_sources import gguf_ready
 from support.interrupting import interrupt
@@ -24,6 +27,7 @@ from streamq.models.source import find_source
 from streamq.models.values import read_stored
 from streamq.planning.order import order_from
 from streamq.planning.plan import read_model
+from streamq.sizes import MiB
 
 # Few kernels to compile.
 QUICK = {"group_size": 64, "method": "rtn"}
@@ -93,6 +97,37 @@ def test_the_printed_recipe_gives_the_same_tensors(shared_model, tmp_path):
     recipe = recipe_file(tmp_path, recipe_of(shared_model, **budget))
     streamq.quantize(shared_model, tmp_path / "second", recipe=recipe, method="search")
     assert raw_tensors(tmp_path / "first") == raw_tensors(tmp_path / "second")
+
+
+def test_importance_is_estimated_once_and_a_resumed_job_agrees(shared_model, tmp_path):
+    budget, starts = {"bpw": 4, "group_size": 64, "method": "search"}, []
+
+    def note(stage, done, _):
+        starts.extend([stage] * (done == 0))
+
+    def estimates():
+        return [stage for stage, _ in itertools.groupby(starts)].count("estimating importance")
+
+    done = interrupt(shared_model, tmp_path / "resumed", **budget)
+    assert streamq.quantize(shared_model, tmp_path / "resumed", **budget).pieces_resumed == done
+    shutil.rmtree(tmp_path / "cache")
+    streamq.quantize(shared_model, tmp_path / "whole", progress=note, **budget)
+    assert "measuring errors" in starts and estimates() == 1
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
+
+
+def test_the_peak_stays_under_the_smallest_cap(tmp_path):
+    shape = {"family": "llama", "hidden": 1024, "vocabulary": 100_000, "dtype": "F32", "layers": 1}
+    source = generate(tmp_path / "model", headers_only=True, tie_word_embeddings=True, **shape)
+    with pytest.raises(streamq.InputError) as refusal:
+        streamq.plan(source, memory="10MiB", bpw=4, group_size=64, method="search")
+    cap = int(re.search(r"--memory (\d+)MiB", str(refusal.value))[1])
+    options = f"--bpw 4 --group-size 64 --method search --memory {cap}MiB --workers 16".split()
+    cold = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    peak = measure([*COMMAND, "quantize", source, tmp_path / "out", *options], cold).peak_bytes
+    print(f"{peak / MiB:.0f} of {cap} MiB")
+    assert peak <= cap * MiB
+    shutil.rmtree(tmp_path)
 
 
 def test_a_job_resumes_elsewhere_without_the_cache_and_is_repaired(model, tmp_path, cache):

@@ -36,7 +36,7 @@ def plan_with_text(checkpoint: Checkpoint, order: Order, strict: bool) -> Plan:
 
 def with_tokens(order: Order, plan: Plan) -> Order:
     """The tokens are part of a job's identity; the text's name and its unread rest are not."""
-    from streamq.api.quality import check_requirements  # Other jobs start sooner without it.
+    from streamq.api.quality.model_pass import check_requirements  # Other jobs start sooner so.
 
     assert plan.tuned and order.settings.tuning and order.text is not None
     check_requirements(order.text)

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from streamq.cli import options, quality
-from streamq.cli.report import report as report_command
 from streamq.cli.reporting import reporting
 from streamq.version import __version__
 
@@ -128,7 +127,11 @@ def status(as_json: bool, output: str) -> None:
 @main.command()
 @click.argument("output", metavar="OUT")
 @click.option("--source", metavar="SRC", help="Also decode, and compare with this source.")
-@click.option("--repair", is_flag=True, help="Make what is damaged again. Needs --source.")
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="Make what is damaged again, but for tuned weights. Needs --source.",
+)
 @options.imatrix
 @options.revision
 @options.machine
@@ -158,6 +161,17 @@ def export(as_json: bool, **arguments: Any) -> None:
         report.show(api.export(**arguments, progress=report.progress))
 
 
+@main.command("report")
+@click.argument("output", metavar="OUT")
+@click.option("--output", "file", metavar="FILE", help="The page.  [default: OUT.report.html]")
+@options.as_json
+def report_page(as_json: bool, output: str, file: str | None) -> None:
+    """Write one HTML page that shows where an output's bits and errors went."""
+    with reporting(as_json) as report:
+        from streamq.api.report import report as write_page
+
+        report.show(write_page(output, file), lambda written: [f"Wrote {written.file}."])
+
+
 main.add_command(quality.calibrate)
 main.add_command(quality.evaluate)
-main.add_command(report_command)

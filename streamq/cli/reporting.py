@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -26,12 +26,12 @@ class Report:
     as_json: bool
     progress: ProgressDisplay
 
-    def show(self, result: Any) -> None:
+    def show(self, result: Any, as_text: Callable[[Any], Iterable[str]] = render) -> None:
         self.progress.close()
         if self.as_json:
             click.echo(json.dumps(dataclasses.asdict(result), indent=2))
         else:
-            click.echo("\n".join(map(printable, render(result))))
+            click.echo("\n".join(map(printable, as_text(result))))
 
     def warn(self, warnings: list[str]) -> None:
         """For a command whose standard output is meant for a file."""

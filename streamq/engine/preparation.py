@@ -9,7 +9,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.importance import estimate
 from streamq.engine.peaks import measure_peaks
 from streamq.engine.runners.runner import Runner
-from streamq.engine.state.job_record import JobRecord
+from streamq.engine.state.job_record import WORK, JobRecord
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
@@ -80,7 +80,7 @@ class Preparation:
         check()
         used = f"{record.folder}/estimate-used"
         if not has_pieces:
-            output.replace(used, found.checksum.encode(), record.folder)
+            output.replace(used, found.checksum.encode(), WORK)
             output.sync([used])
         elif output.read_whole(used) != found.checksum.encode():
             raise InputError(

@@ -191,6 +191,7 @@ def test_repair_never_puts_untuned_bytes_in(source, unbroken, tmp_path):
     (output / "config.json").unlink()
     assert streamq.verify(output, source=source, repair=True).ok
     damage("model.layers.1.mlp.switch_mlp.up_proj.weight")
+    assert "cannot make tuned weights again" in streamq.verify(output).damaged[0].problem
     for lost in ("nothing", "streamq-manifest.json"):
         (output / lost).unlink(missing_ok=True)
         before = contents(output)

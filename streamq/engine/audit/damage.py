@@ -18,10 +18,13 @@ class Findings:
         store = finished.store
         in_tensors: dict[str, Damage] = {}
         for number, bad_parts in sorted(self.pieces.items()):
-            parts = store.layout.tensors[store.layout.find(number)[0]].parts
+            tensor = store.layout.tensors[store.layout.find(number)[0]]
+            parts, problem = tensor.parts, "its bytes are changed or missing"
+            if finished.manifest.settings.tuning and tensor.is_quantized:
+                problem += "; the job was tuned, and --repair cannot make tuned weights again"
             for part in bad_parts:
                 name, file = parts[part].name, store.folder.shown(store.slots(number)[part].file)
-                in_tensors.setdefault(name, Damage(file, name, "its bytes are changed or missing"))
+                in_tensors.setdefault(name, Damage(file, name, problem))
         stray = "streamq did not write it, and a loader may read it; remove it"
         return [
             *(

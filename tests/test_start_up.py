@@ -1,0 +1,37 @@
+"""Start-up is a good part of a small job, so a job loads and reads only what it uses."""
+
+import re
+
+from support.commands import run
+
+import streamq
+from streamq.engine.state import manifest
+
+UNUSED = re.compile(
+    r"streamq\.(budget|quality|report|engine\.(audit|export|lazy_arrays|tuned_\w+))"
+    r"|streamq\.api\.(audit|budgets|exports|plans|quality|report)"
+    r"|rich|torch|transformers|distributed|zarr|fsspec|huggingface_hub|gguf"
+)
+
+
+def imported(*arguments):
+    log = run(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    return re.findall(r"^import time:.*\| +(\S+)$", log, re.MULTILINE)
+
+
+def test_a_plain_job_imports_nothing_of_other_jobs(shared_model, reference, tmp_path):
+    modules = imported("quantize", shared_model, tmp_path / "out")
+    assert "streamq.engine.job" in modules
+    assert [name for name in modules if UNUSED.fullmatch(name)] == []
+
+
+def test_help_imports_no_arithmetic():
+    modules = imported("--help")
+    assert "click" in modules and "numpy" not in modules
+
+
+def test_a_rerun_decodes_the_manifest_once(shared_model, reference, monkeypatch):
+    decode, calls = manifest.decode_manifest, []
+    monkeypatch.setattr(manifest, "decode_manifest", lambda *a: calls.append(1) or decode(*a))
+    assert streamq.quantize(shared_model, reference).already_finished
+    assert len(calls) == 1
