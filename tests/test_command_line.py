@@ -20,6 +20,11 @@ def test_help_loads_nothing_heavy():
     assert not re.search(r"\b(numpy|numba|dask|rich)\b", ending.stderr)
 
 
+def test_a_fault_of_the_system_is_no_traceback(shared_model, tmp_path):
+    name = "x" * 300 + ".gguf"
+    assert name in run_json("quantize", shared_model, tmp_path / name, expect=1)["error"]
+
+
 def test_a_plan_loads_no_compiler(shared_model):
     assert "numba" not in run("plan", shared_model, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
 

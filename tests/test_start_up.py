@@ -14,20 +14,11 @@ UNUSED = re.compile(
 )
 
 
-def imported(*arguments):
-    log = run(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
-    return re.findall(r"^import time:.*\| +(\S+)$", log, re.MULTILINE)
-
-
-def test_a_plain_job_imports_nothing_of_other_jobs(shared_model, reference, tmp_path):
-    modules = imported("quantize", shared_model, tmp_path / "out")
+def test_a_plain_job_imports_nothing_of_other_jobs(shared_model, tmp_path):
+    log = run("quantize", shared_model, tmp_path / "out", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    modules = re.findall(r"^import time:.*\| +(\S+)$", log.stderr, re.MULTILINE)
     assert "streamq.engine.job" in modules
     assert [name for name in modules if UNUSED.fullmatch(name)] == []
-
-
-def test_help_imports_no_arithmetic():
-    modules = imported("--help")
-    assert "click" in modules and "numpy" not in modules
 
 
 def test_a_rerun_decodes_the_manifest_once(shared_model, reference, monkeypatch):

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import click
@@ -42,7 +42,8 @@ class Report:
         self.progress.close()
         click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
         if self.as_json:
-            click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
+            with suppress(OSError):  # Writing there may be what failed.
+                click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
         sys.exit(exit_code)
 
 
@@ -62,6 +63,11 @@ def reporting(as_json: bool) -> Iterator[Report]:
         yield report
     except StreamqError as error:
         report.fail(str(error), error.exit_code)
+    except BrokenPipeError:  # click ends quietly on it, as `| head` expects.
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        report.fail(f"{place}{error.strerror or error}. Mend that, then run the command again.", 1)
     except MemoryError:
         report.fail("Out of memory. Run the same command with a lower --memory.", 1)
     except KeyboardInterrupt:

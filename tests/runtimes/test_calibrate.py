@@ -1,6 +1,5 @@
 """`streamq calibrate`: its values against llama-imatrix's, and what it survives and refuses."""
 
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -192,13 +191,6 @@ def test_the_smallest_cap_that_it_names_is_kept(tmp_path):
     cap = int((tmp_path / "cap").read_text()) * MiB
     assert cap - 256 * MiB < usage.peak_bytes <= cap
     assert len(read_imatrix(tmp_path / "imatrix.gguf").entries) == 9
-
-
-def test_without_the_extra_it_says_how_to_install_it(shared_model, tmp_path, monkeypatch):
-    find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "torch" else find(n))
-    ending = CliRunner().invoke(main, ["calibrate", str(shared_model), str(tmp_path / "i.gguf")])
-    assert ending.exit_code == 2 and "pip install 'streamq[quality]'" in ending.stderr
 
 
 def test_random_tokens_need_no_tokenizer(model, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from generate_checkpoint import generate
 from oracles import load_in_torch, put_decoded_weights, torch, torch_logits
+from support.files import edit_json, edit_tensors
 
 import streamq
 from streamq.api.quality import evaluate, quality_of, reference_pass
@@ -88,6 +89,25 @@ def test_bad_input_is_refused(model, reference, text, tmp_path):
     refused("does not load")
     (model / "tokenizer.json").unlink()
     refused("has no tokenizer")
+
+
+def test_a_head_in_gptq_s_layout_counts_whole_against_the_cap(text, tmp_path, monkeypatch):
+    rows, columns = 8192, 64
+    source = generate(tmp_path / "source", "llama", hidden=columns, vocabulary=rows, layers=1)
+    output = shutil.copytree(source, tmp_path / "out")
+    packed = {
+        "lm_head.qweight": np.zeros((columns // 4, rows), np.int32),
+        "lm_head.scales": np.zeros((1, rows), np.float16),
+        "lm_head.qzeros": np.zeros((1, rows // 4), np.int32),
+    }
+    edit_tensors(output, lambda tensors: (tensors.pop("lm_head.weight"), tensors.update(packed)))
+    block = {"quant_method": "auto-round", "bits": 8, "group_size": columns}
+    edit_json(output / "config.json", lambda config: config.update(quantization_config=block))
+    reserved, choose = [], runner.choose_budget
+    monkeypatch.setattr(runner, "choose_budget", lambda *a: reserved.append(a[1]) or choose(*a))
+    for each in (source, output):
+        evaluate(source, [each], text=text, **SIZES)
+    assert reserved[1] - reserved[0] >= sum(part.nbytes for part in packed.values())
 
 
 def test_a_token_beyond_the_embedding_is_refused(shared_model, text, tmp_path):

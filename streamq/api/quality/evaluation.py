@@ -36,7 +36,7 @@ def evaluate(
     job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
     with explained_os_errors(os.fspath(source)):
         opened = [open_output(output, job.model) for output in outputs]  # Before the long pass.
-        reference = _reference(job, progress)
+        reference = _reference(job, progress, opened)
         found = [
             _quality(reference, output, decoded, f"output {number} of {len(outputs)}")
             for number, (output, decoded) in enumerate(zip(outputs, opened, strict=True), 1)
@@ -74,11 +74,16 @@ def quality_of(reference: "Reference", output: Location) -> OutputQuality:
     return _quality(reference, output, open_output(output, reference.model), "output")
 
 
-def _reference(job: ModelPass, progress: Progress | None) -> "Reference":
+def _reference(
+    job: ModelPass, progress: Progress | None, outputs: Sequence[DecodedOutput] = ()
+) -> "Reference":
     from streamq.quality.evaluation import STATE_SETS, Reference
     from streamq.quality.streaming.runner import Runner
 
-    runner = Runner(job.model, job.sequences.tokens, job.cap, decodes=True, state_sets=STATE_SETS)
+    outer = [weight for weight in job.model.weights if weight.layer is None]
+    sliced = outer + [held for output in outputs for own in outer for held in output.held_as(own)]
+    tokens = job.sequences.tokens
+    runner = Runner(job.model, tokens, job.cap, decodes=True, sliced=sliced, state_sets=STATE_SETS)
     return Reference(runner, job.values, progress)
 
 

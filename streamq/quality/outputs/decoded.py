@@ -25,6 +25,11 @@ class DecodedOutput:
     def __call__(self, weight: Weight, rows: range | None = None) -> Floats:
         return self.places[key_of(weight)].read(self.folder, rows)
 
+    def held_as(self, weight: Weight) -> list[Weight]:
+        """The output's own weights that give it, in either use."""
+        places = (each.get(key_of(weight)) for each in (self.places, self.head_places))
+        return [held for place in places if place for held in place.held]
+
     @property
     def as_head(self) -> "DecodedOutput":
         """For a tied embedding in its use as the head, for which an output may hold a copy."""

@@ -8,6 +8,8 @@ import psutil
 
 from streamq.engine.runners.machine import default_memory_cap
 from streamq.errors import InputError
+from streamq.models.packings.integers import ColumnIntegers
+from streamq.models.packings.packing import PackedTensor
 from streamq.models.weights import Weight
 from streamq.quality.streaming.ends import HEAD_ROWS, Ends
 from streamq.quality.streaming.layer import Layer
@@ -17,6 +19,7 @@ from streamq.sizes import MiB, format_size
 DECODER_BYTES = 200 * MiB  # numba and its kernels, where weights are quantized.
 _LIBRARIES = 96 * MiB  # The code and buffers that torch's kernels touch once they run.
 _FRAGMENTATION = 1.5  # The allocator does not return all that is freed.
+_BYTES_FOR_EACH_GROUP = 12  # A float32 scale, and a zero as single bits and as a byte.
 _DRIFT = 16 * MiB  # Between runs, in the size of the program.
 
 
@@ -27,8 +30,8 @@ class Budget:
     spare: int  # Bytes under the cap that the pass does not need.
 
 
-def weight_bytes(layers: Sequence[Layer], ends: Ends) -> int:
-    """The most that weights take at once."""
+def weight_bytes(layers: Sequence[Layer], ends: Ends, sliced: Iterable[Weight]) -> int:
+    """The most that weights take at once. Rows of the `sliced` ones are read for the ends."""
     outer = _loading([w for parameter in ends.parameters.values() for w in parameter.weights])
     in_layers = (
         _loading([w for parameter in layer.parameters.values() for w in parameter.weights])
@@ -36,7 +39,16 @@ def weight_bytes(layers: Sequence[Layer], ends: Ends) -> int:
         for layer in layers
     )
     head_slices = 6 * 4 * HEAD_ROWS * ends.head.shape[1]  # Of two models, and the last two.
-    return max(outer, head_slices, *in_layers)
+    reading = max(map(_reading_rows, sliced), default=0)
+    return max(outer + reading, head_slices + reading, *in_layers)
+
+
+def _reading_rows(weight: Weight) -> int:
+    """GPTQ's layout is read whole for any row, and all its scales and zeros are widened."""
+    stored = weight.stored
+    if not isinstance(stored, PackedTensor) or not isinstance(stored.packing, ColumnIntegers):
+        return 0
+    return stored.size + _BYTES_FOR_EACH_GROUP * math.prod(stored.parts[1].shape)
 
 
 def _loading(weights: Iterable[Weight]) -> int:

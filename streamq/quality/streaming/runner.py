@@ -28,7 +28,7 @@ have the calls of a `start` of their own.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,7 @@ class Runner:
         *,
         reserve: int = 0,
         decodes: bool = False,
+        sliced: Iterable[Weight] = (),
         state_sets: int = 1,
         largest_batch: int | None = None,
         spill_folder: Path | None = None,
@@ -73,7 +74,8 @@ class Runner:
         """Reads no weights. `memory` caps the whole process, or else it takes 3/4 of what is free.
 
         The caller may `reserve` bytes for itself, and hold `state_sets` of hidden states at once;
-        `budget.spare` is what remains. It `decodes` if it will run quantized outputs.
+        `budget.spare` is what remains. It `decodes` if it will run quantized outputs. `sliced`
+        are the heads and embeddings that it will read some rows at a time.
         """
         self.model, self.tokens, self._spill_folder = model, tokens, spill_folder
         skeleton = build_skeleton(model)
@@ -94,7 +96,7 @@ class Runner:
         self.needs = self._rehearse()
         self.budget = choose_budget(
             memory,
-            reserve + weight_bytes(self.layers, self.ends),
+            reserve + weight_bytes(self.layers, self.ends, sliced),
             self.needs,
             len(tokens),
             state_sets,

@@ -103,7 +103,7 @@ class Matrices:
         except UnencodableError as fault:
             raise InputError(
                 f"{self.source.locate(weight.stored.file)}: {weight.stored.name} holds "
-                f"{fault.value:g}, too large for the scales of {codec.name}. Give this tensor "
+                f"{fault.value:g}, which the scales of {codec.name} cannot reach. Give this tensor "
                 "another codec with --rule, and add --restart."
             ) from None
         values = as_tensor(widen(data, dtype)).to(self.device)
