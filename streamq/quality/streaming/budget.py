@@ -30,7 +30,7 @@ class Budget:
     spare: int  # Bytes under the cap that the pass does not need.
 
 
-def weight_bytes(layers: Sequence[Layer], ends: Ends, sliced: Iterable[Weight]) -> int:
+def weight_bytes(layers: Sequence[Layer], ends: Ends, sliced: Iterable[Weight] = ()) -> int:
     """The most that weights take at once. Rows of the `sliced` ones are read for the ends."""
     outer = _loading([w for parameter in ends.parameters.values() for w in parameter.weights])
     in_layers = (
