@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from streamq.api.plans import plan_order
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.inspection import inspect_output, inspect_source
 from streamq.engine.audit.status import job_status
@@ -87,7 +86,7 @@ def _output_or_source(
     if (
         revision is None
         and not is_url(path)
-        and isinstance(file := output_at(path), GgufOutput)
+        and (file := output_at(path)).is_named_as_file
         and is_output(file)
     ):
         with suppress(ReplacedError):

@@ -3,7 +3,6 @@
 import time
 
 from streamq.containers.folder import Folder
-from streamq.containers.gguf_output import GgufOutput
 from streamq.engine.job import Outcome
 from streamq.planning import summary
 from streamq.planning.layout import Layout
@@ -23,7 +22,7 @@ def job_result(
     manifest = outcome.manifest
     totals = summary.totals(layout)
     return JobResult(
-        output=folder.locate(manifest.files[0].name if isinstance(folder, GgufOutput) else ""),
+        output=folder.locate(manifest.files[0].name if folder.is_named_as_file else ""),
         fingerprint=manifest.fingerprint,
         already_finished=outcome.already_finished,
         pieces=layout.piece_count,

@@ -33,6 +33,8 @@ class MissingBytesError(InputError):
 class Folder(ABC):
     """File names are relative, with `/`. A folder holds no handles, so it can go to a worker."""
 
+    is_named_as_file = False  # Then it shares its directory with files that are not its own.
+
     @abstractmethod
     def locate(self, name: str = "") -> str:
         """The path or URL of a file, for messages."""

@@ -25,6 +25,8 @@ def split_name(stem: str, number: int, count: int, suffix: str = SUFFIX) -> str:
 
 
 class GgufOutput(LocalFolder):
+    is_named_as_file = True
+
     def __init__(self, file: Path) -> None:
         super().__init__(file.parent)
         split = SPLIT.fullmatch(file.name)  # Any part of a split output names the whole.

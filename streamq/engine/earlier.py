@@ -5,7 +5,6 @@ from contextlib import suppress
 import msgspec
 
 from streamq.containers.folder import Folder, is_safe_name
-from streamq.containers.gguf_output import GgufOutput
 from streamq.engine.state import job_record
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.manifest import (
@@ -41,7 +40,7 @@ def earlier_method(output: Folder) -> str | None:
 def is_deleted(output: Folder, manifest: Headline) -> bool:
     """Deleting a GGUF file is how people start again."""
     names = (file.name for file in manifest.files if file.header_size and is_safe_name(file.name))
-    return isinstance(output, GgufOutput) and not any(map(output.stat, names))
+    return output.is_named_as_file and not any(map(output.stat, names))
 
 
 def owned_by(earlier: Earlier) -> Owned:

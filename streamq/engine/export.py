@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from streamq.containers.folder import Span
-from streamq.containers.gguf_output import GgufOutput
 from streamq.engine.makers import Transfer
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, decode_manifest
@@ -22,7 +21,7 @@ class Export(Work):
         self.fingerprint = manifest.fingerprint
         self.identity = {**manifest.identity, "the store's contents": manifest.checksum}
         self.source = store.folder
-        self.source_is_whole_folder = not isinstance(store.folder, GgufOutput)
+        self.source_is_whole_folder = not store.folder.is_named_as_file
         entry = self.source.stat(MANIFEST)
         self.source_files = {MANIFEST: entry} if entry else {}
         self.source_bytes = sum(tensor.size for tensor in self.layout.tensors)

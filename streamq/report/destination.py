@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from streamq.containers.folder import Folder
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, is_url, local_path
 from streamq.errors import InputError
@@ -29,7 +28,7 @@ def destination(output: Folder, given: Location | None) -> Path:
     if is_url(given):
         raise InputError(f"{given}: a report is written to this machine. {_CURE}")
     path = Path(os.path.realpath(local_path(given)))
-    if isinstance(output, LocalFolder) and not isinstance(output, GgufOutput):
+    if isinstance(output, LocalFolder) and not output.is_named_as_file:
         inside = any(each.exists() and each.samefile(output.root) for each in path.parents)
         if inside:  # A later job there would refuse a file that it did not write.
             raise InputError(f"{path} lies inside the output, which must stay as it is. {_CURE}")
