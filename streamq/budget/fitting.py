@@ -13,11 +13,11 @@ from streamq.budget.sensitivity import Sensitivity
 from streamq.budget.units import Unit, Units
 from streamq.codecs.codec import Codec
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.estimate import Estimate
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
 from streamq.estimation.coverage import driver_bytes
 from streamq.models.checkpoint import Checkpoint
-from streamq.planning.memory import MemoryNeeds
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan, read_model
 from streamq.planning.settings import AUTO
@@ -32,11 +32,8 @@ _MARGIN = 1 / 5000
 class Fitted(NamedTuple):
     plan: Plan
     notes: list[str]
-    program: int = 0  # The memory that the process keeps from measuring.
-
-    def memory_needs(self, remote: bool) -> MemoryNeeds:
-        needs = self.plan.memory_needs(remote)
-        return dataclasses.replace(needs, program=max(needs.program, self.program))
+    program: int  # The memory that the process keeps from measuring.
+    estimate: Estimate | None  # Of importance, where measuring made the one that the plan needs.
 
 
 class Fitting:
@@ -76,6 +73,7 @@ class Fitting:
             measurements.complete(runner)
         sensitivity = Sensitivity(self._units.tensors)
         menus = [_options(unit, measurements, sensitivity) for unit in self._units.free]
+        estimate = measurements.estimate
         del measurements
         least = sum(min(menu.values()).size for menu in menus)
         while True:
@@ -86,7 +84,11 @@ class Fitting:
                 codecs = self._smallest  # Another of the same size may have longer headers.
             plan = self._plan(codecs)
             if (excess := limit.counted(plan) - allowed) <= 0:
-                return Fitted(plan, self._notes(plan, allowed + excess), needs.program)
+                notes, is_needed = (
+                    self._notes(plan, allowed + excess),
+                    plan.importance.estimated_from,
+                )
+                return Fitted(plan, notes, needs.program, estimate if is_needed else None)
             if allowance == least:
                 raise self._refusal(plan)
             allowance = self._spent(codecs) - excess

@@ -6,8 +6,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import click
@@ -26,12 +26,12 @@ class Report:
     as_json: bool
     progress: ProgressDisplay
 
-    def show(self, result: Any) -> None:
+    def show(self, result: Any, as_text: Callable[[Any], Iterable[str]] = render) -> None:
         self.progress.close()
         if self.as_json:
             click.echo(json.dumps(dataclasses.asdict(result), indent=2))
         else:
-            click.echo("\n".join(map(printable, render(result))))
+            click.echo("\n".join(map(printable, as_text(result))))
 
     def warn(self, warnings: list[str]) -> None:
         """For a command whose standard output is meant for a file."""
@@ -42,7 +42,8 @@ class Report:
         self.progress.close()
         click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
         if self.as_json:
-            click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
+            with suppress(OSError):  # Writing there may be what failed.
+                click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
         sys.exit(exit_code)
 
 
@@ -62,6 +63,11 @@ def reporting(as_json: bool) -> Iterator[Report]:
         yield report
     except StreamqError as error:
         report.fail(str(error), error.exit_code)
+    except BrokenPipeError:  # click ends quietly on it, as `| head` expects.
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        report.fail(f"{place}{error.strerror or error}. Mend that, then run the command again.", 1)
     except MemoryError:
         report.fail("Out of memory. Run the same command with a lower --memory.", 1)
     except KeyboardInterrupt:
