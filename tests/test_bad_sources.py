@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 from generate_checkpoint import generate
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 from support.files import INDEX, contents, edit_json, edit_tensors, looks_finished, manifest_of
+from support.targets import KEEPING_NAMES, convert, every_target, plan_for, tiny_model
 
 import streamq
 from streamq.containers.local_folder import LocalFolder
@@ -16,6 +19,15 @@ from streamq.containers.safetensors_file import BadFileError, lay_out, read_head
 from streamq.engine import tasks
 
 EXPERT = "model.layers.1.mlp.experts.10.up_proj.weight"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12345\n"
+BAD_ENTRIES = [
+    ({"dtype": "F32", "shape": [2], "data_offsets": [4, 12]}, "overlaps"),
+    ({"dtype": "F32", "shape": [1], "data_offsets": [12, 16]}, "gap"),
+    ({"dtype": "F32", "shape": [4], "data_offsets": [8, 24]}, "truncated"),
+    ({"dtype": "F32", "shape": [3], "data_offsets": [8, 16]}, "takes 12 bytes"),
+    ({"dtype": "F32", "shape": [-2], "data_offsets": [8, 16]}, "malformed"),
+    ({"dtype": "Q9", "shape": [2], "data_offsets": [8, 16]}, "dtype Q9"),
+]
 
 
 def refusal(source, tmp_path, **options):
@@ -25,21 +37,64 @@ def refusal(source, tmp_path, **options):
     return str(caught.value)
 
 
-def test_every_bad_shard_is_named_at_once(tmp_path):
-    source = generate(tmp_path / "m", experts=12, shard_size=300_000)
-    short, pointer, empty, gone = sorted(source.glob("*.safetensors"))[:4]
+def refusal_by(target, source, tmp_path):
+    """Before any work."""
+    with pytest.raises(streamq.InputError) as caught:
+        convert(target, source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    return str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("clean") / "model", shard_size=400_000)
+
+
+@pytest.fixture
+def source(clean, tmp_path):
+    return shutil.copytree(clean, tmp_path / "source")
+
+
+def shards_of(source):
+    return sorted(source.glob("*.safetensors"))
+
+
+@every_target
+def test_every_bad_file_is_named_at_once(target, source, tmp_path):
+    short, pointer, empty, gone, folder, link, partial, hollow, renamed = shards_of(source)[:9]
     size = short.stat().st_size
     os.truncate(short, size - 1)
-    pointer.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12345\n")
+    for file in (pointer, source / "config.json", source / INDEX, source / "vocab.json"):
+        file.write_text(POINTER)
     empty.write_bytes(b"")
-    gone.unlink()
-    message = refusal(source, tmp_path)
-    assert f"{short.name}: it is truncated: expected {size:,} bytes, found {size - 1:,}" in message
-    assert f"{pointer.name}: it is a Git LFS pointer" in message
-    assert "expected 12,345 bytes" in message
-    assert f"{empty.name}: it is empty" in message
-    assert f"{gone.name}: it is missing" in message
-    assert not (tmp_path / "out").exists()
+    for file in (gone, folder, link):
+        file.unlink()
+    folder.mkdir()
+    for file in (link, source / "notes.txt"):
+        file.symlink_to(tmp_path / "nothing")
+    partial.rename(f"{partial}.incomplete")
+    (source / f"{hollow.name}.aria2").touch()
+    renamed.rename(source / renamed.name.upper())
+    os.truncate(source / "tokenizer.json", 1000)
+    os.truncate(source / "tokenizer_config.json", 0)
+    is_pointer = (
+        f"a Git LFS pointer (run `git lfs pull`): expected 12,345 bytes, found {len(POINTER)}"
+    )
+    causes = {
+        short.name: f"truncated: expected {size:,} bytes, found {size - 1:,}",
+        **dict.fromkeys((pointer.name, "config.json", INDEX, "vocab.json"), is_pointer),
+        **dict.fromkeys((empty.name, "tokenizer_config.json"), "empty"),
+        **dict.fromkeys((link.name, "notes.txt"), "a link to nothing"),
+        gone.name: "missing",
+        folder.name: "a folder",
+        partial.name: f"missing, and {partial.name}.incomplete is an unfinished download",
+        "tokenizer.json": "truncated",
+    }
+    if not renamed.exists():  # A Mac's file names ignore case.
+        causes[renamed.name] = f"missing, but {renamed.name.upper()} differs only in case"
+    message = refusal_by(target, source, tmp_path)
+    assert [name for name, cause in causes.items() if f"{name}: it is {cause}" not in message] == []
+    assert f"{hollow.name}: its download is unfinished" in message
 
 
 def test_a_missing_shard_is_noticed_with_no_index_and_no_family(model, tmp_path):
@@ -49,45 +104,123 @@ def test_a_missing_shard_is_noticed_with_no_index_and_no_family(model, tmp_path)
     assert f"{gone.name}: it is missing" in refusal(model, tmp_path, to="safetensors")
 
 
-def test_index_and_headers_are_compared_both_ways(model, tmp_path):
-    def swap(index):
-        index["weight_map"]["ghost"] = index["weight_map"].pop(EXPERT)
-
-    edit_json(model / INDEX, swap)
-    message = refusal(model, tmp_path)
-    assert "lacks ghost" in message
-    assert f"holds {EXPERT}" in message
-
-
-@pytest.mark.parametrize("path", ["../x.safetensors", "/x.safetensors"])
-def test_an_index_cannot_leave_the_folder(path, model, tmp_path):
-    edit_json(model / INDEX, lambda index: index["weight_map"].update({EXPERT: path}))
-    assert "outside the model's folder" in refusal(model, tmp_path)
+@every_target
+def test_index_and_headers_are_compared_both_ways(target, source, tmp_path):
+    omitted, gone, other = (shard.name for shard in shards_of(source)[:3])
+    (source / gone).unlink()
+    files = json.loads((source / INDEX).read_text())["weight_map"]
+    kept = {name: file for name, file in files.items() if file != omitted} | {"ghost": other}
+    edit_json(source / INDEX, lambda index: index.update(weight_map=kept))
+    assert re.findall(r"- (.*?)(?:,.*)?\n", refusal_by(target, source, tmp_path)) == [
+        f"{gone}: it is missing",
+        f"{other}: it lacks ghost",
+        *(f"{omitted}: it holds {name}" for name, file in files.items() if file == omitted),
+    ]
 
 
-def test_a_second_copy_is_ignored_with_an_index_and_refused_without(model, tmp_path):
-    shutil.copy(next(model.glob("*.safetensors")), model / "consolidated.safetensors")
-    assert "Ignored consolidated.safetensors" in streamq.plan(model).warnings[0]
-    (model / INDEX).unlink()
-    assert "also in another file" in refusal(model, tmp_path)
+@every_target
+def test_an_index_cannot_leave_the_folder(target, source, tmp_path):
+    for path in ("../x", "/x", "..\\x", "C:\\x", "a/../../x", "\0", "\ud800"):
+        (source / INDEX).write_text(json.dumps({"weight_map": {"a": f"{path}.safetensors"}}))
+        assert "outside the model's folder" in refusal_by(target, source, tmp_path)
 
 
-def test_a_pickle_is_never_opened(tmp_path):
-    (tmp_path / "m").mkdir()
-    (tmp_path / "m/pytorch_model.bin").write_bytes(b"x")
-    assert "save_pretrained" in refusal(tmp_path / "m", tmp_path)
+@every_target
+def test_a_second_copy_is_ignored_with_an_index_and_refused_without(
+    target, source, clean, tmp_path
+):
+    shutil.copy(shards_of(source)[0], source / "consolidated.safetensors")
+    plan = plan_for(target, source)
+    assert plan.warnings == ["Ignored consolidated.safetensors, which the index does not name."]
+    assert plan.fingerprint == plan_for(target, clean).fingerprint
+    (source / INDEX).unlink()
+    assert "also in another file" in refusal_by(target, source, tmp_path)
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("pytorch_model.bin", "save_pretrained"),
+        ("model.safetensors.incomplete", "incomplete is an unfinished download"),
+        ("MODEL.SAFETENSORS", "in lower case"),
+        ("fp16/model.safetensors", "has some in fp16."),
+        ("snapshots/0a1b/model.safetensors", "has some in snapshots/0a1b."),
+        ("._model.safetensors", "has no .safetensors"),
+    ],
+)
+def test_a_folder_without_weights_says_what_it_holds(file, cause, target, tmp_path):
+    (tmp_path / "m" / file).parent.mkdir(parents=True)
+    (tmp_path / "m" / file).write_bytes(b"x")
+    assert cause in refusal_by(target, tmp_path / "m", tmp_path)
 
 
 def test_a_missing_source(tmp_path):
     assert "no such file or folder" in refusal(tmp_path / "nothing", tmp_path)
 
 
-def test_one_file_needs_a_config_for_mlx(model, reference, tmp_path):
-    edit_tensors(model, lambda tensors: None)
-    streamq.quantize(model / "model.safetensors", model / "inside")
-    assert contents(model / "inside") == contents(reference)
-    (model / "config.json").unlink()
-    assert "--to safetensors" in refusal(model / "model.safetensors", tmp_path)
+@every_target
+def test_an_adapter_is_not_taken_for_a_model(target, source, tmp_path):
+    lora = {
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight": np.ones((8, 256), "f")
+    }
+    save_file(lora, source / "adapter_model.safetensors")
+    (source / "adapter_config.json").write_text("{}")
+    warnings = " ".join(plan_for(target, source).warnings)
+    assert "Ignored adapter_model.safetensors" in warnings
+    assert ("copied without its adapter" in warnings) == (target in KEEPING_NAMES)
+    for stripped in ([source / INDEX], shards_of(source)[1:], [source / "config.json"]):
+        for file in stripped:
+            file.unlink()
+        assert "is a LoRA adapter" in refusal_by(target, source, tmp_path)
+
+
+@every_target
+def test_one_file_works_with_a_config_or_says_that_it_needs_one(target, source, clean, tmp_path):
+    edit_tensors(source, lambda tensors: None)
+    convert(target, source / "model.safetensors", source / "inside")
+    convert(target, clean, tmp_path / "whole")
+    assert contents(source / "inside") == contents(tmp_path / "whole")
+    (source / "config.json").rename(source / "Config.JSON")
+    if target == "bf16":
+        [message] = convert(target, source / "model.safetensors", tmp_path / "out").warnings
+    else:
+        assert "--to safetensors" in (
+            message := refusal_by(target, source / "model.safetensors", tmp_path)
+        )
+    assert re.search(r"has no config\.json.*Config\.JSON differs only in case", message)
+
+
+@every_target
+def test_one_shard_is_not_taken_for_the_model(target, clean, tmp_path):
+    shard, *others = shards_of(clean)
+    if target == "bf16":
+        [message] = plan_for(target, shard).warnings
+    else:
+        message = refusal_by(target, shard, tmp_path)
+    assert f"is one of {1 + len(others)} shards" in message
+
+
+@every_target
+def test_a_missing_or_empty_weight_is_noticed(target, source, tmp_path):
+    name = "model.layers.1.mlp.experts.2.up_proj.weight"
+    for change in (lambda t: t.update({name: t[name][:0]}), lambda t: t.pop(name)):
+        edit_tensors(source, change)
+        if target in KEEPING_NAMES:
+            assert re.match(
+                "Layer 1 .* fill the rest at random", plan_for(target, source).warnings[0]
+            )
+        else:
+            assert name in refusal_by(target, source, tmp_path)
+
+
+@every_target
+def test_a_bad_header_is_refused_before_any_work(target, source, tmp_path):
+    shard, first = shards_of(source)[0], {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    for second, cause in BAD_ENTRIES:
+        text = json.dumps({"a": first, "b": second}).encode()
+        shard.write_bytes(len(text).to_bytes(8, "little") + text + bytes(16))
+        assert re.search(f"{shard.name}: .*{cause}", refusal_by(target, source, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -116,19 +249,15 @@ def test_tensors_are_held_against_the_config(change, cause, model, tmp_path):
         ({"num_experts": None}, "num_experts is missing"),
         ({"num_hidden_layers": 10**9}, "is missing"),
         ({"rope_scaling": 4}, "rope_scaling is 4"),
+        ({"rms_norm_eps": "1e-6"}, "rms_norm_eps is '1e-6', but must be a number"),
+        ({"rope_theta": float("nan")}, "rope_theta is nan"),
+        ({"norm_topk_prob": "false"}, "must be true or false"),
         ({"mlp_only_layers": 0}, "mlp_only_layers is 0"),
     ],
 )
 def test_a_bad_config_is_explained(change, cause, model, tmp_path):
     edit_json(model / "config.json", lambda config: config.update(change))
     assert cause in refusal(model, tmp_path)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_gives_the_same_plan(encoding, model, shared_model):
-    for file in (model / "config.json", model / INDEX):
-        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
-    assert streamq.plan(model).fingerprint == streamq.plan(shared_model).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -185,23 +314,6 @@ def header_problem(folder, data):
     return None
 
 
-@pytest.mark.parametrize(
-    ("second", "cause"),
-    [
-        ({"dtype": "F32", "shape": [2], "data_offsets": [4, 12]}, "overlaps"),
-        ({"dtype": "F32", "shape": [1], "data_offsets": [12, 16]}, "gap"),
-        ({"dtype": "F32", "shape": [4], "data_offsets": [8, 24]}, "truncated"),
-        ({"dtype": "F32", "shape": [3], "data_offsets": [8, 16]}, "takes 12 bytes"),
-        ({"dtype": "F32", "shape": [-2], "data_offsets": [8, 16]}, "malformed"),
-        ({"dtype": "Q9", "shape": [2], "data_offsets": [8, 16]}, "dtype Q9"),
-    ],
-)
-def test_a_header_that_disagrees_with_its_file(second, cause, tmp_path):
-    first = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
-    text = json.dumps({"a": first, "b": second}).encode()
-    assert cause in header_problem(tmp_path, len(text).to_bytes(8, "little") + text + bytes(16))
-
-
 @settings(max_examples=400)
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path_factory, edits):
@@ -210,15 +322,6 @@ def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path_factory, edi
     for place, byte in edits:
         data[place] = byte
     assert header_problem(tmp_path_factory.getbasetemp(), bytes(data)) != ""
-
-
-def test_side_files_that_only_stand_in_are_all_named(model, tmp_path):
-    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 11422654\n"
-    (model / "tokenizer.json").write_text(pointer)
-    (model / "merges.txt").symlink_to(tmp_path / "gone")
-    message = refusal(model, tmp_path)
-    assert "tokenizer.json: it is a Git LFS pointer" in message
-    assert "merges.txt: it is a link to nothing" in message
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")

@@ -1,5 +1,6 @@
 """A place that holds files: a directory, or a prefix in an object store."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from streamq.sizes import GiB, MiB, format_size
 
 WINDOW_BYTES = 8 * MiB
 LARGEST_WHOLE_READ = GiB
+_UNWRITABLE = re.compile(r"[\0\ud800-\udfff]")  # JSON can spell these, and no file name can.
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True, gc=False, order=True):
@@ -113,4 +115,5 @@ class Folder(ABC):
 
 def is_safe_name(name: str) -> bool:
     """Whether a name that came from a file stays inside its folder."""
-    return "\0" not in name and all(step not in ("", ".", "..") for step in name.split("/"))
+    steps = name.split("/")
+    return not _UNWRITABLE.search(name) and all(step not in ("", ".", "..") for step in steps)

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import GgufOutput, is_gguf_name
@@ -19,7 +20,9 @@ def is_url(location: Location) -> bool:
 
 
 def local_path(location: Location) -> Path:
-    text = os.fspath(location).removeprefix("file://")
+    text = os.fspath(location)
+    if text.startswith("file://") and not os.path.lexists(text := text.removeprefix("file://")):
+        text = unquote(text)  # A URL spells a space as %20.
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a path. Give a file, a folder or a URL.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown ~name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamq.models.family import Family, WeightSpec
-from streamq.models.respelling import bad_setting
+from streamq.models.respelling import bad_setting, is_by_layer_type, rope_kind
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -107,14 +107,30 @@ def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
     for key, default in family.defaults.items():
         if values.get(key) is None:
             values[key] = default
-        elif isinstance(default, list) and not isinstance(values[key], list):
-            raise bad_setting(path, key, values[key], "a list")
+        elif wanted := _wanted_instead(values[key], default):
+            raise bad_setting(path, key, values[key], wanted)
     heads = config.count("num_attention_heads")
     values.setdefault("num_key_value_heads", heads)
     if values.get("head_dim") is None:
         values["head_dim"] = config.count("hidden_size") // heads
     _complete_yarn(config)
     return config
+
+
+def _wanted_instead(value: object, default: object) -> str | None:
+    """A runtime would take "false" for true, and fail on "1e-6" only once it computes."""
+    if isinstance(default, bool):
+        return None if value in (0, 1) else "true or false"
+    if isinstance(default, int | float):
+        each = value if value and isinstance(value, list) else [value]  # One for each layer.
+        return None if all(map(_is_number, each)) else "a number"
+    if isinstance(default, list):
+        return None if isinstance(value, list) else "a list"
+    return "a name" if isinstance(default, str) and not isinstance(value, str) else None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and value == value  # NaN is not equal to itself.
 
 
 def text_model(raw: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +153,7 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
         if not isinstance(values.get(key) or {}, dict):
             raise bad_setting(path, key, values[key], "an object")
     folded = values.get("rope_parameters") or {}
-    if any(isinstance(value, dict) for value in folded.values()):
+    if is_by_layer_type(folded):
         values.setdefault("rope_scaling", None)  # One set for each kind of layer: the family's job.
         return
     # As in transformers, a rope_scaling that someone added wins over rope_parameters.
@@ -145,12 +161,11 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
     theta = scaling.pop("rope_theta", None) or values.get("rope_theta") or folded.get("rope_theta")
     if theta:
         values["rope_theta"] = theta
-    scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
-    values["rope_scaling"] = scaling if scaled else None
+    values["rope_scaling"] = None if rope_kind(scaling) == "default" else scaling
 
 
 def _complete_yarn(config: ModelConfig) -> None:
     """Readers disagree on this default, so write the one that transformers uses."""
     scaling, key = config.values.get("rope_scaling") or {}, "original_max_position_embeddings"
-    if scaling.get("rope_type", scaling.get("type")) == "yarn" and key not in scaling:
+    if rope_kind(scaling) == "yarn" and key not in scaling:
         scaling[key] = config.count("max_position_embeddings")

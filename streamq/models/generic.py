@@ -68,7 +68,7 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint, path: str) -> None:
         assert checkpoint.config is not None
         self.path, self.given = path, text_model(checkpoint.config)
-        if not isinstance(self.given.get("model_type"), str):
+        if not isinstance(name := self.given.get("model_type"), str) or not name.isprintable():
             raise self.refusal("it is not a name")
         if has_unshifted_norms(checkpoint):
             raise self.refusal("it is a JANG folder whose norms still need 1 added")

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from streamq.models.respelling import FULL, SLIDING, lift_rotary_share, periodic_layer_types
+from streamq.models.respelling import (
+    FULL,
+    SLIDING,
+    is_by_layer_type,
+    lift_rotary_share,
+    regular_period,
+    rope_kind,
+)
 
 _READ_BY_LAYER_TYPE = ("laguna", "mellum", "spark2_5")  # mlx-lm takes these as they are.
 # In these, mlx-lm scales only the full layers. The key is that of the sliding layers' theta.
@@ -16,9 +23,9 @@ class UnliftableRopeError(Exception):
 
 def with_lifted_rope(given: dict[str, Any]) -> dict[str, Any]:
     values = dict(given)
-    if _is_by_layer_type(values.get("rope_scaling")):
+    if is_by_layer_type(values.get("rope_scaling")):
         raise UnliftableRopeError(_BY_LAYER_TYPE)
-    if _is_by_layer_type(values.get("rope_parameters")):
+    if is_by_layer_type(values.get("rope_parameters")):
         if values["model_type"] in _READ_BY_LAYER_TYPE:
             return values
         if values["model_type"] in _SLIDING_THETA:
@@ -29,16 +36,12 @@ def with_lifted_rope(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _is_by_layer_type(rope: object) -> bool:
-    return isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values())
-
-
 def _only_set(values: dict[str, Any]) -> dict[str, Any]:
     sets, kinds = values["rope_parameters"], values.get("layer_types")
     used = [sets.get(str(kind)) for kind in (kinds if kinds and type(kinds) is list else sets)]
     if values.get("rope_scaling") or type(used[0]) is not dict or used.count(used[0]) < len(used):
         raise UnliftableRopeError(_BY_LAYER_TYPE)
-    if _is_by_layer_type(used[0]):
+    if is_by_layer_type(used[0]):
         raise UnliftableRopeError(_BY_LAYER_TYPE)
     return used[0]
 
@@ -54,22 +57,13 @@ def _lift_full_and_sliding(values: dict[str, Any], sliding_key: str) -> None:
     if (
         not (theta and sliding_theta)
         or values[sliding_key] != sliding_theta
-        or _is_scaled(sliding)
+        or rope_kind(sliding) != "default"
         or any(each.get("partial_rotary_factor") not in (None, 1) for each in (full, sliding))
     ):
         raise UnliftableRopeError(_BY_LAYER_TYPE)
-    values["rope_scaling"] = full if _is_scaled(full) else None
+    values["rope_scaling"] = None if rope_kind(full) == "default" else full
     if values["model_type"] == "gemma3_text" and type(values.get("layer_types")) is list:
-        values["sliding_window_pattern"] = _period(values["layer_types"])
-
-
-def _is_scaled(rope: dict[str, Any]) -> bool:
-    return bool(rope.get("rope_type", rope.get("type", "default")) != "default")
-
-
-def _period(kinds: list[str]) -> int:
-    """mlx-lm reads this in place of layer_types, to tell which layer gets which rope."""
-    period = kinds.index(FULL) + 1 if FULL in kinds else 0
-    if not period or kinds != periodic_layer_types(len(kinds), SLIDING, period):
-        raise UnliftableRopeError("its layer_types have no regular full attention")
-    return period
+        # mlx-lm reads this in place of layer_types, to tell which layer gets which rope.
+        values["sliding_window_pattern"] = regular_period(values["layer_types"], SLIDING)
+        if not values["sliding_window_pattern"]:
+            raise UnliftableRopeError("its layer_types have no regular full attention")

@@ -14,6 +14,7 @@ from streamq.models.expert_stacks import NUMBERED_NAMES, is_stack, slices
 from streamq.models.family import WeightSpec
 from streamq.models.module_roles import EXPERT, module_role, number_in
 from streamq.models.roles import Role
+from streamq.models.tied_heads import has_tied_head
 from streamq.models.weights import Model, Weight
 
 _SPECS = {role: WeightSpec(role) for role in Role}
@@ -56,7 +57,8 @@ class ModuleModel(Model):
 def model_type_of(checkpoint: Checkpoint) -> str:
     """Of the language model."""
     config = checkpoint.config or {}
-    return str(text_model(config).get("model_type") or config.get("model_type") or "unknown")
+    name = text_model(config).get("model_type") or config.get("model_type")
+    return name if isinstance(name, str) and name and name.isprintable() else "unknown"
 
 
 def read_modules(checkpoint: Checkpoint, experts: ExpertLoading) -> ModuleModel:
@@ -93,7 +95,7 @@ class _Reader:
         self.experts, self.model_type = experts, model_type_of(checkpoint)
         config = checkpoint.config or {}
         self.values: dict[str, Any] = text_model(config)
-        self.is_tied = config.get("tie_word_embeddings") or self.values.get("tie_word_embeddings")
+        self.is_tied = has_tied_head(config)
         # A layer that widens is taller than wide, unless it is stored as [in, out].
         self.has_conv1d = any(
             name.endswith((".c_attn.weight", ".c_fc.weight"))

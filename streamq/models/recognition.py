@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
@@ -14,23 +15,29 @@ from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
 from streamq.models.user_family import parse_family
 from streamq.models.weights import Model
+from streamq.models.whole_model import refuse_single_shard, required_config
 
 
 def recognize(
     checkpoint: Checkpoint, family_text: str | None, keep_prediction_layers: bool = False
 ) -> Model:
-    source = checkpoint.source
-    if checkpoint.config is None:
-        raise InputError(
-            f"{source.locate()} has no {CONFIG} beside its weights, and this target needs one. "
-            "Put the model's config and tokenizer files there, or use `--to safetensors`."
-        )
-    path, model_type = source.folder.locate(CONFIG), text_model(checkpoint.config).get("model_type")
+    given = required_config(checkpoint)
+    try:
+        return _recognize(checkpoint, given, family_text, keep_prediction_layers)
+    except InputError:
+        refuse_single_shard(checkpoint)  # Only now: one shard may hold all of the text model.
+        raise
+
+
+def _recognize(
+    checkpoint: Checkpoint, given: dict[str, Any], family_text: str | None, keep_prediction: bool
+) -> Model:
+    path, model_type = checkpoint.source.folder.locate(CONFIG), text_model(given).get("model_type")
     family = family_of(model_type) if family_text is None else parse_family(family_text, "--family")
     if family is None:
         return read_generic(checkpoint, path)
-    config = read_config(checkpoint.config, path, family)
-    model = match_family(checkpoint, config, keep_prediction_layers)
+    config = read_config(given, path, family)
+    model = match_family(checkpoint, config, keep_prediction)
     if family_text is None:
         return model
     _refuse_hollow(model, config.layers)

@@ -40,14 +40,15 @@ USUAL_NAMES = (
 
 _LARGEST = 128 * MiB
 _LARGEST_POINTER = 256
+_ESSENTIAL = ("tokenizer.json", "tokenizer_config.json")
 _WANTED = re.compile(
     r".*\.(json|jsonl|txt|model|model\.v\d+|jinja|py|tiktoken|md)|.*(licen[cs]e|notice|copying).*",
     re.IGNORECASE,
 )
 _ABOUT_OLD_WEIGHTS = re.compile(
     r"\..*|config\.json|readme\.md|.*\.index\.json|.*\.safetensors|.*quant.*config\.json"
-    r"|jang_config\.json|axquant_.*"
-    r"|streamq-manifest\.json|zarr\.json|(sha\d*|md5|check)sums?\.txt",
+    rf"|{'|'.join(map(re.escape, JANG_CONFIGS))}|axquant_.*"
+    r"|(.*\.)?streamq-manifest\.json|zarr\.json|(sha\d*|md5|check)sums?\.txt",
     re.IGNORECASE,
 )
 
@@ -65,11 +66,29 @@ def is_side_file(name: str, entry: Entry) -> bool:
 def unusable_side_files(folder: Folder, entries: dict[str, Entry]) -> Iterator[str]:
     """A model with a stand-in for its tokenizer would look finished, and not load."""
     for name, entry in entries.items():
-        if entry.size >= _LARGEST_POINTER:
-            continue
+        is_small = entry.size < _LARGEST_POINTER
+        if (is_small or name in _ESSENTIAL) and (problem := _problem(folder, name, entry.size)):
+            yield f"{name}: {problem}"
+
+
+def _problem(folder: Folder, name: str, size: int) -> str | None:
+    if not size:
         if folder.stat(name) is None:
-            yield f"{name}: it is a link to nothing"
-        elif entry.size and folder.read(Span(name, 0, entry.size)).tobytes().startswith(
-            LFS_POINTER
-        ):
-            yield f"{name}: it is a Git LFS pointer (run `git lfs pull`)"
+            return "it is a link to nothing"
+        return "it is empty" if name in _ESSENTIAL else None
+    start = max(0, size - _LARGEST_POINTER)
+    ending = folder.read(Span(name, start, size - start)).tobytes()
+    if not start and (problem := lfs_problem(ending)):
+        return problem
+    if name in _ESSENTIAL and ending.rstrip(b" \t\r\n\0")[-1:] not in (b"}", b""):
+        return f"it is truncated or malformed: its {size:,} bytes do not end as JSON does"
+    return None
+
+
+def lfs_problem(data: bytes) -> str | None:
+    """Of a whole file."""
+    if not data.startswith(LFS_POINTER):
+        return None
+    stated = re.search(rb"\nsize ([0-9]{1,18})\b", data)
+    sizes = f": expected {int(stated[1]):,} bytes, found {len(data):,}" if stated else ""
+    return f"it is a Git LFS pointer (run `git lfs pull`){sizes}"

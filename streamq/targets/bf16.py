@@ -1,27 +1,33 @@
 """A quantized source, decoded, under the names and in the layout that transformers loads."""
 
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from msgspec.structs import replace as changed
 
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, text_model
+from streamq.models.dropped_parts import without_dropped_parts
 from streamq.models.family import family_of
 from streamq.models.jang_folders import SHIFTED_MARK
 from streamq.models.packings.packing import PackedTensor
-from streamq.models.prediction_layers import without_dropped_prediction
 from streamq.models.recognition import recognize
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight, as_plain_tensors
+from streamq.models.whole_model import refuse_adapter, shortfalls
+from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+from streamq.targets.target import (
+    Decision,
+    Files,
+    Reading,
+    Request,
+    Target,
+    TargetTensor,
+    refuse_mixed_dtypes,
+)
 
 _PLAIN = "--to bf16 holds no quantized tensors"
-_OUTDATED = ("_name_or_path", SHIFTED_MARK)
 
 
 class Bf16Target(Target):
@@ -29,6 +35,7 @@ class Bf16Target(Target):
     copies_side_files = True
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+        refuse_adapter(checkpoint)
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if not checkpoint.is_mlx:
             return as_plain_tensors(checkpoint)
@@ -53,13 +60,16 @@ class Bf16Target(Target):
         )
         if (config := model.checkpoint.config) is None:
             return files
-        config = {key: value for key, value in config.items() if key not in _OUTDATED}
+        config = without_source_path(config)
+        config.pop(SHIFTED_MARK, None)
         if model.config:
-            config = without_dropped_prediction(config, model)
+            config = without_dropped_parts(config, model)
         if any(weight.is_quantized for weight in model.weights):
-            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
-        text = json.dumps(config, indent=2) + "\n"
-        return replace(files, generated={**files.generated, CONFIG: text.encode()})
+            config = as_bfloat16(config)
+        return with_config(files, config)
+
+    def departures(self, model: Model) -> list[str]:
+        return [] if model.config else list(shortfalls(model.checkpoint))
 
 
 def as_named(weight: Weight, refusal: str = _PLAIN) -> TargetTensor:
@@ -92,6 +102,8 @@ def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
         name = config.name_of((spec.names + spec.fused)[0], weight.layer, weight.expert)
         shape = view.stored_shape if view else weight.shape
         groups.setdefault(name, []).append(changed(weight, shape=shape, add=weight.add - spec.add))
+    for name, weights in groups.items():
+        refuse_mixed_dtypes(model, name, weights)
     return [_joined(name, weights) for name, weights in groups.items()]
 
 

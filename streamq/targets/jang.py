@@ -9,8 +9,8 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
+from streamq.models.dropped_parts import has_prediction_layers
 from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
-from streamq.models.prediction_layers import has_prediction_layers
 from streamq.models.roles import Role
 from streamq.models.side_files import JANG_CONFIG
 from streamq.models.weights import Model

@@ -1,9 +1,7 @@
 """A folder that `mlx_lm.load` takes as it is."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from streamq.codecs.affine import Affine
@@ -13,13 +11,21 @@ from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
-from streamq.models.prediction_layers import without_dropped_prediction
+from streamq.models.dropped_parts import without_dropped_parts
 from streamq.models.recognition import recognize
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
+from streamq.targets.config_file import with_config, without_source_path
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+from streamq.targets.target import (
+    Decision,
+    Files,
+    Reading,
+    Request,
+    Target,
+    TargetTensor,
+    refuse_mixed_dtypes,
+)
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
@@ -41,12 +47,7 @@ class MlxTarget(Target):
             name = config.family.mlx.prefix + config.name_of(weight.spec.mlx_name, weight.layer)
             groups.setdefault(name, []).append(weight)
         for name, weights in groups.items():
-            if odd := [w.stored for w in weights if w.stored.dtype != weights[0].stored.dtype]:
-                raise InputError(
-                    f"{model.checkpoint.source.folder.locate(odd[0].file)}: {odd[0].name} is "
-                    f"{odd[0].dtype}, but is stacked in {name} with experts that are "
-                    f"{weights[0].stored.dtype}. Save the model in one dtype."
-                )
+            refuse_mixed_dtypes(model, name, weights)
         return [
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
             for name, weights in groups.items()
@@ -59,14 +60,12 @@ class MlxTarget(Target):
         files = shard(
             decisions, _part_name, request.shard_size, {"format": "mlx", "streamq": request.note}
         )
-        text = json.dumps(dict(sorted(self.config_values(model, decisions).items())), indent=2)
-        return replace(files, generated={**files.generated, CONFIG: f"{text}\n".encode()})
+        return with_config(files, dict(sorted(self.config_values(model, decisions).items())))
 
     def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
         config = config_of(model)
-        values = dict(config.values)
-        values.pop("_name_or_path", None)  # Often a private path, and never this model's.
-        values = config.family.logic.mlx_config(without_dropped_prediction(values, model))
+        values = without_source_path(config.values)
+        values = config.family.logic.mlx_config(without_dropped_parts(values, model))
         if block := _quantization_block(decisions):
             values["quantization"] = values["quantization_config"] = block
         return values
@@ -85,6 +84,16 @@ class MlxTarget(Target):
         if not any(name in model.checkpoint.side_files for name in _TOKENIZERS):
             found.append("The source has no tokenizer files; mlx_lm.load needs them in the output.")
         return found
+
+    def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
+        ragged = [
+            d.tensor for d in decisions if d.codec.name == "nvfp4" and d.tensor.shape[-1] % 32
+        ]
+        return [
+            f"{len(ragged):,} nvfp4 tensor(s), such as {first.name}, have rows that 32 does not "
+            "divide. Older MLX multiplies those wrongly on a Mac's GPU; use 0.32.5 or later."
+            for first in ragged[:1]
+        ]
 
 
 def config_of(model: Model) -> ModelConfig:

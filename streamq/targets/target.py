@@ -14,6 +14,7 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
@@ -52,6 +53,16 @@ class TargetTensor(msgspec.Struct, frozen=True, dict=True):
         if not self.stacked:
             return each
         return (len(self.weights) // self.halves, self.halves * each[0], *each[1:])
+
+
+def refuse_mixed_dtypes(model: Model, name: str, weights: list[Weight]) -> None:
+    """Of the weights that one tensor is to hold."""
+    usual = weights[0].stored.dtype
+    if odd := next((weight.stored for weight in weights if weight.stored.dtype != usual), None):
+        raise InputError(
+            f"{model.checkpoint.source.folder.locate(odd.file)}: {odd.name} is {odd.dtype}, but is "
+            f"stacked in {name} with experts that are {usual}. Save the model in one dtype."
+        )
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):

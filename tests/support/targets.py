@@ -15,6 +15,8 @@ _OPTIONS = {
 }
 TARGETS = tuple(_OPTIONS)
 QUANTIZING_TARGETS = tuple(target for target in TARGETS if target != "bf16")
+# They take a source's tensors as they come. The others match them to a family, and drop some.
+KEEPING_NAMES = ("compressed-tensors", "auto-round", "bf16")
 
 every_target = pytest.mark.parametrize("target", TARGETS)
 every_quantizing_target = pytest.mark.parametrize("target", QUANTIZING_TARGETS)

@@ -4,7 +4,7 @@ from typing import Any
 
 from streamq.models.config import ModelConfig
 from streamq.models.family_logic import FamilyLogic, View
-from streamq.models.layer_lists import layer_count, per_layer, unusable
+from streamq.models.respelling import bad_setting, is_by_layer_type, layer_count, per_layer
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 # The published configs name each kind of attention by its usual rate of compression.
@@ -17,7 +17,7 @@ class Logic(FamilyLogic):
         values["num_hash_layers"] = _hash_layers(values, path)
         rates = values.get("compress_rates") or {_SPARSE: 4, _HEAVY: 128}
         if not isinstance(rates, dict):
-            raise unusable(path, "compress_rates", rates, "an object")
+            raise bad_setting(path, "compress_rates", rates, "an object")
         values["compress_rates"] = {
             kind: values.get(older) or rates.get(kind, _RATIOS[kind])
             for kind, older in ((_SPARSE, "compress_rate_csa"), (_HEAVY, "compress_rate_hca"))
@@ -61,22 +61,22 @@ def _ratios(values: dict[str, Any], path: str) -> list[int]:
 def _hash_layers(values: dict[str, Any], path: str) -> int:
     if kinds := per_layer(values, path, "mlp_layer_types", ("hash_moe", "moe")):
         if kinds != sorted(kinds):
-            raise unusable(path, "mlp_layer_types", kinds, "hash_moe layers first, then moe")
+            raise bad_setting(path, "mlp_layer_types", kinds, "hash_moe layers first, then moe")
         return kinds.count("hash_moe")
     count = 3 if values.get("num_hash_layers") is None else values["num_hash_layers"]
     if type(count) is not int or count < 0:
-        raise unusable(path, "num_hash_layers", count, "a whole number")
+        raise bad_setting(path, "num_hash_layers", count, "a whole number")
     return count
 
 
 def _spell_rope(values: dict[str, Any], path: str) -> None:
     folded = values.get("rope_parameters")
-    if isinstance(folded, dict) and any(isinstance(each, dict) for each in folded.values()):
+    if is_by_layer_type(folded):
         main, compress = folded.get("main"), folded.get("compress")
         if not (isinstance(main, dict) and isinstance(compress, dict)) or (
             main.get("rope_type", "default") != "default"
         ):
-            raise unusable(path, "rope_parameters", folded, "an unscaled main, and a compress")
+            raise bad_setting(path, "rope_parameters", folded, "an unscaled main, and a compress")
         del values["rope_parameters"]
         own = values["rope_scaling"] = dict(compress)
         values["rope_theta"] = main.get("rope_theta", values.get("rope_theta"))
@@ -90,7 +90,7 @@ def _spell_rope(values: dict[str, Any], path: str) -> None:
     if share is not None or values.get("qk_rope_head_dim") is None:
         share = 0.125 if share is None else share
         if type(share) not in (int, float) or not 0 < share <= 1:
-            raise unusable(path, "partial_rotary_factor", share, "a number above 0, up to 1")
+            raise bad_setting(path, "partial_rotary_factor", share, "a number above 0, up to 1")
         if type(width) is not int:
-            raise unusable(path, "head_dim", width, "a positive whole number")
+            raise bad_setting(path, "head_dim", width, "a positive whole number")
         values["qk_rope_head_dim"] = int(width * share)

@@ -2,7 +2,7 @@ from typing import Any
 
 from streamq.models.config import ModelConfig
 from streamq.models.family_logic import FamilyLogic, View
-from streamq.models.layer_lists import unusable
+from streamq.models.respelling import bad_setting
 
 _LETTERS = {
     "linear_attention": "M",
@@ -84,9 +84,9 @@ def _pattern(
     """One letter for each layer. As in transformers, the list outranks the letters."""
     if (kinds := values.get(listed)) is not None:
         if not (kinds and isinstance(kinds, list) and all(str(k) in _LETTERS for k in kinds)):
-            raise unusable(path, listed, kinds, f"a list of {', '.join(_LETTERS)}")
+            raise bad_setting(path, listed, kinds, f"a list of {', '.join(_LETTERS)}")
         return "".join(_LETTERS[kind] for kind in kinds)
     letters = values.get(spelled) or default
     if not isinstance(letters, str | list) or any(each not in [*"M*E-"] for each in letters):
-        raise unusable(path, spelled, letters, "one of the letters M, *, E and - for each layer")
+        raise bad_setting(path, spelled, letters, "one of the letters M, *, E and - for each layer")
     return "".join(letters)

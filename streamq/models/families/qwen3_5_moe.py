@@ -9,7 +9,7 @@ from streamq.models.respelling import (
     bad_setting,
     layer_type,
     lift_rotary_share,
-    periodic_layer_types,
+    regular_period,
     spell_out_layer_types,
 )
 
@@ -54,8 +54,7 @@ class Logic(FamilyLogic):
 
 def _interval(kinds: list[str]) -> int:
     """mlx-lm reads this in place of layer_types."""
-    interval = kinds.index(FULL) + 1 if FULL in kinds else 0
-    if not interval or kinds != periodic_layer_types(len(kinds), LINEAR, interval):
+    if not (interval := regular_period(kinds, LINEAR)):
         raise beyond_mlx("qwen3_5_moe", "layer_types that have no regular full attention")
     return interval
 

@@ -4,9 +4,16 @@ from typing import Any
 
 from streamq.models.config import ModelConfig
 from streamq.models.family_logic import FamilyLogic
-from streamq.models.layer_lists import layer_count, per_layer, unusable
+from streamq.models.respelling import (
+    FULL,
+    SLIDING,
+    bad_setting,
+    is_by_layer_type,
+    layer_count,
+    per_layer,
+    rope_kind,
+)
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _OTHER = "attention_other_setting"
 _PUBLISHED_KEYS = {
     "n_routed_experts": "moe_num_experts",
@@ -26,8 +33,8 @@ class Logic(FamilyLogic):
                 values[published] = value
         if values.get("query_pre_attn_scalar") == (values.get("head_dim") or 128):
             del values["query_pre_attn_scalar"]
-        kinds = per_layer(values, path, "layer_types", (_FULL, _SLIDING))
-        values["layer_types"] = kinds or [_FULL] * layer_count(values, path)
+        kinds = per_layer(values, path, "layer_types", (FULL, SLIDING))
+        values["layer_types"] = kinds or [FULL] * layer_count(values, path)
         # To mlx-lm an empty list means every layer but the first, so name one that is not there.
         sparse = _sparse_layers(values, path) or [layer_count(values, path)]
         values["moe_layers_enum"] = ",".join(map(str, sparse))
@@ -45,7 +52,7 @@ class Logic(FamilyLogic):
         if layer is None:
             return {}
         values = config.values
-        heads = _heads(values, sliding=values["layer_types"][layer] == _SLIDING)
+        heads = _heads(values, sliding=values["layer_types"][layer] == SLIDING)
         return heads | {"sparse": str(layer) in values["moe_layers_enum"].split(",")}
 
     def mlx_config(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +79,7 @@ def _sparse_layers(values: dict[str, Any], path: str) -> list[int]:
         entries = listed if isinstance(listed, list) else str(listed).split(",")
         numbers = {str(entry).strip() for entry in entries} - {""}
         if not all(number.isdecimal() for number in numbers):
-            raise unusable(path, "moe_layers_enum", listed, "layer numbers, separated by commas")
+            raise bad_setting(path, "moe_layers_enum", listed, "layer numbers, separated by commas")
         return [layer for layer in layers if str(layer) in numbers]
     flags = per_layer(values, path, "moe_layer_freq", (0, 1))
     return [layer for layer in layers if (flags[layer] if flags else layer >= 3)]
@@ -81,29 +88,25 @@ def _sparse_layers(values: dict[str, Any], path: str) -> list[int]:
 def _spell_sliding_heads(values: dict[str, Any], path: str) -> None:
     other = values.get(_OTHER) or {}
     if not isinstance(other, dict):
-        raise unusable(path, _OTHER, other, "an object")
+        raise bad_setting(path, _OTHER, other, "an object")
     heads = values.get("num_sliding_attention_heads")
     values[_OTHER] = other if heads is None else other | {"num_attention_heads": heads}
 
 
 def _spell_rope(values: dict[str, Any], path: str) -> None:
     kinds, folded = values["layer_types"], values.get("rope_parameters")
-    if not isinstance(folded, dict) or not any(isinstance(v, dict) for v in folded.values()):
-        values.setdefault("yarn_only_types", [_FULL])  # As in transformers.
+    if not is_by_layer_type(folded):
+        values.setdefault("yarn_only_types", [FULL])  # As in transformers.
         return
     if not all(isinstance(folded.get(kind), dict) for kind in kinds):
-        raise unusable(path, "rope_parameters", folded, "an object for each of layer_types")
+        raise bad_setting(path, "rope_parameters", folded, "an object for each of layer_types")
     own = {kind: dict(folded[kind]) for kind in sorted(set(kinds))}
     thetas = {kind: each.pop("rope_theta", 10000.0) for kind, each in own.items()}
     shares = {kind: each.pop("partial_rotary_factor", 1.0) for kind, each in own.items()}
-    scaled = {
-        kind: each
-        for kind, each in own.items()
-        if each.get("rope_type", each.get("type", "default")) != "default"
-    }
+    scaled = {kind: each for kind, each in own.items() if rope_kind(each) != "default"}
     scaling = next(iter(scaled.values()), None)
     if any(each != scaling for each in scaled.values()):
-        raise unusable(path, "rope_parameters", folded, "scaled alike in the layers that are")
+        raise bad_setting(path, "rope_parameters", folded, "scaled alike in the layers that are")
     del values["rope_parameters"]
     values |= {
         "rope_theta": [thetas[kind] for kind in kinds],

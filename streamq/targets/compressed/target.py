@@ -1,10 +1,8 @@
 """What the two targets share: the source's names, the same tensors, and the same fused groups."""
 
-import json
 import struct
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from streamq.codecs.codec import Codec
@@ -13,10 +11,11 @@ from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.module_roles import EXPERT
 from streamq.models.modules import ExpertLoading, ModuleModel, read_modules
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model
+from streamq.models.whole_model import refuse_single_shard, required_config, shortfalls
 from streamq.recipes.uniform import SPARED_ON_SERVERS
 from streamq.targets.bf16 import as_named
+from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import Constant, shard
 from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
 
@@ -56,11 +55,8 @@ class ModuleTarget(Target):
                 f"{place} is an MLX folder, whose names and layout transformers does not load. "
                 "Start from the model that it was made from, or run `streamq dequantize` first."
             )
-        if checkpoint.config is None:
-            raise InputError(
-                f"{place} has no {CONFIG}, which --to {self.name} needs. Put the model's beside "
-                "the weights, or use `--to safetensors`."
-            )
+        required_config(checkpoint)
+        refuse_single_shard(checkpoint)
         return read_modules(checkpoint, self.expert_loading(checkpoint))
 
     def arrange(self, model: Model) -> list[TargetTensor]:
@@ -89,16 +85,17 @@ class ModuleTarget(Target):
             metadata,
             lambda d: _constants(d, request),
         )
-        config = dict(model.checkpoint.config or {})
-        config.pop("_name_or_path", None)  # Often a private path, and never this model's.
+        config = without_source_path(required_config(model.checkpoint))
         if any(weight.is_quantized for weight in model.weights) or any(
             map(_decodes_to_bf16, decisions)
         ):
-            config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if key in config}
+            config = as_bfloat16(config)
         if any(decision.codec.quantizes for decision in decisions):
             config["quantization_config"] = self.quantization_config(decisions, request)
-        text = json.dumps(config, indent=2) + "\n"
-        return replace(files, generated={**files.generated, CONFIG: text.encode()})
+        return with_config(files, config)
+
+    def departures(self, model: Model) -> list[str]:
+        return list(shortfalls(model.checkpoint))
 
 
 def compressed(codec: Codec) -> CompressedCodec:

@@ -47,6 +47,11 @@ def misreadings(
         yield (
             f"{RUNTIME} cannot load {model_type} with integers or 4-bit floats. Try FP8_DYNAMIC."
         )
+    if model_type == "ctrl" and any(d.tensor.dtype != "F32" for d in decisions):
+        yield (
+            f"Load this with dtype=torch.float32: {RUNTIME} keeps the positions of a quantized "
+            "ctrl in float32, and fails on narrower weights."
+        )
     yield from of_renamed_layers(model_type, decisions)
 
 

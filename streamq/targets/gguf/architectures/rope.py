@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamq.containers.gguf_values import string
+from streamq.models.respelling import rope_kind
 from streamq.targets.gguf.architectures.sheet import Sheet
 
 DIVISORS = "rope_freqs.weight"  # Each pair's frequency is divided by its entry.
@@ -22,17 +23,13 @@ class Yarn(NamedTuple):
         return 1 + 0.1 * weight * math.log(self.factor)
 
 
-def kind_of(rope: Mapping[str, Any]) -> Any:
-    return rope.get("rope_type", rope.get("type", "default"))
-
-
 def describe_rope(sheet: Sheet, supported: Sequence[str]) -> None:
     values = sheet.config.values
     scaling = values["rope_scaling"] or {}
     for place in (values, scaling, values.get("rope_parameters") or {}):
         if place.get("partial_rotary_factor") not in (None, 1):
             raise sheet.refusal(f"partial_rotary_factor = {place['partial_rotary_factor']!r:.60}")
-    kind = kind_of(scaling)
+    kind = rope_kind(scaling)
     if kind not in ("default", *supported):
         raise sheet.refusal(f"rope scaling of type {kind!r:.60}")
     if kind == "dynamic":
@@ -49,7 +46,7 @@ def describe_rope(sheet: Sheet, supported: Sequence[str]) -> None:
 
 def yarn_of(sheet: Sheet) -> Yarn | None:
     scaling = sheet.config.values["rope_scaling"] or {}
-    if kind_of(scaling) != "yarn":
+    if rope_kind(scaling) != "yarn":
         return None
     original = sheet.real("original_max_position_embeddings", scaling)
     factor = sheet.real("factor", scaling, sheet.real("max_position_embeddings") / original)

@@ -1,10 +1,9 @@
 """Gives each weight its place in a tensor of llama.cpp's."""
 
-from streamq.errors import InputError
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.targets.gguf.architectures.architecture import Architecture
-from streamq.targets.target import TargetTensor
+from streamq.targets.target import TargetTensor, refuse_mixed_dtypes
 
 _ONLY_F32 = (Role.ROUTER, Role.NORM, Role.BIAS, Role.PARAMETER)
 
@@ -24,7 +23,7 @@ def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:
     tensors = []
     for name, weights in groups.items():
         first, last = weights[0], weights[-1]
-        _refuse_mixed_dtypes(model, name, weights)
+        refuse_mixed_dtypes(model, name, weights)
         halves = 1 if first.spec is last.spec else 2
         if halves == 2:
             weights.sort(key=lambda weight: (weight.expert, weight.spec.half))
@@ -32,12 +31,3 @@ def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:
         refusal = "llama.cpp never quantizes it" if plain else None
         tensors.append(TargetTensor(name, weights, first.expert is not None, refusal, halves))
     return tensors
-
-
-def _refuse_mixed_dtypes(model: Model, name: str, weights: list[Weight]) -> None:
-    usual = weights[0].stored.dtype
-    if odd := next((weight.stored for weight in weights if weight.stored.dtype != usual), None):
-        raise InputError(
-            f"{model.checkpoint.source.folder.locate(odd.file)}: {odd.name} is {odd.dtype}, but is "
-            f"stacked in {name} with experts that are {usual}. Save the model in one dtype."
-        )

@@ -1,8 +1,8 @@
 import numpy as np
 
 from streamq.containers.gguf_values import booleans
-from streamq.models.respelling import FULL, SLIDING
-from streamq.targets.gguf.architectures.rope import DIVISORS, kind_of
+from streamq.models.respelling import FULL, SLIDING, rope_kind
+from streamq.targets.gguf.architectures.rope import DIVISORS
 from streamq.targets.gguf.architectures.sheet import Sheet
 
 _UNROTATED = 1e30  # A divisor that leaves no angle at any position.
@@ -47,7 +47,10 @@ def _describe_ropes(sheet: Sheet) -> None:
     """Only the full layers have a table of divisors."""
     ropes = sheet.config.values["rope_parameters"]
     for layers, kinds in ((SLIDING, ["default"]), (FULL, ["default", "linear", "proportional"])):
-        kind, share = kind_of(ropes[layers]), sheet.real("partial_rotary_factor", ropes[layers], 1)
+        kind, share = (
+            rope_kind(ropes[layers]),
+            sheet.real("partial_rotary_factor", ropes[layers], 1),
+        )
         if kind not in kinds or share > 1 or (share < 1 and kind != "proportional"):
             raise sheet.refusal(f"rope_parameters.{layers} = {ropes[layers]!r:.200}")
     full, size = ropes[FULL], sheet.config.count("global_head_dim")
@@ -57,5 +60,5 @@ def _describe_ropes(sheet: Sheet) -> None:
     sheet.put_real("rope.freq_base_swa", sheet.real("rope_theta", ropes[SLIDING]))
     rotated = int(sheet.real("partial_rotary_factor", full, 1) * size // 2)
     divisors = np.full(size // 2, _UNROTATED, np.float32)
-    divisors[:rotated] = 1 if kind_of(full) == "default" else sheet.real("factor", full, 1)
+    divisors[:rotated] = 1 if rope_kind(full) == "default" else sheet.real("factor", full, 1)
     sheet.computed[DIVISORS] = divisors

@@ -1,0 +1,101 @@
+"""Tells a whole model from an adapter, a single shard, or weights that lack their config."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from streamq.errors import InputError
+from streamq.models.absences import why_absent
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.config import ModelConfig, read_config, text_model
+from streamq.models.family import family_of
+from streamq.models.module_roles import TOWER, number_in
+from streamq.models.shard_index import with_sibling_shards
+from streamq.models.side_files import CONFIG
+
+_ADAPTERS = ("adapter_model.safetensors", "adapters.safetensors")  # PEFT's, and mlx-lm's.
+_ADAPTER_CONFIG = "adapter_config.json"
+_NOT_A_LAYER = re.compile(rf"{TOWER}|(model\.)?mtp[._]")
+
+
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if adapter := next((name for name in _ADAPTERS if name in checkpoint.weight_files), None):
+        raise InputError(
+            f"{checkpoint.source.folder.locate(adapter)} is a LoRA adapter, not a model. Merge it "
+            "into its base model first, with PEFT's merge_and_unload() or with mlx_lm.fuse."
+        )
+
+
+def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    refuse_adapter(checkpoint)
+    if checkpoint.config is None:
+        raise InputError(
+            f"{_no_config(checkpoint)}. This target needs one: put the model's config and "
+            "tokenizer files there, or use `--to safetensors`."
+        )
+    return checkpoint.config
+
+
+def _no_config(checkpoint: Checkpoint) -> str:
+    names = [*checkpoint.ignored_files, *checkpoint.side_files]
+    cause = why_absent(CONFIG, None, names)
+    return f"{checkpoint.source.locate()} has no {CONFIG} beside its weights: {cause}"
+
+
+def refuse_single_shard(checkpoint: Checkpoint) -> None:
+    if cause := _single_shard(checkpoint):
+        raise InputError(cause) from None
+
+
+def _single_shard(checkpoint: Checkpoint) -> str | None:
+    source = checkpoint.source
+    if not source.only_file or (count := len(with_sibling_shards({source.only_file}))) == 1:
+        return None
+    return (
+        f"{source.locate()} is one of {count:,} shards, and so only a part of the model. Give its "
+        "folder."
+    )
+
+
+def shortfalls(checkpoint: Checkpoint) -> Iterator[str]:
+    """For targets that take tensors as they come, and whose runtime fills gaps at random."""
+    if checkpoint.config is None:
+        yield f"{_no_config(checkpoint)}. transformers needs one in the output."
+    elif cause := _single_shard(checkpoint) or _short_layer(checkpoint, checkpoint.config):
+        yield cause
+    if _ADAPTER_CONFIG in checkpoint.side_files:
+        yield (
+            f"{_ADAPTER_CONFIG} is copied without its adapter, and with PEFT installed, "
+            "transformers would look for that. Merge the adapter first, or remove this file."
+        )
+
+
+def _short_layer(checkpoint: Checkpoint, given: dict[str, Any]) -> str | None:
+    """By sizes alone, since transformers reads more spellings of a family than streamq does."""
+    if (family := family_of(text_model(given).get("model_type"))) is None:
+        return None
+    held: Counter[int | None] = Counter()
+    for name, stored in checkpoint.tensors.items():
+        if not _NOT_A_LAYER.match(name):
+            held[number_in(name)] += math.prod(stored.shape)
+    with suppress(InputError):  # These targets copy the config, and leave it to the runtime.
+        config = read_config(given, CONFIG, family)
+        for layer in range(config.layers):
+            if held[layer] < (implied := _values_in(config, layer)):
+                return (
+                    f"Layer {layer} of {checkpoint.source.locate()} holds {held[layer]:,} of the "
+                    f"{implied:,} values that its {CONFIG} implies, so transformers would fail or "
+                    "fill the rest at random. Check that both come from the same model."
+                )
+    return None
+
+
+def _values_in(config: ModelConfig, layer: int) -> int:
+    return sum(
+        math.prod(config.shape_of(spec, layer)) * (config.experts if spec.per_expert else 1)
+        for spec in config.family.weights.values()
+        if spec.per_layer and not spec.optional and config.has_weight(spec, layer)
+    )
