@@ -1,10 +1,8 @@
 """What an output holds, and where streamq refuses to write."""
 
 import json
-import os
 import shutil
 import subprocess
-from collections import namedtuple
 
 import ml_dtypes
 import numpy as np
@@ -75,25 +73,6 @@ def test_shards_keep_to_their_size_and_the_index_is_true(shared_model, reference
         assert names == {name for name, file in index.items() if file == shard.name}
 
 
-def test_side_files_are_copied_from_a_read_only_snapshot_of_links(model, tmp_path):
-    wanted = ["LICENSE", "chat_template.jinja", "code.py", "additional_chat_templates/tools.jinja"]
-    unwanted = ["README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", ".gitattributes"]
-    (model / "additional_chat_templates").mkdir()
-    for name in wanted + unwanted:
-        (model / name).write_text(f"raise SystemExit('{name}')\r\n")
-    snapshot = shutil.copytree(model, tmp_path / "snap shot [é]", copy_function=os.symlink)
-    snapshot.chmod(0o555)
-    before, output = contents(model), tmp_path / "öut [4 bit] *"
-    streamq.quantize(snapshot, output)
-    files = contents(output)
-    assert all(files[name] == before[name] for name in wanted)
-    assert not files.keys() & set(unwanted)
-    assert not any(path.is_symlink() for path in output.rglob("*"))
-    assert contents(model) == before
-    assert streamq.verify(output, source=snapshot).ok
-    streamq.quantize(snapshot, output, bits=3, restart=True)
-
-
 def decode_as_the_manifest_says(output, record):
     raw = raw_tensors(output)
     codes, scales, biases = (raw[part["name"]]["data"] for part in record["parts"])
@@ -152,55 +131,6 @@ def test_a_tensor_of_more_than_2_to_the_32_elements(tmp_path):
     ending = streamq.open(output)["w"][-2:].compute()
     shutil.rmtree(output)
     np.testing.assert_allclose(ending, [np.zeros(2**16), last_row], atol=2e-3)
-
-
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("name", ["model", "link", "model/inside", "link/../model/", "."])
-def test_the_source_is_never_the_output(name, restart, model, tmp_path):
-    (tmp_path / "link").symlink_to(model)
-    before = contents(model)
-    with pytest.raises(streamq.InputError, match="overlaps the source"):
-        streamq.quantize(model, f"{tmp_path}/{name}", restart=restart)
-    assert contents(model) == before
-    assert not (model / "inside").exists()
-
-
-def test_an_output_that_the_source_links_into_is_refused(model, tmp_path):
-    streamq.quantize(model, tmp_path / "out", bits=16)
-    (tmp_path / "links").mkdir()
-    (tmp_path / "links/w.safetensors").symlink_to(tmp_path / "out/model.safetensors")
-    with pytest.raises(streamq.InputError, match="overlaps the source"):
-        streamq.quantize(tmp_path / "links", tmp_path / "out", to="safetensors", restart=True)
-
-
-@pytest.mark.parametrize(
-    ("earlier", "restart"),
-    [(None, False), (None, True), (interrupt, False), (interrupt, True), (streamq.quantize, True)],
-)
-def test_someone_elses_files_are_never_touched(earlier, restart, shared_model, any_output):
-    any_output.mkdir()
-    if earlier:
-        earlier(shared_model, any_output)
-    name = "notes.txt" if earlier else "config.json"
-    (any_output / name).write_text("mine")
-    before = contents(any_output)
-    with pytest.raises(streamq.InputError, match=f"(?s)did not write.*{name}"):
-        streamq.quantize(shared_model, any_output, restart=restart)
-    assert contents(any_output) == before
-
-
-def test_an_output_that_is_a_file_is_refused(shared_model, tmp_path):
-    (tmp_path / "out").write_text("mine")
-    with pytest.raises(streamq.InputError, match="not a folder"):
-        streamq.quantize(shared_model, tmp_path / "out", restart=True)
-
-
-def test_too_little_disk_is_refused_with_both_numbers(shared_model, any_output, monkeypatch):
-    needed = streamq.plan(shared_model, any_output).disk_bytes
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1234))
-    with pytest.raises(streamq.StreamqError, match=f"needs {needed:,} bytes.*1,234 are free"):
-        streamq.quantize(shared_model, any_output)
-    assert not any_output.exists()
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from support.config_spellings import as_version_5, nested
 from support.files import INDEX, contents, edit_json
 from support.targets import TARGETS, convert, every_target, plan_for, tiny_model
 
@@ -142,18 +143,6 @@ def test_the_limits_hold_at_their_edges(source):
     os.truncate(source / INDEX, json_files.LARGEST_INDEX + 1)
     with pytest.raises(streamq.InputError, match=r"(?s)limit is 256 MiB.*limit is 64 MiB"):
         streamq.plan(source)
-
-
-def as_version_5(config):
-    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
-    config["num_local_experts"] = config.pop("num_experts")
-    config["dtype"] = config.pop("torch_dtype")
-
-
-def nested(config):
-    inner = dict(config)
-    config.clear()
-    config.update(model_type="wrapper", text_config=inner)
 
 
 @every_target

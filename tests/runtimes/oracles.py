@@ -32,6 +32,12 @@ def mlx_logits(folder, tokens=TOKENS):
     return np.array(model(mx.array(tokens)))
 
 
+def jang_logits(folder, tokens=TOKENS):
+    model, _ = pytest.importorskip("jang_tools.loader").load_jang_model(folder)
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array(tokens)))
+
+
 def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 

@@ -63,7 +63,7 @@ def tiny(family, folder, form="published", **changes):
     DeepSeek-V4 as published, in FP8, FP4 and BF16.
     """
     config = {"model_type": family, "vocab_size": 256, "hidden_size": 128}
-    config |= _CONFIGS[family](changes.get("num_hidden_layers", 4)) | changes
+    config |= CONFIGS[family](changes.get("num_hidden_layers", 4)) | changes
     model = _random_model(config)
     model.save_pretrained(folder, save_original_format=form != "fused")
     write_tokenizer(folder, config["vocab_size"])
@@ -274,7 +274,7 @@ def _put(family, state, name, values):
     place.copy_(values)
 
 
-_CONFIGS = dict(zip(FAMILIES, (_nemotron_config, _step_config, _deepseek_config), strict=True))
+CONFIGS = dict(zip(FAMILIES, (_nemotron_config, _step_config, _deepseek_config), strict=True))
 _PUBLISHERS = dict(
     zip(FAMILIES, (_publish_nemotron, _publish_step, _publish_deepseek), strict=True)
 )

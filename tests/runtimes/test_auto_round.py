@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("auto_round")
 
+import server_families
 import transformers
 from compressed_oracle import TOKENS, auto_round_logits, block_of, decoded, distance, logits, tiny
 from generate_checkpoint import write_tokenizer
@@ -14,9 +15,6 @@ from support.recipes import codecs_of, published, recipe_file
 
 import streamq
 
-ALL_ROUTED = {"num_experts_per_tok": 4, "num_local_experts": 4}
-# Their experts get other names or shapes, which transformers alone would not load.
-REARRANGED = ("mixtral", "granitemoe", "gpt_oss")
 MOE = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 MX = {"bits": 8, "act_bits": 8, "data_type": "mx_fp", "group_size": 32, "sym": True}
 
@@ -30,7 +28,9 @@ def runs(tmp_path_factory):
         "mixture": (moe, {"rule": ["experts=MXFP4", "layers.0.mlp.experts=copy", "lm_head=MXFP8"]}),
         "tied": (tiny(folder / "llama", "llama", tie_word_embeddings=True), {"recipe": "MXFP4"}),
         "weights only": (moe, {"recipe": "MXFP8A16"}),
-        **{n: (tiny(folder / n, n, intermediate_size=128, **ALL_ROUTED), {}) for n in REARRANGED},
+        **{
+            n: (server_families.saved(folder / f"source-{n}", n), {}) for n in server_families.CASES
+        },
     }
     if os.environ.get("STREAMQ_TEST_RECIPES"):
         jobs["published"] = moe, {"recipe": published("autoround-mx.txt"), "method": "rtn"}
@@ -61,8 +61,9 @@ def test_outputs_run(name, runs):
     assert_runs(runs[name], logits(decoded(runs[name].output)), 0.02, 0.4)
 
 
-@pytest.mark.parametrize("name", REARRANGED)
-def test_rearranged_experts_stay_near_the_source(name, runs):
+@pytest.mark.parametrize("name", server_families.CASES)
+def test_each_family_and_spelling_stays_near_the_source(name, runs):
+    """Experts may get other names or shapes, which transformers alone would not load."""
     assert not runs[name].result.warnings
     assert_runs(runs[name], logits(runs[name].source), 0.2, 0.4)
 

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("compressed_tensors")
 
+import server_families
 import torch
 import transformers
 from compressed_oracle import (
@@ -21,9 +22,11 @@ from compressed_oracle import (
 )
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from huggingface_hub import snapshot_download
+from support.files import edit_json, edit_tensors
 from support.recipes import codecs_of, recipe_file
 
 import streamq
+from streamq.models.tied_heads import TIED_BY_DEFAULT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -183,16 +186,37 @@ def test_other_layouts_stay_near_the_source(model_type, settings, share, tmp_pat
     assert distance(logits(tmp_path / "out"), logits(source)) < 0.04
 
 
+@pytest.mark.parametrize("case", server_families.CASES)
+def test_each_family_and_spelling_runs(case, tmp_path):
+    source, output = server_families.saved(tmp_path / "source", case), tmp_path / "out"
+    result = streamq.quantize(source, output, recipe="W8A16", group_size=32, method="rtn")
+    assert all("only fused and unquantized" in warning for warning in result.warnings)
+    assert distance(logits(output), logits(source)) < 0.06
+    assert_runs(output)
+
+
 def test_a_vision_tower_is_found_under_its_new_name(tmp_path):
-    text = transformers.AutoConfig.from_pretrained(tiny(tmp_path / "text", "gemma3_text"))
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
-    vision = {"num_hidden_layers": 1, "image_size": 32, **sizes}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path / "vlm")
-    streamq.quantize(tmp_path / "vlm", tmp_path / "out", recipe="W4A16", rule="o_proj=W8A16")
+    source = server_families.with_vision_tower(tmp_path)
+    streamq.quantize(source, tmp_path / "out", recipe="W4A16", rule="o_proj=W8A16")
     assert_runs(tmp_path / "out")
+
+
+def test_a_head_that_only_a_default_ties_is_left_alone(tmp_path):
+    source, output = tiny(tmp_path / "source", "gemma2"), tmp_path / "out"
+    edit_tensors(source, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    edit_json(source / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    result = streamq.quantize(source, output, recipe="W8A16", rule="lm_head=W8A16")
+    assert "the head is tied" in result.warnings[0]
+    assert_runs(output)
+    assert all(transformers.CONFIG_MAPPING[name].tie_word_embeddings for name in TIED_BY_DEFAULT)
+
+
+def test_the_warning_about_ctrl_is_deserved(tmp_path):
+    source, output = tiny(tmp_path / "source", "ctrl", dff=256), tmp_path / "out"
+    assert "dtype=torch.float32" in streamq.quantize(source, output, recipe="W8A16").warnings[0]
+    with pytest.raises(RuntimeError, match="dtype"):
+        logits(output)
+    assert distance(logits(output, dtype=torch.float32), logits(source)) < 0.04
 
 
 def test_mx_codes_are_repacked(llama, tmp_path):

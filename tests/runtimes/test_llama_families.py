@@ -6,6 +6,8 @@ import pytest
 from decoded_models import with_decoded_weights
 from llama_oracle import error_in_llama_cpp, needs_llama_cpp, types_in, with_gguf_weights
 from oracles import torch
+from support.config_spellings import as_version_4
+from support.files import edit_json
 from test_mlx_moe_sources import as_fp8, as_int4, as_mxfp4, expert_weights
 from tiny_gguf_models import FAMILIES, VARIANTS, saved, write_tokenizers
 
@@ -59,6 +61,13 @@ def test_packing(case, save_model):
 @pytest.mark.parametrize("case", FAMILIES | VARIANTS)
 def test_layout(case, save_model):
     check_layout(*save_model(case))
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe square, fused"])
+def test_a_config_saved_by_version_4(case, save_model):
+    model, source = save_model(case)
+    edit_json(source / "config.json", as_version_4)
+    check_layout(model, source)
 
 
 @pytest.mark.parametrize("case", ["llama", "granitemoe square, biases", "gemma4"])

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from generate_checkpoint import FAMILIES, generate
 from oracles import (
+    jang_logits,
     load_in_torch,
     mlx_logits,
     put_decoded_weights,
@@ -14,6 +15,7 @@ from oracles import (
     torch_logits,
     transformers,
 )
+from support.config_spellings import as_version_4, nested
 from support.files import edit_json, edit_tensors, load_tensors, manifest_of
 
 import streamq
@@ -130,25 +132,38 @@ def test_generated_checkpoints_are_real_models(family, tmp_path):
     check_layout(source, tmp_path / "out", torch_logits(load_in_torch(source)))
 
 
-def as_version_4(config):
-    scaling = config.pop("rope_parameters")
-    config["rope_theta"] = scaling.pop("rope_theta")
-    config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    config["torch_dtype"] = config.pop("dtype")
-    if config["model_type"] == "qwen3_moe":
-        config["num_experts"] = config.pop("num_local_experts")
-
-
-def nested(config):
-    inner = dict(config)
-    config.clear()
-    config.update(model_type="wrapper", text_config=inner, vision_config={"depth": 2})
-
-
 def without_defaults(config):
     usual = transformers.AutoConfig.for_model(config["model_type"]).to_dict()
     for key in [key for key in config if key != "model_type" and usual.get(key) == config[key]]:
         del config[key]
+
+
+@pytest.mark.parametrize(
+    ("case", "respell"),
+    [
+        ("llama 3 rope", as_version_4),
+        ("qwen2 yarn", nested),
+        ("qwen3", without_defaults),
+        ("qwen3_moe square, fused", as_version_4),
+        ("mixtral square", nested),
+        ("granitemoe", without_defaults),
+    ],
+)
+def test_jang_s_loader_and_the_way_back_to_transformers(case, respell, saved, tmp_path):
+    source, output = saved(case), tmp_path / "out"
+    model = load_in_torch(source)
+    edit_json(source / "config.json", respell)
+    streamq.quantize(source, output, to="jang", method="rtn")
+    assert (
+        relative_error(jang_logits(output), torch_logits(put_decoded_weights(model, output)))
+        <= 1e-5
+    )
+    for name, tensor in model.named_parameters():
+        if tensor.ndim > 1 and not name.endswith((".gate.weight", ".router.weight")):
+            tensor.data.copy_(tensor.bfloat16())  # What was quantized is decoded to BF16.
+    streamq.dequantize(output, tmp_path / "back")
+    found = torch_logits(load_in_torch(tmp_path / "back"))
+    assert relative_error(found, torch_logits(model)) <= 1e-5
 
 
 @pytest.mark.parametrize("respell", [as_version_4, nested, without_defaults])

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from oracles import decoded_by_mlx, load_in_torch, relative_error
+from oracles import decoded_by_mlx, jang_logits, load_in_torch, mlx_logits, relative_error
 from recipe_families import FAMILIES, Tiny, tiny
 from safetensors.numpy import load_file
 from support.files import edit_json
@@ -89,6 +89,12 @@ def test_dequantizing_restores_the_published_tensors(published, tmp_path, monkey
     if published.family != "step3p5":  # transformers has no class for its text model with a head.
         loaded = Tiny(published.family, tmp_path / "back", load_in_torch(tmp_path / "back"))
         assert relative_error(loaded.reference_logits(), published.reference_logits()) <= 1e-6
+
+
+def test_step3p5_runs_in_jang_s_loader(tmp_path):
+    model, output = tiny("step3p5", tmp_path / "source"), tmp_path / "out"
+    streamq.quantize(model.folder, output, to="jang", method="rtn")
+    assert relative_error(jang_logits(output), mlx_logits(output)) <= 1e-6
 
 
 def test_a_target_can_keep_the_prediction_block(tmp_path, monkeypatch):

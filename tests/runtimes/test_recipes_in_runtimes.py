@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from generate_checkpoint import generate
-from oracles import TOKENS, mlx_lm, mlx_logits, mx, relative_error
+from oracles import TOKENS, jang_logits, mlx_lm, mlx_logits, mx, relative_error
 from recipe_families import tiny
 from support.files import raw_tensors
 from support.recipes import codecs_of, published
@@ -15,14 +15,7 @@ import streamq
 from streamq.recipes.presets import jang_profiles, mlx_mixed
 
 jang_allocate = pytest.importorskip("jang_tools.allocate")
-jang_loader = pytest.importorskip("jang_tools.loader")
 axquant_loading = pytest.importorskip("axquant.schema.loading")
-
-
-def jang_logits(folder):
-    model, _ = jang_loader.load_jang_model(folder)
-    model.set_dtype(mx.float32)
-    return np.array(model(mx.array(TOKENS)))
 
 
 @pytest.mark.parametrize(
