@@ -1,4 +1,4 @@
-"""A model family as data: the files in families/. docs/architecture.md describes their keys."""
+"""A model family as data: the files in families/. docs/families.md describes their keys."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from streamq.models.family_logic import FamilyLogic
+from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 
 _FOLDER = Path(__file__).parent / "families"
@@ -77,6 +78,10 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def logic(self) -> FamilyLogic:
         return _logic(self.module)
+
+    def why_dropped(self, name: str, search: NameSearch) -> str | None:
+        pattern = search.first(self.drop, name)
+        return None if pattern is None else self.drop[pattern]
 
     def renamed(self, name: str) -> str:
         other = next(filter(name.startswith, self.renames), None)

@@ -15,6 +15,7 @@ from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.family import Family, WeightSpec
 from streamq.models.jang_folders import has_unshifted_norms
+from streamq.models.name_search import NameSearch
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
 from streamq.models.side_files import CONFIG
@@ -77,6 +78,7 @@ class _Matcher:
         self.found: dict[_Place, Weight] = {}
         self.dropped: dict[str, str] = {}
         self.problems: list[str] = []
+        self.search = NameSearch()
         self.tied_head: StoredTensor | None = None
 
     def take(self, stored: StoredTensor) -> None:
@@ -115,11 +117,10 @@ class _Matcher:
             self.problems.append(f"{stored.name} is beyond num_hidden_layers ({self.layers})")
 
     def _take_unknown(self, stored: StoredTensor, name: str, problem: str) -> None:
-        for pattern, reason in self.family.drop.items():
-            if re.search(pattern, name):
-                self.dropped[stored.name] = reason
-                return
-        self.problems.append(f"{stored.name} {problem}")
+        if (reason := self.family.why_dropped(name, self.search)) is None:
+            self.problems.append(f"{stored.name} {problem}")
+        else:
+            self.dropped[stored.name] = reason
 
     def _take_known(
         self,

@@ -1,9 +1,7 @@
 """--family FILE: a family in the format of families/*.toml, checked as a stranger's file."""
 
 import json
-import re
 import string
-import tomllib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +10,23 @@ import msgspec
 
 from streamq.errors import InputError, bulleted
 from streamq.models.family import Family, WeightSpec, base_names, with_bases
+from streamq.models.hand_written import BadTextError, load_toml
+from streamq.models.regexes import BadRegexError, compile_regex
+from streamq.sizes import MiB, format_size
 
 VERSION = 1
+LARGEST_FAMILY = MiB
+MOST_BASES = MOST_DROPS = 200
+LONGEST_SHAPE = 200  # In characters.
 _LARGEST_ADD = 65504  # Beyond it, every sum overflows in F16.
 _CURE = "Mend it; docs/families.md describes the keys."
 
 
 def parse_family(text: str, place: str) -> Family:
+    if len(text) > LARGEST_FAMILY:
+        raise InputError(f"{place} is larger than {format_size(LARGEST_FAMILY)}. Check the path.")
     try:
-        own = tomllib.loads(text)
+        own = load_toml(text)
         if isinstance(version := own.pop("version", VERSION), int) and version > VERSION:
             raise InputError(
                 f"{place} has version {version}, from a newer streamq. Upgrade streamq."
@@ -31,7 +37,7 @@ def parse_family(text: str, place: str) -> Family:
                 {"name": "custom", **_without_removed(with_bases(own))}, Family
             )
             problems = [*_value_problems(family, inherited), *_problems(family)]
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
+    except (BadTextError, msgspec.ValidationError) as error:
         raise InputError(f"{place} is not a family file: {error}. {_CURE}") from None
     if problems:
         raise InputError(f"{place} is not a usable family:{bulleted(problems)}{_CURE}")
@@ -40,8 +46,12 @@ def parse_family(text: str, place: str) -> Family:
 
 def _forbidden(own: dict[str, Any]) -> Iterator[str]:
     bases = own.get("extends", [])
-    if not isinstance(bases, list) or not all(base in base_names() for base in bases):
+    if isinstance(bases, list) and len(bases) > MOST_BASES:
+        yield f"extends lists over {MOST_BASES} files"
+    elif not isinstance(bases, list) or not all(base in base_names() for base in bases):
         yield f"extends is not a list drawn from {', '.join(base_names())}"
+    if isinstance(drops := own.get("drop"), dict) and len(drops) > MOST_DROPS:
+        yield f"drop has over {MOST_DROPS} patterns"
     weights = own.get("weights")
     specs = weights.values() if isinstance(weights, dict) else ()
     if "module" in own or any(isinstance(spec, dict) and "view" in spec for spec in specs):
@@ -81,9 +91,9 @@ def _kind(value: object) -> str:
 def _problems(family: Family) -> Iterator[str]:
     for pattern in family.drop:
         try:
-            re.compile(pattern)
-        except (re.error, OverflowError) as error:
-            yield f"drop {pattern} is not a regular expression: {error}"
+            compile_regex(pattern)
+        except BadRegexError as error:
+            yield f"drop {error.cause}"
     sound = []
     for key, spec in family.weights.items():
         if problem := _spec_problem(spec, family):
@@ -97,6 +107,8 @@ def _problems(family: Family) -> Iterator[str]:
 def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
     if not spec.names + spec.fused:
         return "has neither names nor fused"
+    if len("*".join(spec.shape)) > LONGEST_SHAPE:
+        return f"has a shape of over {LONGEST_SHAPE} characters"
     if not abs(spec.add) <= _LARGEST_ADD:
         return f"has add = {spec.add}, which must be a number within {_LARGEST_ADD:,} of 0"
     layer = ["layer"] * spec.per_layer

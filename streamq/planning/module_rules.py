@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
+from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.recipes.dialects import auto_round, compressed_config
 from streamq.recipes.number_sets import expand
@@ -19,19 +20,24 @@ MODULE_DIALECTS = (auto_round.DIALECT, compressed_config.DIALECT)
 
 @dataclass
 class Matches:
-    choices: list[tuple[int, Choice]] = field(default_factory=list)  # By tensor, weakest first.
-    missed: list[str] = field(default_factory=list)  # Names that match nothing,
-    idle: list[str] = field(default_factory=list)  # and patterns.
+    choices: list[tuple[list[int], Choice]] = field(default_factory=list)  # The weakest first.
+    missed: list[str] = field(default_factory=list)  # Names and patterns that match nothing,
+    idle: list[str] = field(default_factory=list)  # and blocks.
     matched: bool = False
 
 
-def match_modules(recipe: Recipe, tensors: Sequence[TargetTensor]) -> Matches:
-    matcher = _Matcher(recipe, tensors)
+def match_modules(recipe: Recipe, tensors: Sequence[TargetTensor], search: NameSearch) -> Matches:
+    matcher = _Matcher(recipe, tensors, search)
     if recipe.dialect == auto_round.DIALECT:
         matcher.as_auto_round()
     else:
         matcher.as_compressed_tensors()
     return matcher.found
+
+
+def entry_reason(recipe: Recipe, pattern: str | None) -> str:
+    entry = f"the pattern {pattern}" if pattern else "its own entry"
+    return f"{entry} in the {recipe.dialect} recipe"
 
 
 def _keys(rule: Rule) -> Iterator[str]:
@@ -41,8 +47,8 @@ def _keys(rule: Rule) -> Iterator[str]:
 
 
 class _Matcher:
-    def __init__(self, recipe: Recipe, tensors: Sequence[TargetTensor]) -> None:
-        self.recipe, self.tensors, self.found = recipe, tensors, Matches()
+    def __init__(self, recipe: Recipe, tensors: Sequence[TargetTensor], search: NameSearch) -> None:
+        self.recipe, self.tensors, self.search, self.found = recipe, tensors, search, Matches()
         names = [tensor.name.removesuffix(".weight") for tensor in tensors]
         self.linear = {
             name: index
@@ -61,21 +67,21 @@ class _Matcher:
         if default and default != COPY.name:
             self.found.matched = bool(self.linear)
             choice = Choice(CODECS[default], "the recipe's target Linear")
-            self.found.choices += [
-                (index, choice)
+            spared = [
+                index
                 for index in self.linear.values()
                 if self.tensors[index].role in SPARED_ON_SERVERS and not self.tensors[index].refusal
             ]
+            self.found.choices.append((spared, choice))
         for rule in self.recipe.rules:
             for key in _keys(rule):
                 if rule.regex:
-                    matches = re.compile(key).match
-                    names = list(filter(matches, self.linear))
-                    known = bool(names) or any(map(matches, self.others))
+                    names = self.search.filter(key, self.linear, from_start=True)
+                    known = bool(names or self.search.filter(key, self.others, from_start=True))
                 else:
                     names, known = [key] * (key in self.linear), key in self.others
                 self._give(names, rule, key, is_pattern=bool(rule.regex))
-                self._note(rule, key, known or bool(names))
+                self._note(key, known or bool(names), len(names))
 
     def as_auto_round(self) -> None:
         candidates = self._within_blocks()
@@ -84,16 +90,13 @@ class _Matcher:
         for rule, key in entries:
             if key in self.linear:
                 continue
-            search = None if rule.exact_only else self._search_for(key, rule)
             names: list[str] = []
-            if search:
-                names = list(filter(search, candidates)) or list(filter(search, self.linear))
+            known = key in self.others
+            if not rule.exact_only and (rule.regex or self._may_occur(key)):
+                names = self.search.filter(key, candidates) or self.search.filter(key, self.linear)
                 self._give(names, rule, key, is_pattern=True)
-            self._note(
-                rule,
-                key,
-                bool(names or key in self.others or (search and any(map(search, self.others)))),
-            )
+                known = known or bool(names or self.search.filter(key, self.others))
+            self._note(key, known, len(names))
         for rule, key in entries:
             if key in self.linear:
                 self._give([key], rule, key, is_pattern=False)
@@ -105,36 +108,38 @@ class _Matcher:
             inside = [name for name, role in roles.items() if role not in SPARED_ON_SERVERS]
             self.found.matched = bool(inside)
             return inside
-        inside = [name for name in roles if name.startswith(blocks)]
+        within: set[str] = set()
+        for block in blocks:
+            if not (own := [name for name in roles if name.startswith(block)]):
+                self.found.idle.append(f"block {block}")
+            within.update(own)
+            self.search.account()
+        inside = [name for name in roles if name in within]
         self.found.matched = bool(inside)
-        self.found.idle += [
-            f"block {block}" for block in blocks if not any(n.startswith(block) for n in inside)
-        ]
-        outside = Choice(COPY, "outside the recipe's block_name_to_quantize")
-        for name, role in roles.items():
-            if not name.startswith(blocks):
-                self.found.choices.append((self.linear[name], outside))
-            elif default and role in (Role.TOWER, Role.OUTER):
-                choice = Choice(CODECS[default], "in the recipe's block_name_to_quantize")
-                self.found.choices.append((self.linear[name], choice))
+        outside = (name for name in roles if name not in within)
+        self._add(outside, Choice(COPY, "outside the recipe's block_name_to_quantize"))
+        if default:
+            unusual = (name for name in inside if roles[name] in (Role.TOWER, Role.OUTER))
+            self._add(unusual, Choice(CODECS[default], "in the recipe's block_name_to_quantize"))
         return inside
 
-    def _search_for(self, key: str, rule: Rule) -> Callable[[str], object] | None:
-        """None where it is quick to see that a plain key matches nothing: thousands may."""
-        if not rule.regex and not all(map(self.has_word, key.split("."))):
-            return None
-        search = re.compile(key).search
-        return search if rule.regex or search(self.text) else None
+    def _may_occur(self, key: str) -> bool:
+        """A quick test of a plain key, since thousands may match nothing."""
+        words = key.split(".")
+        return all(map(self.has_word, words)) and bool(
+            re.search(".".join(map(re.escape, words)), self.text)
+        )
 
     def _give(self, names: list[str], rule: Rule, key: str, is_pattern: bool) -> None:
-        entry = f"the pattern {key}" if is_pattern else "its own entry"
-        reason = f"{entry} in the {self.recipe.dialect} recipe"
-        choice = Choice(CODECS[rule.codec], reason, is_explicit=True)
-        self.found.choices += [(self.linear[name], choice) for name in names]
+        reason = entry_reason(self.recipe, key if is_pattern else None)
+        self._add(names, Choice(CODECS[rule.codec], reason, is_explicit=True))
         self.found.matched |= bool(names) and (rule.codec != COPY.name or self.only_spares)
 
-    def _note(self, rule: Rule, key: str, is_known: bool) -> None:
-        if not is_known and rule.regex:
-            self.found.idle.append(rule.selector())
-        elif not is_known:
+    def _add(self, names: Iterable[str], choice: Choice) -> None:
+        if indices := [self.linear[name] for name in names]:
+            self.found.choices.append((indices, choice))
+
+    def _note(self, key: str, is_known: bool, matches: int) -> None:
+        self.search.account(matches)
+        if not is_known:
             self.found.missed.append(key)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from streamq.models.name_search import NameSearch
 from streamq.models.weights import Model, Weight
 from streamq.recipes.patterns import names_matching
 from streamq.targets.target import TargetTensor
@@ -36,10 +37,16 @@ class NameIndex:
         usual = self._model.config.family.renamed(name) if self._model.config else name
         return self.places.get(usual) or self.places.get(f"{usual}.weight", [])
 
-    def matching(self, pattern: str) -> list[Place]:
-        return [
-            place for name in names_matching(pattern, self.places) for place in self.places[name]
-        ]
+    def matching(self, pattern: str, search: NameSearch) -> list[Place]:
+        names = names_matching(pattern, self.places, search)
+        return [place for name in names for place in self.places[name]]
+
+    @cached_property
+    def outputs(self) -> dict[str, int]:
+        return {tensor.name: index for index, tensor in enumerate(self._tensors)}
+
+    def searched(self, regex: str, search: NameSearch) -> list[Place]:
+        return [(self.outputs[name], WHOLE) for name in search.filter(regex, self.outputs)]
 
     def _names(self, weight: Weight) -> Iterator[str]:
         yield weight.stored.name

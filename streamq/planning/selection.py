@@ -1,7 +1,6 @@
 """Finds which rule wins for each output tensor, and which rules match nothing."""
 
 import functools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,15 +8,18 @@ from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
+from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.models.weights import Model
-from streamq.planning.module_rules import MODULE_DIALECTS, match_modules
+from streamq.planning.module_rules import MODULE_DIALECTS, entry_reason, match_modules
 from streamq.planning.name_index import WHOLE, NameIndex, Place
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import refusal, refuse_other_model, report_unmatched
 from streamq.recipes.dialects import native, tensor_types
+from streamq.recipes.limits import checked
 from streamq.recipes.number_sets import expand, parse_numbers
 from streamq.recipes.presets import preset_choices
+from streamq.recipes.reading import explained
 from streamq.recipes.recipe import BUDGET, Choice, Recipe, Rule
 from streamq.recipes.uniform import is_never_a_matrix, uniform_choice
 from streamq.results import UnmatchedRule
@@ -47,8 +49,10 @@ class Selection:
         self.unmatched: list[UnmatchedRule] = []
         self._deciders = [_Decider(-1, 0)] * len(tensors)
         self._tried: set[_Decider] = set()
+        search = NameSearch()
         for position, recipe in enumerate(settings.recipes):
-            self._apply(position, recipe)
+            with explained(f"The {recipe.dialect} recipe"):  # It may come from a manifest.
+                self._apply(position, checked(recipe), search)
         self.overruled = list(self._overruled())
         self.choices = [self._winner(index) for index in range(len(tensors))]
 
@@ -82,7 +86,7 @@ class Selection:
             for tensor in self._tensors
         ]
 
-    def _apply(self, position: int, recipe: Recipe) -> None:
+    def _apply(self, position: int, recipe: Recipe, search: NameSearch) -> None:
         for index, choice in enumerate(self._for_every_tensor(recipe)):
             if not position:  # What lies under a whole recipe is not worth explaining.
                 self.history[index] = [choice]
@@ -92,27 +96,27 @@ class Selection:
         matched: set[Role] = set()
         rules = recipe.rules
         if recipe.dialect in MODULE_DIALECTS:
-            found = match_modules(recipe, self._tensors)
-            for index, choice in found.choices:
-                self._assign((index, WHOLE), choice, _Decider(position, 0))
+            found = match_modules(recipe, self._tensors, search)
+            for indices, choice in found.choices:
+                for index in indices:
+                    self._assign((index, WHOLE), choice, _Decider(position, 0))
             missed, idle, rules = found.missed, found.idle, ()
             matched = {Role.LINEAR} if found.matched else set()
         for number, rule in enumerate(rules, 1):
             before = len(missed)
-            places = self.select(rule, missed)
+            places = self.select(rule, missed, search)
             matched.update(self._tensors[index].role for index, _ in places)
             if not places and len(missed) == before:
                 idle.append(rule.selector())
-            reason = _reason(recipe, number, rule)
+            reason = in_full = _reason(recipe, number, rule)
+            if recipe.dialect == tensor_types.DIALECT and self._is_one_layer(places):
+                reason = entry_reason(recipe, None)
+            choices = [Choice(CODECS[rule.codec], reason, own, in_full) for own in (False, True)]
             for index, weight in places:
                 is_aimed = bool(rule.tensors) or not is_never_a_matrix(self._tensors[index].role)
                 is_aimed &= recipe.dialect != BUDGET  # Its rules by role also reach vectors.
-                self._assign(
-                    (index, weight),
-                    Choice(CODECS[rule.codec], reason, is_aimed),
-                    _Decider(position, number),
-                )
-        reports = report_unmatched(recipe, missed, idle, self._model, self.names)
+                self._assign((index, weight), choices[is_aimed], _Decider(position, number))
+        reports = report_unmatched(recipe, missed, idle, self._model, self.names, search)
         if (
             (recipe.rules or recipe.blocks)
             and not matched
@@ -122,7 +126,10 @@ class Selection:
         refuse_other_model(recipe, matched, reports, self._model)
         self.unmatched += reports
 
-    def select(self, rule: Rule, missed: list[str]) -> list[Place]:
+    def _is_one_layer(self, places: list[Place]) -> bool:
+        return len({self._tensors[index].weights[0].layer for index, _ in places}) == 1
+
+    def select(self, rule: Rule, missed: list[str], search: NameSearch) -> list[Place]:
         """Adds the rule's names that match nothing to `missed`."""
 
         def found(lookups: Iterable[tuple[str, list[Place]]]) -> set[Place]:
@@ -138,17 +145,13 @@ class Selection:
             names = (name for folded in rule.tensors for name in expand(folded))
             named.append(found((name, self.names.exactly(name)) for name in names))
         if rule.patterns:
-            named.append(
-                found((pattern, self.names.matching(pattern)) for pattern in rule.patterns)
-            )
+            named.append(found((each, self.names.matching(each, search)) for each in rule.patterns))
         if rule.regex:
-            search = re.compile(rule.regex).search
-            matches = [(i, WHOLE) for i, tensor in enumerate(self._tensors) if search(tensor.name)]
-            named.append(found([(rule.regex, matches)]))
+            named.append(found([(rule.regex, self.names.searched(rule.regex, search))]))
         if rule.is_output:
-            roles = [tensor.role for tensor in self._tensors]
-            role = Role.HEAD if Role.HEAD in roles else Role.EMBEDDING
-            named.append({(index, WHOLE) for index, own in enumerate(roles) if own is role})
+            held = [tensor.role for tensor in self._tensors]
+            role = Role.HEAD if Role.HEAD in held else Role.EMBEDDING
+            named.append({(index, WHOLE) for index, own in enumerate(held) if own is role})
         places = (
             functools.reduce(_common, named)
             if named
@@ -156,12 +159,17 @@ class Selection:
         )
         runs = parse_numbers(rule.layers) if rule.layers else None
 
-        def fits(tensor: TargetTensor) -> bool:
-            layer = tensor.weights[0].layer
-            in_layers = runs is None or (layer is not None and any(layer in run for run in runs))
-            return in_layers and (not rule.roles or tensor.role in rule.roles)
+        @functools.cache
+        def in_layers(layer: int | None) -> bool:
+            return runs is None or (layer is not None and any(layer in run for run in runs))
 
-        return sorted(place for place in places if fits(self._tensors[place[0]]))
+        def fits(tensor: TargetTensor) -> bool:
+            return in_layers(tensor.weights[0].layer) and (not roles or tensor.role in roles)
+
+        roles = set(rule.roles)
+        chosen = sorted(place for place in places if fits(self._tensors[place[0]]))
+        search.account(len(chosen))
+        return chosen
 
     def _assign(self, place: Place, choice: Choice, decider: _Decider) -> None:
         index, weight = place
@@ -230,4 +238,4 @@ def _reason(recipe: Recipe, number: int, rule: Rule) -> str:
         return f"rule {number} of the recipe ({rule.selector()})"
     if recipe.dialect == tensor_types.TYPE_OPTIONS:
         return "--output-tensor-type" if rule.is_output else "--token-embedding-type"
-    return f"its own entry in the {recipe.dialect} recipe"
+    return entry_reason(recipe, rule.regex)

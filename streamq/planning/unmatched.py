@@ -3,10 +3,13 @@
 import difflib
 import itertools
 import re
+from collections.abc import Iterable
 
 from streamq.errors import InputError, bulleted
+from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.models.weights import Model
+from streamq.planning.module_rules import MODULE_DIALECTS
 from streamq.planning.name_index import NameIndex
 from streamq.recipes.dialects import native
 from streamq.recipes.number_sets import count_names, expand, fold, template_of
@@ -17,27 +20,41 @@ from streamq.results import UnmatchedRule
 # Comparing names is slow, and a person reads only the first few.
 _MOST_HINTS, _MOST_COMPARED = 20, 500
 _MANY_NAMES = 8
+_REGEX_SYNTAX = re.compile(r"^\^?\.\*|\.\*\$?$|[\\^$]")
 
 
 def report_unmatched(
-    recipe: Recipe, names: list[str], selectors: list[str], model: Model, index: NameIndex
+    recipe: Recipe,
+    names: list[str],
+    selectors: list[str],
+    model: Model,
+    index: NameIndex,
+    search: NameSearch,
 ) -> list[UnmatchedRule]:
     reports = [UnmatchedRule(recipe.dialect, selector, 1, None, None) for selector in selectors]
-    known = _one_of_each_kind(index) if names else []
-    is_regex = all(rule.regex for rule in recipe.rules)  # Whose braces are not sets of numbers.
-    for place, name in enumerate(names if is_regex else fold(names)):
-        first, count = (name, 1) if is_regex else (next(expand(name)), count_names(name))
-        hinted = place < _MOST_HINTS
-        dropped = None if is_regex else _why_dropped(first, model, hinted)
+    regexes = {rule.regex for rule in recipe.rules}  # Whose braces are not sets of numbers.
+    missed = [name for name in names if name in regexes]
+    known = _one_of_each_kind(index.outputs) if missed else []
+    label = "regex " if recipe.dialect in MODULE_DIALECTS else ""  # They also list whole names.
+    for place, regex in enumerate(missed):
+        nearest = _nearest(_REGEX_SYNTAX.sub("", regex), known) if place < _MOST_HINTS else None
+        reports.append(UnmatchedRule(recipe.dialect, label + regex, 1, nearest, None))
+    folded = fold(name for name in names if name not in regexes)
+    known = _one_of_each_kind(index.places) if folded else []
+    for place, name in enumerate(folded):
+        first, hinted = next(expand(name)), place < _MOST_HINTS
+        dropped = _why_dropped(first, model, search, as_pattern=hinted)
         nearest = _nearest(first, known) if hinted and not dropped else None
-        reports.append(UnmatchedRule(recipe.dialect, name, count, nearest, dropped))
+        reports.append(UnmatchedRule(recipe.dialect, name, count_names(name), nearest, dropped))
     return reports
 
 
 def describe(rule: UnmatchedRule) -> str:
+    # A pasted name may differ from the right one only by a character that does not show.
+    name = rule.rule if rule.rule.isprintable() else ascii(rule.rule)
     if rule.dropped:
-        return f"{rule.rule} (dropped: {rule.dropped})"
-    return rule.rule + (f" (nearest: {rule.nearest})" if rule.nearest else "")
+        return f"{name} (dropped: {rule.dropped})"
+    return name + (f" (nearest: {rule.nearest})" if rule.nearest else "")
 
 
 def refusal(recipe: Recipe, reports: list[UnmatchedRule], model: Model) -> InputError:
@@ -70,8 +87,8 @@ def refuse_other_model(
         )
 
 
-def _one_of_each_kind(index: NameIndex) -> list[str]:
-    kinds = {template_of(name): name for name in sorted(index.places, reverse=True)}
+def _one_of_each_kind(names: Iterable[str]) -> list[str]:
+    kinds = {template_of(name): name for name in sorted(names, reverse=True)}
     return [
         name.removesuffix(".weight") for name in itertools.islice(kinds.values(), _MOST_COMPARED)
     ]
@@ -89,13 +106,12 @@ def _nearest(name: str, known: list[str]) -> str | None:
     return max(known, key=likeness, default=None)
 
 
-def _why_dropped(name: str, model: Model, search: bool) -> str | None:
+def _why_dropped(name: str, model: Model, search: NameSearch, as_pattern: bool) -> str | None:
     if reason := model.dropped.get(name) or model.dropped.get(f"{name}.weight"):
         return reason
     if not model.dropped:
         return None
-    drops = model.config.family.drop if model.config else {}
-    if reason := next((why for pattern, why in drops.items() if re.search(pattern, name)), None):
+    if reason := model.config and model.config.family.why_dropped(name, search):
         return reason
-    found = names_matching(name, model.dropped) if search else []
+    found = names_matching(name, model.dropped, search) if as_pattern else []
     return model.dropped[found[0]] if found else None

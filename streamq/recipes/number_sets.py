@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from streamq.recipes.recipe import BadRecipeError
 
-MOST_NAMES = 2_000_000
 _RUN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _BRACES = re.compile(r"\{([0-9][0-9, -]*)\}")
 _NUMBER = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
@@ -53,9 +52,13 @@ def fold(names: Iterable[str]) -> tuple[str, ...]:
     )
 
 
+def without_sets(name: str) -> str:
+    return _BRACES.sub("0", name)
+
+
 def template_of(name: str) -> str:
     """What names that differ only in their numbers have in common."""
-    return _NUMBER.sub("*", _BRACES.sub("0", name))
+    return _NUMBER.sub("*", without_sets(name))
 
 
 def _boxes(points: Sequence[tuple[int, ...]]) -> list[tuple[str, ...]]:

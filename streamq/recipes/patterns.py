@@ -1,18 +1,22 @@
-"""Name patterns: shell wildcards over whole parts of a dotted name. None can take long to match."""
+"""Name patterns: shell wildcards over whole parts of a dotted name."""
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
+from streamq.models.name_search import NameSearch
 from streamq.recipes.number_sets import expand
 
-MOST_PATTERNS = 10_000
-_NOT_LITERAL = re.compile(r"[*?]|\[.*\]|\{.*\}")
+_WILDCARD = re.compile(r"[*?]|\[.*\]")
 
 
-def names_matching(pattern: str, names: Iterable[str]) -> list[str]:
+def names_matching(pattern: str, names: Collection[str], search: NameSearch) -> list[str]:
     """`layers.1` matches model.layers.1.mlp.up_proj.weight, and nothing in layer 12."""
-    forms = [fnmatch.translate(f"*.{each.strip('.')}.*") for each in expand(pattern)]
-    matches = re.compile("|".join(forms)).match
-    literal = max(_NOT_LITERAL.split(pattern.strip(".")), key=len)  # A far quicker first test.
-    return [name for name in names if literal in name and matches(f".{name}.")]
+    found: dict[str, None] = {}
+    for each in (each.strip(".") for each in expand(pattern)):
+        literal = max(_WILDCARD.split(each), key=len)  # A far quicker first test.
+        if likely := [f".{name}." for name in names if literal in name]:
+            matched = search.filter(fnmatch.translate(f"*.{each}.*"), likely, from_start=True)
+            found |= dict.fromkeys(name[1:-1] for name in matched)
+        search.account()
+    return list(found)

@@ -65,6 +65,7 @@ class Choice(NamedTuple):
     codec: Codec
     reason: str
     is_explicit: bool = False  # Whether to report it where the runtime cannot take it.
+    in_full: str | None = None  # For --explain, where `reason` is shorter so that layers share it.
 
 
 class BadRecipeError(Exception):

@@ -1,13 +1,13 @@
 """Finds the tensors of a compressed-tensors checkpoint: by shape, and by config where need be."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamq.codecs import CODECS
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
+from streamq.models.name_search import NameSearch
 from streamq.models.packings import nvfp4
 from streamq.models.packings.fp8_blocks import EXPONENT_DTYPES
 from streamq.models.packings.grouped import Grouped, SymmetricIntegers
@@ -22,8 +22,10 @@ from streamq.models.packings.pairing import (
     mismatched,
     with_columns,
 )
+from streamq.models.regexes import BadRegexError
 
-_REGEX = "re:"
+REGEX = "re:"
+EVERY_LINEAR = "Linear"
 
 
 class _Group(NamedTuple):
@@ -35,7 +37,7 @@ def compressed_tensors(tensors: Tensors, block: dict[str, Any]) -> Iterator[Pack
     for key in ("transform_config", "sparsity_config"):
         if block.get(key):
             raise UnreadableError(f"it has a {key}")
-    groups = _groups(block)
+    groups, search = _groups(block), NameSearch()
     for name, codes in tensors.items():
         if name.endswith(".weight_g_idx"):
             raise UnreadableError(f"{name} is a reordering")
@@ -44,7 +46,7 @@ def compressed_tensors(tensors: Tensors, block: dict[str, Any]) -> Iterator[Pack
             continue
         zeros, divisor = (tensors.get(f"{weight}_{x}") for x in ("zero_point", "global_scale"))
         if codes.dtype == "I32" and weight != name and not divisor:
-            yield _integers(weight, codes, scales, zeros, groups)
+            yield _integers(weight, codes, scales, zeros, groups, search)
         elif codes.dtype == "U8" and weight != name and divisor and not zeros:
             yield _nvfp4(weight, codes, scales, divisor)
         elif extra := zeros or divisor:
@@ -102,6 +104,7 @@ def _integers(
     scales: StoredTensor,
     zeros: StoredTensor | None,
     groups: list[_Group],
+    search: NameSearch,
 ) -> PackedTensor:
     own = [group for group in groups if group.weights.get("type") == "int"]
     alike = [group for group in own if bool(group.weights.get("symmetric", True)) != bool(zeros)]
@@ -113,7 +116,7 @@ def _integers(
     if not fitting:
         raise mismatched("integers as in any of its config_groups", *parts)
     if len({group.weights["num_bits"] for group in fitting}) > 1:
-        fitting = [_targeting(name.removesuffix(".weight"), fitting)]
+        fitting = [_targeting(name.removesuffix(".weight"), fitting, search)]
     bits = fitting[0].weights["num_bits"]
     shape = with_columns(codes, bits)
     codec = f"affine-{bits}-g{shape[-1] // scales.shape[-1]}"
@@ -141,18 +144,18 @@ def _fits(
     )
 
 
-def _targeting(module: str, groups: list[_Group]) -> _Group:
+def _targeting(module: str, groups: list[_Group], search: NameSearch) -> _Group:
     """4 bits in groups of 128 have the shapes of 8 in groups of 64, so only a target can tell.
 
     As in compressed-tensors, a name outranks a pattern, and a pattern the class.
     """
     by_target = {target: group for group in groups for target in group.targets}
-    patterns = sorted(target for target in by_target if target.startswith(_REGEX))
+    patterns = sorted(each.removeprefix(REGEX) for each in by_target if each.startswith(REGEX))
     try:
-        matching = [each for each in patterns if re.match(each.removeprefix(_REGEX), module)]
-    except re.error as error:
-        raise UnreadableError(f"a target in its config_groups is no regex ({error})") from None
-    for target in (module, *matching, "Linear"):
-        if target in by_target:
+        first = search.first(patterns, module, from_start=True)
+    except BadRegexError as error:
+        raise UnreadableError(f"in its config_groups, the target {error.cause}") from None
+    for target in (module, None if first is None else REGEX + first, EVERY_LINEAR):
+        if target is not None and target in by_target:
             return by_target[target]
     raise UnreadableError(f"its config_groups do not give one num_bits for {module}")

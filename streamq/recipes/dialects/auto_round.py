@@ -13,7 +13,6 @@ import msgspec
 
 from streamq.codecs.copy import COPY
 from streamq.models.packings.detection import quantization_block
-from streamq.recipes.dialects.records import checked_regex
 from streamq.recipes.number_sets import fold
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 
@@ -21,7 +20,7 @@ DIALECT = "AutoRound"
 TARGET = "auto-round"
 PACKING = "auto_round:llm_compressor"
 _PLAIN = re.compile(r"[\w.]+")
-_ROOT = re.compile(r"(\w+)\.[\w.]*\b\d+\.[\w.]+")
+_ROOT = re.compile(r"(\w++)\.(?:\w*+\.)*?\d++\.[\w.]")
 _UNTOUCHED = 16
 # Each of these changes what is stored, or which layers are meant.
 _NOT_WRITTEN = (
@@ -63,13 +62,13 @@ class _Config(msgspec.Struct):
 
 def recognizes(content: dict[str, Any]) -> bool:
     method = (quantization_block(content) or content).get("quant_method")
-    return "auto-round" in str(method).replace("_", "-")
+    return "auto-round" in str(method).lower().replace("_", "-")
 
 
 def read(content: dict[str, Any]) -> Recipe:
     block = quantization_block(content) or content
     config = msgspec.convert(block, _Config)
-    if config.packing_format != PACKING:
+    if config.packing_format.lower() != PACKING:
         raise BadRecipeError(
             f"streamq does not write packing_format {config.packing_format!r:.60}, only {PACKING}. "
             "For integers, use --recipe W4A16 or W8A16"
@@ -129,7 +128,8 @@ def _codec(values: dict[str, Any]) -> str:
             "act_dynamic": (True, None),
         }
     for key, choices in allowed.items():
-        if (value := getattr(scheme, key)) not in choices:
+        value = getattr(scheme, key)
+        if (value.lower() if isinstance(value, str) else value) not in choices:
             raise BadRecipeError(
                 f"streamq does not write {key} {value!r:.40} for AutoRound, only MXFP4 and MXFP8. "
                 f"Set it to {choices[0]!r}, or use a compressed-tensors preset such as W4A16"
@@ -147,7 +147,7 @@ def _is_name(key: str) -> bool:
 
 def _root(entry: tuple[str, str]) -> str | None:
     """The first part of a key that looks like the whole name of something in a layer."""
-    match = _ROOT.fullmatch(entry[0])
+    match = _is_name(entry[0]) and _ROOT.match(entry[0])
     return match[1] if match else None
 
 
@@ -162,4 +162,4 @@ def _rules(entries: list[tuple[str, str]]) -> Iterator[Rule]:
             own = [key for key, _ in same]
             if names := [key for key in own if _is_name(key)]:
                 yield Rule(codec, tensors=fold(names))
-            yield from (Rule(codec, regex=checked_regex(k)) for k in own if not _is_name(k))
+            yield from (Rule(codec, regex=k) for k in own if not _is_name(k))

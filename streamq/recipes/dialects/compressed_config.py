@@ -9,15 +9,14 @@ import msgspec
 
 from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
+from streamq.models.packings.compressed import EVERY_LINEAR, REGEX
 from streamq.models.packings.detection import quantization_block
-from streamq.recipes.dialects.records import checked_regex, rules_from
+from streamq.recipes.dialects.records import rules_from
 from streamq.recipes.number_sets import fold
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 from streamq.recipes.schemes import SCHEMES, input_arguments, weight_arguments
 
 DIALECT = TARGET = "compressed-tensors"
-EVERY_LINEAR = "Linear"
-REGEX = "re:"
 
 
 class _Arguments(msgspec.Struct):
@@ -46,7 +45,7 @@ class _Config(msgspec.Struct):
 
 def recognizes(content: dict[str, Any]) -> bool:
     block = quantization_block(content) or content
-    return block.get("quant_method") == DIALECT or "config_groups" in block
+    return str(block.get("quant_method")).lower() == DIALECT or "config_groups" in block
 
 
 def read(content: dict[str, Any]) -> Recipe:
@@ -88,7 +87,7 @@ def read(content: dict[str, Any]) -> Recipe:
 
 
 def _pattern(target: str, codec: str) -> Rule:
-    return Rule(codec, regex=checked_regex(target.removeprefix(REGEX)))
+    return Rule(codec, regex=target.removeprefix(REGEX))
 
 
 def _named_codec(name: str) -> str:

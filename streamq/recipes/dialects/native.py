@@ -8,8 +8,8 @@ import msgspec
 
 from streamq.models.roles import Role
 from streamq.recipes.codec_names import codec_named
-from streamq.recipes.number_sets import count_names, parse_numbers
-from streamq.recipes.patterns import MOST_PATTERNS
+from streamq.recipes.limits import check_rule_count, checked
+from streamq.recipes.number_sets import parse_numbers
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 
 VERSION = 1
@@ -39,29 +39,32 @@ def read(content: dict[str, Any]) -> Recipe:
     file = msgspec.convert(content, _File)
     if file.default is None and not file.rule:
         raise BadRecipeError("it has neither a default nor a [[rule]]. Add one")
+    check_rule_count(len(file.rule))
     rules = []
     for number, rule in enumerate(file.rule, 1):
         try:
-            rules.append(_checked(rule))
+            rules.append(_read_rule(rule))
         except BadRecipeError as error:
             raise BadRecipeError(f"rule {number}: {error}") from None
     default = None if file.default is None else codec_named(file.default)
-    return Recipe(DIALECT, tuple(rules), default=default, target=file.to)
+    return Recipe(
+        DIALECT, tuple(rules), default=default, target=file.to and file.to.strip().lower()
+    )
 
 
 def read_option(pattern: str, codec: str) -> Recipe:
     pattern = pattern.strip()
-    role, is_role = pattern.removeprefix("role:"), pattern.startswith("role:")
-    rule = _Rule(codec, role=role) if is_role else _Rule(codec, name=pattern)
-    return Recipe(COMMAND_LINE, (_checked(rule),))
+    kind, _, role = pattern.partition(":")
+    rule = (
+        _Rule(codec, role=role) if role and kind.lower() == "role" else _Rule(codec, name=pattern)
+    )
+    return checked(Recipe(COMMAND_LINE, (_read_rule(rule),)))
 
 
-def _checked(rule: _Rule) -> Rule:
+def _read_rule(rule: _Rule) -> Rule:
     roles, patterns, tensors = map(_listed, (rule.role, rule.name, rule.tensor))
     if unknown := [role for role in roles if role.lower() not in tuple(Role)]:
         raise BadRecipeError(f"{unknown[0]!r:.60} is not a role. Use one of {', '.join(Role)}")
-    if sum(map(count_names, patterns)) > MOST_PATTERNS:
-        raise BadRecipeError(f"it stands for over {MOST_PATTERNS:,} patterns. Use * for numbers")
     layers = None if rule.layers is None else str(rule.layers).replace(" ", "")
     if layers is not None:
         parse_numbers(layers)

@@ -1,6 +1,5 @@
 """What the dialects share that list a codec for each module."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -29,15 +28,3 @@ def rules_from(
     for module, codec in codecs.items():
         modules[codec].append(module)
     return tuple(Rule(codec, tensors=fold(names)) for codec, names in sorted(modules.items()))
-
-
-def checked_regex(text: str) -> str:
-    try:
-        re.compile(text)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise BadRecipeError(
-            f"{text!r:.200} is not a regular expression ({error}). Mend or remove it"
-        ) from None
-    if not text:
-        raise BadRecipeError("it has an empty name or pattern. Fill it in, or remove it")
-    return text
