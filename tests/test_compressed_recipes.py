@@ -167,7 +167,7 @@ def test_compressed_tensors_precedence(moe, tmp_path):
     expected = ["ct-int4-g128", "ct-int4-g64", "ct-int8-g128", "copy", "ct-int8-g128"]
     assert [codecs[name] for name in names] == expected
     unmatched = {rule.rule: rule.nearest for rule in streamq.plan(moe, recipe=path).unmatched_rules}
-    assert unmatched == {"regex q_proj": None, "lm_hed": "lm_head"}
+    assert unmatched == {"regex q_proj": Q, "lm_hed": "lm_head"}
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def test_mxfp4_is_kept_unless_the_preset_is_smaller_or_unquantized(tmp_path):
     ("options", "cause"),
     [
         ({"tensor_type": "attn_v"}, "is not REGEX=TYPE"),
-        ({"tensor_type": "attn_(=Q8_0"}, "is not a regex"),
-        ({"tensor_type": "[[:upper:]]=Q8_0"}, "is not a regex"),
+        ({"tensor_type": "attn_(=Q8_0"}, "is not a regular expression"),
+        ({"tensor_type": "[[:upper:]]=Q8_0"}, "does not read .:upper:."),
         ({"tensor_type": "attn_v=IQ2_XS"}, "not a type that streamq writes"),
         ({"tensor_type": "attn_w{2}=Q8_0"}, "matches no tensor.*\n.*nearest"),
         ({"to": "gguf", "group_size": 32}, "Leave out --group-size"),

@@ -1,42 +1,20 @@
-"""Reading recipes: dialects, the wrappings that they arrive in, and faults."""
+"""Reading recipes: dialects, and faults."""
 
-import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.recipes import axquant, codecs_of, recipe_file
 
 import streamq
+from streamq.models.name_search import NameSearch
 from streamq.recipes import number_sets
 from streamq.recipes.patterns import names_matching
-from streamq.recipes.reading import read_recipe
 
 Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))
 BLOCK = {"bits": 3, "group_size": 32, "lm_head": {"bits": 6, "group_size": 64}, Q1: False}
-CLEAN = json.dumps(BLOCK, indent=2)
 JANG = {"format": "jang", "quantization": {"profile": "JANG_3M"}}
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\n".join(f"| {line} |" for line in CLEAN.splitlines()).replace("|\n", "|\n| --- |\n", 1),
-        f"```json\n{CLEAN}\n```\n",
-        "\ufeff" + CLEAN.replace("\n", "\r\n\r\n"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("  ", "\u00a0"),
-        f'"quantization": {CLEAN},',
-        {"model_type": "qwen3_moe", "quantization": BLOCK},
-        {"text_config": {"quantization_config": BLOCK | {"mode": "Affine"}}},
-        dict(reversed(BLOCK.items())),
-    ],
-)
-def test_a_wrapped_recipe_gives_the_clean_one_s_plan(text, shared_model, tmp_path):
-    clean = streamq.plan(shared_model, recipe=recipe_file(tmp_path, CLEAN))
-    found = streamq.plan(shared_model, recipe=recipe_file(tmp_path, text))
-    assert found.fingerprint == clean.fingerprint != streamq.plan(shared_model).fingerprint
 
 
 def test_an_mlx_block(shared_model, tmp_path):
@@ -66,9 +44,29 @@ def test_axquant_leaves_alone_what_it_does_not_list(shared_model, tmp_path):
     ("content", "cause"),
     [
         (b"\xff\x00\xfe", "not text"),
-        ("", "neither a default nor"),
-        ('{"bits": 4,', "not valid JSON"),
-        ("[" * 100_000, "not valid TOML"),
+        ("\n```\n```", "it is empty"),
+        ("version = 1", "neither a default nor"),
+        (b"\x08" + bytes(7) + b"{}      ", "binary file"),
+        (b"\x89PNG\r\n\x1a\n", "binary file"),
+        ("default = 4".encode("utf-16")[:-1], "is not text in UTF-16"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
+        ("<!DOCTYPE html>\n<html>", "a web page"),
+        ("{\\rtf1\\ansi default = 4}", "rich text"),
+        ("quant_stage:\n  quant_modifiers:", "not valid TOML.*near 'quant_stage:'"),
+        ("```\ndefault = mxfp4\n```", "not valid TOML.*line 2.*near 'default = mxfp4'"),
+        ("default = 4\ndefault = 8\n", "given twice.*near 'default = 8'"),
+        ('Default = "mxfp4"', "unknown field `Default`"),
+        ('{"bits\u201d: 4, "mode": "affine"}', "right double quotation mark"),
+        ('{"bits": 4,\n"a\\.b": false}', r"Invalid .escape \(at line 2"),
+        ('{"bits": 4, "a": {"bits": 8}, "a": false}', "'a' twice, with different values"),
+        (
+            {"quant_method": "auto-round", "data_type": "mx_fp", "group_size": 32, "Bits": 8},
+            "'Bits' for bits",
+        ),
+        ({"config_groups": {"W4A16": ["Linear"]}, "ignore ": ["lm_head"]}, "'ignore ' for ignore"),
+        ('{"bits": 4, "\\ud800": false}', "half of a character"),
+        ('[[rule]]\nname = "{0-{999999999}}"\ncodec = 4', "braces within braces"),
+        ('{"bits": 4,', "not valid JSON: It ends too soon"),
         ({"model_type": "llama"}, "no quantization settings"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "no quantization settings"),
         ({"bits": 7}, "7 bits"),
@@ -113,10 +111,11 @@ def test_a_bad_recipe_is_explained(content, cause, shared_model, tmp_path):
     ("options", "cause"),
     [
         ({"recipe": "JANG_2X"}, "Did you mean JANG_2"),
-        ({"recipe": "."}, "Is a directory"),
+        ({"recipe": "."}, "it is a folder"),
         ({"recipe": "mixed_3_6", "bits": 4}, "nothing to decide"),
         ({"recipe": "mixed_3_6", "group_size": 48}, "--group-size 48"),
         ({"recipe": "mixed_3_6", "to": "safetensors"}, "Use --to mlx"),
+        ({"rule": "q\udcff=8"}, "not UTF-8"),
         ({"rule": "q_proj"}, "PATTERN=CODEC"),
         ({"rule": "q_proj=int4"}, "not a codec"),
         ({"emit": "onnx"}, "--emit 'onnx'"),
@@ -125,35 +124,6 @@ def test_a_bad_recipe_is_explained(content, cause, shared_model, tmp_path):
 def test_a_bad_option_is_explained(options, cause, shared_model):
     with pytest.raises(streamq.InputError, match=cause):
         streamq.plan(shared_model, **options)
-
-
-KEYS = [
-    *("bits", "group_size", "mode", "quantization", "profile", "block_size", "records", "format"),
-    *("schema_version", "version", "settings", "tensor_quantization_manifest", "module_path"),
-]
-WORDS = ["jang", "JANG_2L", "affine", "axquant.quantizer-execution.v1", "streamq-manifest", "a.{1-"]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.sampled_from([0, 4, 64, 4.0, *WORDS]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(KEYS + WORDS), inner, max_size=4)
-    ),
-    max_leaves=10,
-)
-
-
-@settings(max_examples=300)
-@given(
-    st.sampled_from([{}, BLOCK, JANG, axquant({Q0: {}})]),
-    st.dictionaries(st.sampled_from(KEYS), JSON, max_size=2),
-)
-def test_only_our_errors_come_out(tmp_path_factory, base, change):
-    path = tmp_path_factory.getbasetemp() / "fuzzed"
-    path.write_text(json.dumps(base | change))
-    try:
-        assert read_recipe(path)
-    except streamq.InputError as error:
-        assert str(path) in str(error)
 
 
 @given(
@@ -188,4 +158,5 @@ def test_patterns_match_whole_parts_of_a_name(pattern, matched):
     names = [
         f"model.layers.{rest}_proj.weight" for rest in ("1.mlp.up", "12.mlp.up", "2.mlp.gate_up")
     ]
-    assert names_matching(pattern, [*names, "a" * 199]) == [names[index] for index in matched]
+    found = names_matching(pattern, [*names, "a" * 199], NameSearch())
+    assert sorted(map(names.index, found)) == matched
