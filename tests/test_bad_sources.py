@@ -250,6 +250,7 @@ def test_tensors_are_held_against_the_config(change, cause, model, tmp_path):
         ({"num_hidden_layers": 10**9}, "is missing"),
         ({"rope_scaling": 4}, "rope_scaling is 4"),
         ({"rms_norm_eps": "1e-6"}, "rms_norm_eps is '1e-6', but must be a number"),
+        ({"rope_theta": "high"}, "rope_theta is 'high'"),
         ({"rope_theta": float("nan")}, "rope_theta is nan"),
         ({"norm_topk_prob": "false"}, "must be true or false"),
         ({"mlp_only_layers": 0}, "mlp_only_layers is 0"),

@@ -97,7 +97,7 @@ def test_every_weight_is_used_once(family, write):
         ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ("llama", {"rope_scaling": YARN | {"factor": 0.5}}, "YaRN factor"),
-        ("llama", {"rope_theta": "high"}, "rope_theta is 'high'"),
+        ("llama", {"rope_theta": -1}, "rope_theta is -1"),
         ("llama", {"max_position_embeddings": 2**33}, "context_length"),
         ("qwen2", {"head_dim": 32}, "head_dim = 32"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "llama3"),

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from support.files import contents, edit_json, edit_tensors, load_tensors, manifest_of, raw_tensors
 from support.gguf_sources import gguf
 from support.quantized_sources import deepseek_v3, requantized
@@ -99,7 +100,7 @@ def test_towers_and_prediction_layers_go_with_their_config(is_nested, target, so
             config.update(text_config=dict(config), model_type="wrapper")
         config["vision_config"] = {"depth": 1}
 
-    matrix = np.ones((256, 256), np.float32)
+    matrix = np.ones((256, 256), bfloat16)
     extras = {
         "model.layers.1.eh_proj.weight": matrix,
         "mtp.fc.weight": matrix,
@@ -155,10 +156,10 @@ def last_piece_of_up(target, source):
 
 @every_target
 def test_the_end_of_a_tensor_of_more_than_2_to_the_32_elements(target, tmp_path):
-    ending = np.random.default_rng(0).standard_normal((128, 256)).astype(np.float16).tobytes()
+    ending = np.random.default_rng(0).standard_normal((128, 256)).astype(bfloat16).tobytes()
     found = []
     for rows in (128, 2**24 + 128):
-        sizes = {"layers": 1, "width": rows, "dtype": "F16", "headers_only": True}
+        sizes = {"layers": 1, "width": rows, "headers_only": True}
         source = tiny_model(tmp_path / str(rows), "llama", shard_size=2**40, **sizes)
         with (source / "model.safetensors").open("r+b") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

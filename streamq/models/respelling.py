@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 from streamq.errors import InputError
 
 FULL, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
-MOST_LAYERS = 10_000
+_MOST_LAYERS = 10_000
 
 
 def bad_setting(path: str, key: str, value: object, wanted: str) -> InputError:
@@ -19,8 +19,8 @@ def bad_setting(path: str, key: str, value: object, wanted: str) -> InputError:
 def layer_count(values: dict[str, Any], path: str) -> int:
     """Bounded, because the families build a list of this length."""
     layers = values.get("num_hidden_layers")
-    if type(layers) is not int or not 0 < layers <= MOST_LAYERS:
-        wanted = f"a whole number from 1 to {MOST_LAYERS:,}"
+    if type(layers) is not int or not 0 < layers <= _MOST_LAYERS:
+        wanted = f"a whole number from 1 to {_MOST_LAYERS:,}"
         raise bad_setting(path, "num_hidden_layers", layers, wanted)
     return layers
 
