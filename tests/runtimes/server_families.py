@@ -47,7 +47,13 @@ def saved(folder, case):
 def with_vision_tower(folder):
     text = transformers.AutoConfig.from_pretrained(tiny(folder / "text", "gemma3_text"))
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
-    vision = {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4, **sizes}
+    vision = {
+        "num_hidden_layers": 1,
+        "image_size": 8,
+        "patch_size": 2,
+        "vision_use_head": False,
+        **sizes,
+    }
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=4
     )

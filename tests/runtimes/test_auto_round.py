@@ -32,6 +32,7 @@ def runs(tmp_path_factory):
             n: (server_families.saved(folder / f"source-{n}", n), {}) for n in server_families.CASES
         },
     }
+    jobs["tower"] = jobs["nested"][0], {"rule": "vision_tower.*layers=MXFP8"}
     if os.environ.get("STREAMQ_TEST_RECIPES"):
         jobs["published"] = moe, {"recipe": published("autoround-mx.txt"), "method": "rtn"}
         write_tokenizer(moe, 128)
@@ -71,6 +72,11 @@ def test_each_family_and_spelling_stays_near_the_source(name, runs):
 def test_the_warning_about_activations_is_deserved(runs):
     assert "auto-round 0.16.1 has no backend" in runs["weights only"].result.warnings[0]
     assert "No compatible backend" in runs["weights only"].logits
+
+
+def test_the_warning_about_towers_is_deserved(runs):
+    assert "can miss the layers of a tower" in runs["tower"].result.warnings[0]
+    assert "weight_scale" in runs["tower"].logits
 
 
 def test_the_published_recipe_runs_on_a_tiny_moe(runs):

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("compressed_tensors")
 
+import recipe_families
 import server_families
 import torch
 import transformers
@@ -209,6 +210,14 @@ def test_a_head_that_only_a_default_ties_is_left_alone(tmp_path):
     assert "the head is tied" in result.warnings[0]
     assert_runs(output)
     assert all(transformers.CONFIG_MAPPING[name].tie_word_embeddings for name in TIED_BY_DEFAULT)
+
+
+def test_the_warning_about_step3p7_is_deserved(tmp_path):
+    source, output = recipe_families.tiny("step3p5", tmp_path / "source", "saved"), tmp_path / "out"
+    result = streamq.quantize(source.folder, output, recipe="W8A16", group_size=32, method="rtn")
+    assert any("fail to load a quantized step3p7" in warning for warning in result.warnings)
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        type(source.model).from_pretrained(output)
 
 
 def test_the_warning_about_ctrl_is_deserved(tmp_path):

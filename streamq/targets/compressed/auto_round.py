@@ -53,7 +53,7 @@ class AutoRoundTarget(ModuleTarget):
         return COMPRESSED_CODECS.get(codec.name.replace("ct-", "ar-"), codec)
 
     def quantization_config(
-        self, decisions: Sequence[Decision], request: Request
+        self, model: Model, decisions: Sequence[Decision], request: Request
     ) -> dict[str, Any]:
         quantized = {n: d.codec for n, d in linear_layers(decisions).items() if d.codec != COPY}
         usual = Counter(quantized.values()).most_common(1)[0][0]
@@ -62,10 +62,11 @@ class AutoRoundTarget(ModuleTarget):
                 "auto-round misreads a model in which nothing within the numbered layers is "
                 "quantized. Quantize some of them too, or use --to compressed-tensors."
             )
+        lists_all = auto_round_limits.misses_blocks(model)  # Patterns hold under any prefix.
         extra = {
             (f"^{pattern.text}" if pattern.is_regex else pattern.text): _scheme(pattern.codec)
             for pattern in patterns_of(decisions)
-            if pattern.codec != usual or not pattern.is_regex
+            if lists_all or pattern.codec != usual or not pattern.is_regex
         }
         return {
             "quant_method": self.name,

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from streamq.codecs.compressed import CompressedCodec
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.modules import ExpertLoading, ModuleModel, model_type_of
+from streamq.models.roles import Role
+from streamq.models.weights import Model
 from streamq.targets.compressed import model_types
+from streamq.targets.compressed.module_patterns import stack_of
 from streamq.targets.compressed.transformers_limits import of_renamed_layers
 from streamq.targets.target import Decision
 
@@ -35,6 +38,13 @@ def obstacle(name: str) -> str | None:
     return None
 
 
+def misses_blocks(model: Model) -> bool:
+    """Whether it would find no layer by block_name_to_quantize, and load codes as weights."""
+    stacks = (stack_of(weight.stored.name) for weight in model.weights)
+    wrapper = str((model.checkpoint.config or {}).get("model_type"))
+    return wrapper in model_types.MOVED and "model.language_model.layers" not in stacks
+
+
 def misreadings(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
     model_type = model_type_of(model.checkpoint)
     codecs = dict.fromkeys(d.codec for d in decisions if isinstance(d.codec, CompressedCodec))
@@ -60,6 +70,13 @@ def misreadings(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[s
         yield (
             f"{RUNTIME} does not split the linear layers of {model_type} as transformers needs, "
             "and leaves them random."
+        )
+    if misses_blocks(model) and any(
+        d.tensor.role is Role.TOWER and d.codec.quantizes for d in decisions
+    ):
+        yield (
+            f"{RUNTIME} can miss the layers of a tower that transformers renames, and then "
+            "computes wrong values with only a logged report. Leave the towers unquantized."
         )
     if model_type == "falcon":
         yield (

@@ -56,7 +56,7 @@ class CompressedTensorsTarget(ModuleTarget):
         return codec.smaller_blocks()
 
     def quantization_config(
-        self, decisions: Sequence[Decision], request: Request
+        self, model: Model, decisions: Sequence[Decision], request: Request
     ) -> dict[str, Any]:
         patterns = patterns_of(decisions)
         groups = [_group(compressed(c), own) for c, own in _targets(decisions, patterns).items()]

@@ -37,3 +37,10 @@ NEED_WEIGHT = _types(
     """falcon falcon_mamba gpt_bigcode mamba mamba2 modernbert-decoder nanochat recurrent_gemma
     rwkv"""
 )
+# Of wrappers. It moves their language model to a prefix that auto-round fails to work out.
+MOVED = _types(
+    """aria audioflamingo3 aya_vision deepseek_ocr2 fuyu gemma3 glmasr got_ocr2 granite_speech
+    granite_speech_plus internvl llava llava_next llava_next_video llava_onevision mistral3 mllama
+    musicflamingo paligemma pp_chart2table qwen2_audio step3p7 unlimited_ocr vibevoice_asr
+    video_llava vipllava voxtral voxtral_realtime"""
+)

@@ -44,7 +44,7 @@ class ModuleTarget(Target):
 
     @abstractmethod
     def quantization_config(
-        self, decisions: Sequence[Decision], request: Request
+        self, model: Model, decisions: Sequence[Decision], request: Request
     ) -> dict[str, Any]:
         """Of decisions that quantize something."""
 
@@ -91,7 +91,7 @@ class ModuleTarget(Target):
         ):
             config = as_bfloat16(config)
         if any(decision.codec.quantizes for decision in decisions):
-            config["quantization_config"] = self.quantization_config(decisions, request)
+            config["quantization_config"] = self.quantization_config(model, decisions, request)
         return with_config(files, config)
 
     def departures(self, model: Model) -> list[str]:

@@ -47,6 +47,8 @@ def misreadings(
         yield (
             f"{RUNTIME} cannot load {model_type} with integers or 4-bit floats. Try FP8_DYNAMIC."
         )
+    if (model.checkpoint.config or {}).get("model_type") == "step3p7":
+        yield f"{RUNTIME} can fail to load a quantized step3p7, as it converts the weights."
     if model_type == "ctrl" and any(d.tensor.dtype != "F32" for d in decisions):
         yield (
             f"Load this with dtype=torch.float32: {RUNTIME} keeps the positions of a quantized "
