@@ -72,6 +72,7 @@ TOO_MUCH = {
         compressed("(" * 30 + "a" + ")+" * 30),
         compressed("(?i)" + "[\0-\uffff]" * 10_000),
     ],
+    "too intricate": [compressed("()" * 20_000 + r".*.*\s")],
     "nests its groups": [compressed("(" * 5000 + ")" * 5000)],
     "not a regular expression": [compressed("a{" + "9" * 5000 + "}"), manifest(regex="(")],
     "codec with no name": [manifest(codec="")],
@@ -142,14 +143,17 @@ def test_limits_of_a_family_file(text, cause, source, tmp_path):
     ids=range(5),
 )
 def test_an_endless_regex_is_refused_in_any_thread(content, source, tmp_path, impatient):
-    with ThreadPoolExecutor(1) as pool, pytest.raises(streamq.InputError, match="takes over"):
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises(streamq.InputError, match=r"recipe: .*takes over"),
+    ):
         pool.submit(streamq.plan, source, recipe=recipe_file(tmp_path, content)).result()
 
 
 def test_an_endless_regex_in_a_family_or_a_source_is_refused(model, tmp_path, impatient):
     edit_tensors(model, lambda tensors: tensors.update({f"x.{NAME}": np.ones(2, np.float32)}))
     family = recipe_file(tmp_path, f"extends = ['qwen3_moe']\n[drop]\n'{ENDLESS}' = 'why'")
-    with capped(), pytest.raises(streamq.InputError, match="takes over"):
+    with capped(), pytest.raises(streamq.InputError, match=r"custom: drop .*takes over"):
         streamq.plan(model, family=family)
     with capped(), pytest.raises(UnreadableError, match=r"config_groups.*takes over"):
         _targeting(NAME, [_Group({}, [f"re:{ENDLESS}"])], NameSearch())

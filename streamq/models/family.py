@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from streamq.errors import InputError
 from streamq.models.family_logic import FamilyLogic
 from streamq.models.name_search import NameSearch
+from streamq.models.regexes import BadRegexError
 from streamq.models.roles import Role
 
 _FOLDER = Path(__file__).parent / "families"
@@ -80,7 +82,10 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return _logic(self.module)
 
     def why_dropped(self, name: str, search: NameSearch) -> str | None:
-        pattern = search.first(self.drop, name)
+        try:
+            pattern = search.first(self.drop, name)
+        except BadRegexError as error:
+            raise InputError(f"The family {self.name}: drop {error}") from None
         return None if pattern is None else self.drop[pattern]
 
     def renamed(self, name: str) -> str:

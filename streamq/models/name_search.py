@@ -9,6 +9,7 @@ import functools
 import re
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 from streamq.errors import InputError
@@ -19,6 +20,7 @@ TOTAL_SECONDS = 60.0
 MOST_MATCHES = 10_000_000
 _SECONDS_A_NAME = 100e-6  # What a pattern earns back. Real ones take about a hundredth of it.
 _STEPS_AT_ONCE = 3e7  # A fraction of a second, at the very worst.
+_MOST_GROUPS = 1000  # With many thousands, `regex` overruns its timeout.
 # `regex` has meanings for {e} and [[:alpha:]], which `re` takes as they stand.
 _OTHER_SYNTAX = re.compile(r"\\N\{[^{}]*\}|\\.|\{(?:[0-9]+|[0-9]*,[0-9]*)\}|(\{|(?<=\[):)", re.S)
 
@@ -103,7 +105,7 @@ def _interruptible(text: str) -> Any:
     import regex
 
     same = _OTHER_SYNTAX.sub(lambda found: rf"\{found[1]}" if found[1] else found[0], text)
-    try:
-        return regex.compile(same, regex.VERSION0, cache_pattern=False)
-    except (regex.error, RecursionError):
-        raise BadRegexError(text, "is too intricate to match in a bounded time") from None
+    if compile_regex(text).compiled.groups <= _MOST_GROUPS:
+        with suppress(regex.error, RecursionError):
+            return regex.compile(same, regex.VERSION0, cache_pattern=False)
+    raise BadRegexError(text, "is too intricate to match in a bounded time", "Split it")

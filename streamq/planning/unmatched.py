@@ -111,7 +111,7 @@ def _why_dropped(name: str, model: Model, search: NameSearch, as_pattern: bool) 
         return reason
     if not model.dropped:
         return None
-    if reason := model.config and model.config.family.why_dropped(name, search):
+    if model.config and (reason := model.config.family.why_dropped(name, search)):
         return reason
     found = names_matching(name, model.dropped, search) if as_pattern else []
     return model.dropped[found[0]] if found else None

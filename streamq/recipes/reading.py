@@ -11,6 +11,7 @@ import msgspec
 from streamq.containers.locations import Location, local_path
 from streamq.errors import InputError
 from streamq.models.hand_written import JSON_COMMENT, BadTextError, load_toml
+from streamq.models.regexes import BadRegexError
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.json_recipes import KINDS, read_json
 from streamq.recipes.json_recipes import StoredRun as StoredRun
@@ -57,6 +58,8 @@ def explained(place: str) -> Iterator[None]:
         yield
     except BadRecipeError as error:
         raise InputError(f"{place}: {error}.") from None
+    except BadRegexError as error:
+        raise InputError(f"{place}: {error}") from None
     except msgspec.ValidationError as error:
         raise InputError(f"{place}: {error}. Mend that; docs/recipes.md has the keys.") from None
 

@@ -9,7 +9,8 @@ import msgspec
 
 from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
-from streamq.models.packings.compressed import EVERY_LINEAR, REGEX
+from streamq.models.packings.compressed import EVERY_LINEAR as EVERY_LINEAR
+from streamq.models.packings.compressed import REGEX as REGEX
 from streamq.models.packings.detection import quantization_block
 from streamq.recipes.dialects.records import rules_from
 from streamq.recipes.number_sets import fold
