@@ -122,9 +122,10 @@ def test_our_own_regexes_take_any_text(piece, source, tmp_path):
         ("extends = [" + '"llama",' * 201 + "]", "over 200 files"),
         ("[drop]\n" + "".join(f"a{n} = 'b'\n" for n in range(201)), "over 200 patterns"),
         (f'extends = ["llama"]\nweights.final_norm.shape = ["{"9" * 5000}"]', "shape of over"),
+        (f'extends = ["qwen3_moe"]\nexperts = "{"9" * 5000}"', "over 5 digits"),
         ("a." * 100_000 + "a = 1", "nests deeper"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_limits_of_a_family_file(text, cause, source, tmp_path):
     with capped(), pytest.raises(streamq.InputError, match=cause):

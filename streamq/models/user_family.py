@@ -18,6 +18,7 @@ VERSION = 1
 LARGEST_FAMILY = MiB
 MOST_BASES = MOST_DROPS = 200
 LONGEST_SHAPE = 200  # In characters.
+_EXPERT_DIGITS = 5
 _LARGEST_ADD = 65504  # Beyond it, every sum overflows in F16.
 _CURE = "Mend it; docs/families.md describes the keys."
 
@@ -89,6 +90,8 @@ def _kind(value: object) -> str:
 
 
 def _problems(family: Family) -> Iterator[str]:
+    if family.experts and family.experts.isdecimal() and len(family.experts) > _EXPERT_DIGITS:
+        yield f"experts is a number of over {_EXPERT_DIGITS} digits"
     for pattern in family.drop:
         try:
             compile_regex(pattern)
