@@ -61,3 +61,15 @@ def test_our_auto_round_config_fits_a_tied_model_again(tmp_path):
     source = generate(tmp_path / "model", "llama", tie_word_embeddings=True)
     streamq.quantize(source, tmp_path / "out", to="auto-round")
     assert streamq.plan(source, recipe=tmp_path / "out/config.json").unmatched_rules == []
+
+
+def test_an_embedding_or_a_tied_head_as_a_target_is_reported(tmp_path):
+    source = generate(tmp_path / "model", "llama", width=128, tie_word_embeddings=True)
+    weights = {"num_bits": 8, "type": "int", "strategy": "group", "group_size": 64}
+    groups = {"all": {"targets": ["Linear", "re:.*embed_tokens", "lm_head"], "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    head, embedding = streamq.plan(source, recipe=recipe_file(tmp_path, config)).warnings
+    assert "match no tensor: lm_head" in head
+    assert "an embedding, not a linear layer" in embedding
+    config["ignore"] = ["lm_head", "model.embed_tokens"]
+    assert not streamq.plan(source, recipe=recipe_file(tmp_path, config)).warnings

@@ -73,15 +73,28 @@ class _Matcher:
                 if self.tensors[index].role in SPARED_ON_SERVERS and not self.tensors[index].refusal
             ]
             self.found.choices.append((spared, choice))
+        winners: dict[str, Rule] = {}
         for rule in self.recipe.rules:
             for key in _keys(rule):
                 if rule.regex:
                     names = self.search.filter(key, self.linear, from_start=True)
-                    known = bool(names or self.search.filter(key, self.others, from_start=True))
+                    others = self.search.filter(key, self.others, from_start=True)
                 else:
-                    names, known = [key] * (key in self.linear), key in self.others
+                    names, others = [key] * (key in self.linear), [key] * (key in self.others)
+                winners |= dict.fromkeys(others, rule)
                 self._give(names, rule, key, is_pattern=bool(rule.regex))
-                self._note(key, known or bool(names), len(names))
+                self._note(key, bool(names or others), len(names))
+        self._report_tables({n: rule for n, rule in winners.items() if rule.codec != COPY.name})
+
+    def _report_tables(self, wanted: dict[str, Rule]) -> None:
+        """The library would quantize an embedding or a tied head that a group names."""
+        for index, tensor in enumerate(self.tensors):
+            rule = wanted.get(tensor.name.removesuffix(".weight"))
+            if rule and tensor.role is Role.EMBEDDING and tensor.refusal:
+                choice = Choice(CODECS[rule.codec], entry_reason(self.recipe, None), True)
+                self.found.choices.append(([index], choice))
+        if "lm_head" in wanted:
+            self.found.missed.append("lm_head")
 
     def as_auto_round(self) -> None:
         candidates = self._within_blocks()
