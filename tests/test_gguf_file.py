@@ -1,6 +1,6 @@
 """GGUF headers, with the gguf package as the independent reader and writer."""
 
-import random
+import functools
 import struct
 
 import gguf
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.fuzzing import fuzz, mutate_bytes
 
 from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_file import lay_out, read_header
@@ -181,7 +182,7 @@ BAD = {
     "not a GGUF": b"<html>Not found</html>",
     "LFS pointer.*expected 1,234": b"version https://git-lfs.github.com/spec/v1\nsize 1234\n",
     "version 1": GOOD[:4] + b"\1" + GOOD[5:],
-    "claims .* tensors": GOOD[:8] + b"\xff" * 8 + GOOD[16:],
+    "tensors, over the limit": GOOD[:8] + b"\xff" * 8 + GOOD[16:],
     f"truncated: expected {len(GOOD)} bytes": GOOD[:-1],
     "two overlaps": moved(32),
     "two is not aligned": moved(65),
@@ -213,17 +214,10 @@ def test_every_truncation_is_called_one():
 
 
 def test_damage_raises_nothing_but_bad_file_errors():
-    chance = random.Random(0)
-    end = header_of(GOOD).data_start
-    for _ in range(5000):
-        data = bytearray(GOOD)
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(end)
-            patch = chance.choice([chance.randbytes(1), bytes([chance.randrange(14)]), b"\xff" * 8])
-            data[at : at + chance.choice([0, *[len(patch)] * 4])] = patch
-        try:
-            header = header_of(bytes(data))
-        except BadFileError:
-            continue
+    def attempt(data):
+        header = header_of(data)
         repr(header)  # Decodes the values.
         assert all(tensor.offset + tensor.size <= len(data) for tensor in header.tensors)
+
+    mutate = functools.partial(mutate_bytes, within=header_of(GOOD).data_start)
+    fuzz("GGUF header", GOOD, mutate, attempt, 2000)

@@ -1,11 +1,11 @@
 """The `tokenizer.*` keys: special tokens, templates, and files that are odd or bad."""
 
 import json
-import random
 import subprocess
 import sys
 
 import pytest
+from support.fuzzing import fuzz, mutate_bytes, mutate_json
 from support.tokenizer_files import (
     CHAT_TEMPLATE,
     write_byte_bpe,
@@ -15,6 +15,7 @@ from support.tokenizer_files import (
 )
 from support.tokenizer_keys import metadata_of
 
+from streamq.containers.gguf_file import lay_out
 from streamq.errors import InputError
 
 
@@ -153,40 +154,51 @@ def test_a_token_with_two_ids(bpe):
         keys_of(bpe, size=520)
 
 
-def test_a_damaged_sentencepiece_model_raises_nothing_but_input_errors(tmp_path):
-    path = write_sentencepiece(tmp_path) / "tokenizer.model"
-    good, chance = path.read_bytes(), random.Random(0)
-    for _ in range(150):
-        at = chance.randrange(len(good))
-        path.write_bytes(good[:at] + chance.randbytes(1) + chance.choice([good[at + 1 :], b""]))
+def write_with_every_list(folder):
+    model = json.loads((write_byte_bpe(folder) / "tokenizer.json").read_text())["model"]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (folder / "merges.txt").write_text("\n".join(map(" ".join, model["merges"])))
+    (folder / "generation_config.json").write_text('{"bos_token_id": 0, "eos_token_id": [1, 5]}')
+    update(
+        folder / "tokenizer_config.json",
+        tokenizer_class="GPT2Tokenizer",
+        added_tokens_decoder={"511": {"content": "<new>", "special": True, "lstrip": False}},
+        chat_template=[{"name": "default", "template": "a"}, {"name": "tools", "template": "b"}],
+    )
+
+
+def write_both(folder):
+    write_sentencepiece(folder, files=("tokenizer.model", "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (write_byte_bpe, "tokenizer.json"),
+        (write_gemma4, "tokenizer.json"),
+        (write_both, "tokenizer.json"),
+        (write_sentencepiece, "tokenizer.model"),
+        (write_tiktoken, "tiktoken.model"),
+        (write_with_every_list, "tokenizer_config.json"),
+        (write_with_every_list, "generation_config.json"),
+        (write_with_every_list, "vocab.json"),
+        (write_with_every_list, "merges.txt"),
+    ],
+)
+def test_damage_raises_nothing_but_input_errors(write, name, tmp_path):
+    write(tmp_path)
+
+    def attempt(data):
+        (tmp_path / name).write_bytes(data)
         try:
-            metadata_of(tmp_path)
+            lay_out(metadata_of(tmp_path)[0], [])
         except InputError as error:
-            assert "tokenizer.model" in str(error)
+            assert str(tmp_path) in str(error)
+            raise
 
-
-def places(value):
-    keys = list(value) if isinstance(value, dict) else range(len(value))
-    for key in keys[:12]:
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
-
-
-@pytest.mark.parametrize("write", [write_byte_bpe, write_gemma4])
-def test_a_wrong_value_anywhere_raises_nothing_but_input_errors(write, tmp_path):
-    path = write(tmp_path) / "tokenizer.json"
-    document, chance = json.loads(path.read_text()), random.Random(0)
-    for holder, key in list(places(document)):
-        good = holder[key]
-        for wrong in chance.sample([None, -1, 2**40, "x", [], {}, [[]]], 2):
-            holder[key] = wrong
-            path.write_text(json.dumps(document))
-            try:
-                metadata_of(tmp_path)
-            except InputError as error:
-                assert str(tmp_path) in str(error)
-        holder[key] = good
+    mutate = mutate_json if name.endswith(".json") else mutate_bytes
+    fuzz(f"{name} of {write.__name__}", (tmp_path / name).read_bytes(), mutate, attempt, 40)
 
 
 def test_no_tokenizer_library_is_imported():

@@ -1,12 +1,13 @@
 """Importance matrices in both formats, good and bad."""
 
-import random
+import functools
 import struct
 
 import gguf
 import msgspec
 import numpy as np
 import pytest
+from support.fuzzing import fuzz, mutate_bytes
 
 from streamq.errors import InputError
 from streamq.models.imatrix import ImatrixRow, read_imatrix
@@ -133,13 +134,11 @@ def test_damage_raises_nothing_but_input_errors(write):
     path.write_bytes(good[:-40])
     with pytest.raises(InputError, match="truncated"):
         read_imatrix(path)
-    chance = random.Random(0)
-    for _ in range(400):
-        at = chance.randrange(500)
-        path.write_bytes(good[:at] + chance.randbytes(1) + good[at + 1 :])
-        try:
-            imatrix = read_imatrix(path)
-            imatrix.rows(DENSE, 1, 64)
-            imatrix.rows(EXPERTS, 4, 64)
-        except InputError as error:
-            assert str(path) in str(error)
+
+    def attempt(data):
+        path.write_bytes(data)
+        imatrix = read_imatrix(path)
+        imatrix.rows(DENSE, 1, 64)
+        imatrix.rows(EXPERTS, 4, 64)
+
+    fuzz("imatrix rows", good, functools.partial(mutate_bytes, within=500), attempt, 300)

@@ -2,22 +2,25 @@
 
 from streamq.containers.folder import Folder, Span
 from streamq.containers.gguf_values import FIXED_SIZES, LENGTH, Kind, Value
-from streamq.containers.safetensors_file import BadFileError
+from streamq.containers.limits import LONGEST_NAME
+from streamq.containers.safetensors_file import BadFileError, refuse_excess
 from streamq.sizes import MiB, format_size
 
 LARGEST_HEADER = 256 * MiB  # The largest vocabularies take about 16 MiB.
+MOST_ITEMS = 2**24  # In all arrays together. The largest vocabularies have about 1.3 million.
+MOST_ARRAYS = 2**16
+DEEPEST_ARRAY = 8
 _FIRST_READ = 2**16
-_DEEPEST_ARRAY = 8
-_LONGEST_NAME = 2**16 - 1
 
 
 class Cursor:
     def __init__(self, folder: Folder, file: str, size: int) -> None:
         self._folder, self._file, self._size = folder, file, size
         self._data = bytearray()
+        self._items = self._arrays = 0
         self.at = 0
 
-    def check_room(self, count: int, what: str) -> None:
+    def _check_room(self, count: int, what: str) -> None:
         """Refuse a claim on `count` more bytes before spending time or memory on it."""
         end = self.at + count
         if end > LARGEST_HEADER:
@@ -43,8 +46,7 @@ class Cursor:
 
     def name(self, what: str) -> str:
         length = self.number(8, what)
-        if length > _LONGEST_NAME:
-            raise BadFileError(f"its header is damaged: {what} is {length:,} bytes long")
+        refuse_excess(what, length, LONGEST_NAME, "bytes")
         try:
             return self.take(length, what).decode()
         except UnicodeDecodeError:
@@ -59,7 +61,7 @@ class Cursor:
     def _load(self, count: int, what: str) -> None:
         held = len(self._data)
         if self.at + count > held:
-            self.check_room(count, what)
+            self._check_room(count, what)
             # Growing fourfold keeps the requests to a server few.
             end = min(max(self.at + count, 4 * held, _FIRST_READ), self._size, LARGEST_HEADER)
             self._data += self._folder.read(Span(self._file, held, end - held)).data
@@ -72,16 +74,20 @@ class Cursor:
             raise BadFileError(f"{key} has the unknown value type {number}") from None
 
     def _skip(self, kind: Kind, count: int, key: str, depth: int) -> None:
+        self._check_room(count * FIXED_SIZES.get(kind, LENGTH.size), key)
+        self._items += count
+        refuse_excess(f"its metadata up to {key}", self._items, MOST_ITEMS, "values")
         if kind in FIXED_SIZES:
             self._load(count * FIXED_SIZES[kind], key)
             self.at += count * FIXED_SIZES[kind]
             return
-        self.check_room(count * LENGTH.size, key)
         if kind == Kind.STRING:
             self._skip_strings(count, key)
             return
-        if depth == _DEEPEST_ARRAY:
-            raise BadFileError(f"{key} nests arrays more than {_DEEPEST_ARRAY} deep")
+        if depth == DEEPEST_ARRAY:
+            raise BadFileError(f"{key} nests arrays more than {DEEPEST_ARRAY} deep")
+        self._arrays += count
+        refuse_excess(f"its metadata up to {key}", self._arrays, MOST_ARRAYS, "arrays")
         for _ in range(count):
             self._skip(self._kind(key), self.number(8, key), key, depth + 1)
 

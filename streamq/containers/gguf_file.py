@@ -1,6 +1,5 @@
 """Headers of GGUF files. The gguf package takes many seconds to read one, and only from a disk."""
 
-import math
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -11,16 +10,16 @@ from streamq.containers.folder import Folder
 from streamq.containers.ggml_types import GGML_TYPES, fills_blocks, tensor_bytes
 from streamq.containers.gguf_cursor import Cursor
 from streamq.containers.gguf_values import Kind, Value, string, u32
-from streamq.containers.safetensors_file import BadFileError
+from streamq.containers.limits import MOST_TENSORS, shape_excess
+from streamq.containers.safetensors_file import BadFileError, refuse_excess, refuse_lfs_pointer
 from streamq.errors import InputError
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
 ALIGNMENT_KEY = "general.alignment"
 LONGEST_TENSOR_NAME = 63
-_MOST_DIMENSIONS = 4
-_MOST_ENTRIES = 2**20
-_MOST_ELEMENTS = 2**62
+MOST_DIMENSIONS = 4
+MOST_KEYS = 2**16
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
@@ -83,7 +82,9 @@ def read_header(folder: Folder, file: str, size: int) -> Header:
     """The header, once every tensor is known to have bytes of its own within the file."""
     cursor = Cursor(folder, file, size)
     version = _version(cursor, size)
-    tensor_count, key_count = _count(cursor, "tensors"), _count(cursor, "metadata keys")
+    tensor_count, key_count = cursor.number(8, "its header"), cursor.number(8, "its header")
+    refuse_excess("it", tensor_count, MOST_TENSORS, "tensors")
+    refuse_excess("it", key_count, MOST_KEYS, "metadata keys")
     metadata: dict[str, Value] = {}
     for _ in range(key_count):
         key = cursor.name("a metadata key")
@@ -109,10 +110,7 @@ def _version(cursor: Cursor, size: int) -> int:
     if not size:
         raise BadFileError("it is empty: found 0 bytes")
     start = cursor.peek(min(size, 256), "its header")
-    if start.startswith(b"version https://git-lfs"):
-        expected = start.partition(b"\nsize ")[2].strip()
-        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
-        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
+    refuse_lfs_pointer(start, size)
     if not MAGIC.startswith(start[:4]):
         raise BadFileError("it is not a GGUF file")
     field = cursor.take(8, "its header")[4:]
@@ -124,27 +122,19 @@ def _version(cursor: Cursor, size: int) -> int:
     return version
 
 
-def _count(cursor: Cursor, what: str) -> int:
-    count = cursor.number(8, "its header")
-    if count > _MOST_ENTRIES:
-        raise BadFileError(f"its header is damaged: it claims {count:,} {what}")
-    return count
-
-
 def _alignment(metadata: dict[str, Value]) -> int:
     given = metadata.get(ALIGNMENT_KEY)
     if given is None:
         return ALIGNMENT
     if given.kind != Kind.U32 or given.value.bit_count() != 1:
-        raise BadFileError(f"{ALIGNMENT_KEY} is {given!r}, not a power of two of type U32")
+        raise BadFileError(f"{ALIGNMENT_KEY} is {given!r:.60}, not a power of two of type U32")
     return int(given.value)
 
 
 def _tensor(cursor: Cursor) -> tuple[str, int, Shape, int]:
     name = cursor.name("a tensor's name")
     rank = cursor.number(4, name)
-    if rank > _MOST_DIMENSIONS:
-        raise BadFileError(f"{name} has {rank:,} dimensions, more than {_MOST_DIMENSIONS}")
+    refuse_excess(name, rank, MOST_DIMENSIONS, "dimensions")
     *sizes, type_id, start = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12, name))
     shape = tuple(sizes[::-1])
     if fault := _tensor_fault(type_id, shape):
@@ -155,10 +145,8 @@ def _tensor(cursor: Cursor) -> tuple[str, int, Shape, int]:
 def _tensor_fault(type_id: int, shape: Shape) -> str | None:
     if type_id not in GGML_TYPES:
         return f"has the ggml type {type_id}, which streamq does not know"
-    if len(shape) > _MOST_DIMENSIONS:
-        return f"has {len(shape)} dimensions, more than {_MOST_DIMENSIONS}"
-    if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
-        return f"has the impossible shape {list(shape)}"
+    if fault := shape_excess(shape, MOST_DIMENSIONS):
+        return f"has {fault}"
     if not fills_blocks(type_id, shape):
         kind = GGML_TYPES[type_id]
         return f"is {kind.name} {list(shape)}, whose rows are not blocks of {kind.block_length}"

@@ -8,11 +8,12 @@ import msgspec
 
 from streamq.containers.dtypes import ITEM_SIZES, Shape, byte_size
 from streamq.containers.folder import Folder, Span
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS, excess, shape_excess
 from streamq.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
 LARGEST_HEADER = 100_000_000  # The format's own limit.
-_MOST_DIMENSIONS = 32
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -31,7 +32,7 @@ class StoredTensor(msgspec.Struct, frozen=True, gc=False):
 
 class _HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
-    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=_MOST_DIMENSIONS)]
+    shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
 
 
@@ -41,7 +42,19 @@ class Header(msgspec.Struct):
 
 
 class BadFileError(InputError):
-    """A file is not whole safetensors. The message gives the cause, without the file's name."""
+    """A file is damaged, or of another kind. The message gives the cause, without its name."""
+
+
+def refuse_excess(subject: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise BadFileError(f"{subject} has {excess(count, limit, what)}")
+
+
+def refuse_lfs_pointer(start: bytes, size: int) -> None:
+    if start.startswith(LFS_POINTER):
+        expected = start.partition(b"\nsize ")[2].strip()
+        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
+        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
 
 
 _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
@@ -51,12 +64,13 @@ def read_header(folder: Folder, file: str, size: int) -> Header:
     """The header, once it is known to account for every byte of the file."""
     text = _header_text(folder, file, size)
     data_start = 8 + len(text)
+    refuse_excess("it", text.count(b'"data_offsets"'), MOST_TENSORS, "tensors")
     try:
         raw_entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(
             raw_entries.pop("__metadata__", b"null"), type=dict[str, str] | None
         )
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+    except JSON_ERRORS as error:
         raise BadFileError(f"its header cannot be read ({error})") from None
 
     tensors = [_tensor(name, raw, file, data_start) for name, raw in raw_entries.items()]
@@ -77,25 +91,26 @@ def _header_text(folder: Folder, file: str, size: int) -> bytes:
     if size < 10:
         raise BadFileError(f"it is {'truncated' if size else 'empty'}: found {size} bytes")
     start = folder.read(Span(file, 0, min(size, 256))).tobytes()
-    if start.startswith(LFS_POINTER):
-        expected = start.partition(b"\nsize ")[2].strip()
-        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
-        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
-    length = int.from_bytes(start[:8], "little")
-    if length > LARGEST_HEADER or not start[8:].lstrip().startswith(b"{"):
+    refuse_lfs_pointer(start, size)
+    if not start[8:].lstrip().startswith(b"{"):
         raise BadFileError("it is not a safetensors file")
+    length = int.from_bytes(start[:8], "little")
+    refuse_excess("its header", length, LARGEST_HEADER, "bytes")
     if 8 + length > size:
         raise BadFileError(f"it is truncated: expected over {8 + length:,} bytes, found {size:,}")
     return folder.read(Span(file, 8, length)).tobytes()
 
 
 def _tensor(name: str, raw: msgspec.Raw, file: str, data_start: int) -> StoredTensor:
+    refuse_excess("a tensor's name", len(name), LONGEST_NAME, "characters")
     try:
         entry = _decode_entry(raw)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+    except JSON_ERRORS as error:
         raise BadFileError(f"its header entry for {name} is malformed ({error})") from None
     if entry.dtype not in ITEM_SIZES:
         raise BadFileError(f"{name} has the dtype {entry.dtype}, which streamq cannot read")
+    if fault := shape_excess(entry.shape):
+        raise BadFileError(f"{name} has {fault}")
     begin, end = entry.data_offsets
     expected = byte_size(entry.dtype, entry.shape)
     if expected != end - begin:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 
 from streamq.codecs.ggml import GGML_CODECS
-from streamq.containers.dtypes import ITEM_SIZES
+from streamq.containers.dtypes import ITEM_SIZES, Shape
 from streamq.containers.folder import Entry
 from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_file import Header, TensorInfo, read_header
 from streamq.containers.gguf_output import SPLIT, is_gguf_name, split_name
-from streamq.containers.gguf_values import Value
-from streamq.containers.safetensors_file import BadFileError, StoredTensor
+from streamq.containers.gguf_values import Kind, Value
+from streamq.containers.limits import MOST_TENSORS
+from streamq.containers.safetensors_file import BadFileError, StoredTensor, refuse_excess
 from streamq.errors import InputError, bulleted
 from streamq.models.packings.ggml_blocks import GgmlBlocks
 from streamq.models.packings.packing import PackedTensor
@@ -46,14 +47,18 @@ def read_gguf(
 ) -> tuple[dict[str, Entry], dict[str, StoredTensor], dict[str, Value]]:
     entries: dict[str, Entry] = {}
     headers: dict[str, Header] = {}
-    problems = []
+    problems, count = [], 0
     for file in files:
         try:
             if (entry := source.folder.stat(file)) is None or entry.is_folder:
                 raise BadFileError("it is missing")
             entries[file], headers[file] = entry, read_header(source.folder, file, entry.size)
+            count += sum(stacked_experts(t.name, t.shape) or 1 for t in headers[file].tensors)
+            refuse_excess("with it, the model", count, MOST_TENSORS, "tensors and experts")
         except BadFileError as error:
             problems.append(f"{file}: {error}")
+            if count > MOST_TENSORS:
+                break
     if problems := problems or _mismatches(headers):
         raise InputError(
             f"{source.locate()} cannot be used:{bulleted(problems)}Download or copy these files "
@@ -67,7 +72,18 @@ def read_gguf(
     metadata = headers[files[0]].metadata
     if not tensors or ARCHITECTURE not in metadata:
         raise InputError(f"{source.locate()} is a GGUF file, but not a model. Check the path.")
+    named = metadata[ARCHITECTURE]
+    if named.kind != Kind.STRING or not named.value.isprintable():
+        raise InputError(
+            f"{source.folder.locate(files[0])} is damaged: its {ARCHITECTURE} is {named!r:.60}, "
+            "which is not a name. Download or copy it again."
+        )
     return entries, tensors, metadata
+
+
+def stacked_experts(name: str, shape: Shape) -> int:
+    """0 for a tensor that is not a stack of them."""
+    return shape[0] if "_exps." in name and len(shape) == 3 and 0 not in shape else 0
 
 
 def _mismatches(headers: dict[str, Header]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from streamq.containers.gguf_values import Value
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.family import WeightSpec
-from streamq.models.gguf_checkpoint import ARCHITECTURE
+from streamq.models.gguf_checkpoint import ARCHITECTURE, stacked_experts
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 
@@ -60,11 +60,11 @@ def read_gguf_model(checkpoint: Checkpoint) -> GgufModel:
     specs, weights = {role: WeightSpec(role) for role in Role}, []
     for name, stored in checkpoint.tensors.items():
         spec, layer = specs[gguf_role(name, len(stored.shape))], layer_of(name)
-        if "_exps." in name and len(stored.shape) == 3 and stored.size:
+        if experts := stacked_experts(name, stored.shape):
             shape = stored.shape[1:]
             weights += [
                 Weight(spec, stored, shape, expert * math.prod(shape), layer, expert)
-                for expert in range(stored.shape[0])
+                for expert in range(experts)
             ]
         else:
             weights.append(Weight(spec, stored, stored.shape, layer=layer))

@@ -9,10 +9,12 @@ from streamq.containers.folder import Folder, Span
 from streamq.containers.ggml_types import TYPE_IDS
 from streamq.containers.gguf_file import MAGIC, Header, read_header
 from streamq.containers.gguf_values import Kind
-from streamq.containers.safetensors_file import BadFileError
+from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS
+from streamq.containers.safetensors_file import BadFileError, refuse_excess
+from streamq.sizes import GiB
 
-_LONGEST_NAME = 4096
-_MOST_ENTRIES = 2**20
+LARGEST_FILE = 64 * GiB
+LONGEST_ENTRY = 2**26  # One is in memory at a time. 1,024 experts of 8,192 columns have 2**23.
 
 
 class StoredEntry(NamedTuple):
@@ -31,6 +33,7 @@ class Contents(NamedTuple):
 
 
 def read_contents(folder: Folder, file: str, size: int) -> Contents:
+    refuse_excess("it", size, LARGEST_FILE, "bytes")
     start = folder.read(Span(file, 0, min(size, 8))).tobytes() if size else b""
     # The GGUF reader also has the words for an empty file and a Git LFS pointer.
     if not start or start.startswith((MAGIC, b"version ")):
@@ -44,7 +47,7 @@ def _gguf_contents(folder: Folder, file: str, header: Header) -> Contents:
     if not names:
         raise BadFileError("it is a GGUF file, but not an importance matrix")
     chunk_size = _whole_number(header, "imatrix.chunk_size")
-    entries = {}
+    entries, parts = {}, 0
     for name in sorted(names):
         sums, stored_counts = tensors.get(f"{name}.in_sum2"), tensors.get(f"{name}.counts")
         if sums is None or stored_counts is None:
@@ -56,6 +59,9 @@ def _gguf_contents(folder: Folder, file: str, header: Header) -> Contents:
                 f"{name} has sums of shape {list(sums.shape)} "
                 f"but counts of shape {list(stored_counts.shape)}"
             )
+        parts += math.prod(stored_counts.shape)
+        refuse_excess("it", parts, MOST_TENSORS, "tensors and experts")
+        refuse_excess(name, sums.size // 4, LONGEST_ENTRY, "values")
         counts = folder.read(Span(file, stored_counts.offset, stored_counts.size)).view("<f4")
         if not np.all(np.isfinite(counts) & (counts >= 0)):
             raise BadFileError(f"{name} has a count that is negative, NaN or infinite")
@@ -83,12 +89,13 @@ class _LegacyReader:
 
     def contents(self) -> Contents:
         entries = {}
-        for _ in range(self._number(1, _MOST_ENTRIES)):
+        for _ in range(self._number(1, MOST_TENSORS)):
             name = self._text(shortest=1)
             if name in entries:
                 raise BadFileError(f"{name} appears twice")
             calls, length = self._number(0), self._number(1)
             entries[name] = StoredEntry(self._skip(4 * length), length, None, max(calls, 1))
+            refuse_excess(name, length, LONGEST_ENTRY, "values")
         if self._at == self._size:  # The oldest files end here.
             return Contents(entries, (), 0)
         chunk_count, dataset = self._number(0), self._text(shortest=0)
@@ -117,4 +124,4 @@ class _LegacyReader:
         return number
 
     def _text(self, shortest: int) -> str:
-        return self._take(self._number(shortest, _LONGEST_NAME)).decode(errors="replace")
+        return self._take(self._number(shortest, LONGEST_NAME)).decode(errors="replace")

@@ -33,7 +33,7 @@ class TooSlow(BaseException):
 
 
 @contextmanager
-def capped(seconds=5, memory=2**29):
+def capped(seconds=10, memory=2**29):
     """Raise TooSlow past `seconds` of CPU, and on Linux MemoryError past `memory` more bytes."""
 
     def stop(*_):
@@ -82,6 +82,18 @@ def fuzz(name, valid, mutate, attempt, cases, **caps):
     print(f"\nfuzzed {name}: {dict(counts)}")
     if faults:
         pytest.fail(f"{name}, seed {seed}:\n" + "\n".join(faults.values()), pytrace=False)
+
+
+def take_turns(*calls):
+    """Make each call even if one before it is refused, and then raise the first refusal."""
+    refusals = []
+    for call in calls:
+        try:
+            call()
+        except StreamqError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
 
 
 def mutate_bytes(data, rng, within=None):

@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import excess
+from streamq.containers.safetensors_file import LFS_POINTER
 from streamq.errors import InputError
 
 _T = TypeVar("_T")
@@ -60,6 +63,10 @@ class TokenizerFiles:
             f"{self.locate(name)} cannot be used: {cause}. Replace it with a good copy."
         )
 
+    def refuse_excess(self, name: str, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise self.damaged(name, f"it has {excess(count, limit, what)}")
+
     def unsupported(self, name: str, what: str) -> InputError:
         return InputError(
             f"{self.locate(name)} is {what}, which streamq cannot write to GGUF. Convert the model "
@@ -70,7 +77,7 @@ class TokenizerFiles:
         data = self._read(name)
         if not data:
             raise self.damaged(name, "it is gone" if data is None else "it is empty")
-        if data.startswith(b"version https://git-lfs"):
+        if data.startswith(LFS_POINTER):
             raise self.damaged(name, "it is a Git LFS pointer (run `git lfs pull`)")
         return data
 
@@ -84,10 +91,10 @@ class TokenizerFiles:
     def json(self, name: str, shape: type[_T]) -> _T:
         return self.decode(name, self.data(name).removeprefix(codecs.BOM_UTF8), shape)
 
-    def decode(self, name: str, data: bytes | msgspec.Raw, shape: type[_T]) -> _T:
+    def decode(self, name: str, data: bytes, shape: type[_T]) -> _T:
         try:
             return msgspec.json.decode(data, type=shape)
-        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        except JSON_ERRORS as error:
             raise self.damaged(name, f"it is malformed ({error})") from None
 
     def json_or_empty(self, name: str, shape: type[_T]) -> _T:

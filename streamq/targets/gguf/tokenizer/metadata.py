@@ -11,7 +11,12 @@ from streamq.targets.gguf.tokenizer.files import TokenizerFiles
 from streamq.targets.gguf.tokenizer.sentencepiece_model import SENTENCEPIECE, read_sentencepiece
 from streamq.targets.gguf.tokenizer.special_tokens import special_metadata
 from streamq.targets.gguf.tokenizer.tokenizer_json import TOKENIZER_JSON, read_tokenizer_json
-from streamq.targets.gguf.tokenizer.vocabulary import BYTE_TOKENS, TokenType, Vocabulary
+from streamq.targets.gguf.tokenizer.vocabulary import (
+    BYTE_TOKENS,
+    MOST_TOKENS,
+    TokenType,
+    Vocabulary,
+)
 
 _NO_SCORE = -1000.0  # For tokens that no merge makes.
 
@@ -30,6 +35,7 @@ def tokenizer_metadata(
     embedding, `pre` is the user's name for the pre-tokenizer, and `place` is for messages.
     """
     files = TokenizerFiles(read, names, place)
+    files.refuse_excess("config.json", vocab_size, MOST_TOKENS, "tokens as its vocab_size")
     vocabulary = _vocabulary(files, gemma4=str(config.get("model_type")).startswith("gemma4"))
     vocabulary.fit(vocab_size, files)
     if vocabulary.model == "gpt2":

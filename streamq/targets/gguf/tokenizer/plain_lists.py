@@ -7,6 +7,7 @@ from streamq.targets.gguf.tokenizer.pre_tokenizers import KIMI_CHOICES
 from streamq.targets.gguf.tokenizer.vocabulary import Vocabulary, by_id
 
 VOCAB, MERGES, TIKTOKEN = "vocab.json", "merges.txt", "tiktoken.model"
+LONGEST_TIKTOKEN = 4096  # Finding a token's merges takes the square of its length.
 
 _PRE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 # A byte BPE spells each byte as one visible character: its own if it can, else one from U+0100.
@@ -42,6 +43,8 @@ def read_tiktoken(files: TokenizerFiles) -> Vocabulary:
             ranks[text] = int(rank)
         except ValueError:
             raise files.damaged(TIKTOKEN, f"line {number:,} is not a token and its rank") from None
+    longest = max(map(len, ranks), default=0)
+    files.refuse_excess(TIKTOKEN, longest, LONGEST_TIKTOKEN, "bytes in one token")
     tokens = by_id(ranks, TIKTOKEN, files)
     # tiktoken joins any two tokens that make a third, those that make the lowest rank first.
     merges = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamq.targets.gguf.tokenizer.files import TokenizerFiles
-from streamq.targets.gguf.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
+from streamq.targets.gguf.tokenizer.vocabulary import MOST_TOKENS, SPACE, TokenType, Vocabulary
 
 SENTENCEPIECE = "tokenizer.model"
 
@@ -28,6 +28,7 @@ def read_sentencepiece(files: TokenizerFiles) -> Vocabulary:
                 specs[tag] = dict(_fields(body))
             elif tag == _PIECE:
                 piece, token_id = dict(_fields(body)), len(scores)
+                files.refuse_excess(SENTENCEPIECE, token_id + 1, MOST_TOKENS, "tokens or more")
                 text = piece[_TEXT].decode()
                 scores[token_id] = struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0]
                 kind = TokenType(piece.get(_TYPE, TokenType.NORMAL))  # GGUF numbers them alike.

@@ -11,6 +11,7 @@ from streamq.targets.gguf.tokenizer.files import AddedToken, TokenizerFiles
 
 SPACE = "\u2581"  # How SentencePiece spells one.
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+MOST_TOKENS = 2**22
 
 # Models often fail to mark these as special, and llama.cpp would then print them.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>")
