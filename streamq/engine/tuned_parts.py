@@ -7,6 +7,7 @@ while they are the same.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from streamq.codecs.codec import ErrorSums, measure_error
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder, MissingBytesError, Span
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.makers import Encode, Piece
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.receipt import Receipts
@@ -28,8 +30,8 @@ VERSION = 1
 class TunedPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Its parts lie one after another."""
 
-    file: str
-    offset: int
+    file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    offset: Annotated[int, msgspec.Meta(ge=0)]
     checksums: tuple[str, ...]
 
 
@@ -95,7 +97,7 @@ class TunedParts:
                 return False
             for number, piece in record.pieces.items():
                 _read(self._output, self._folder, piece, self._sizes(number))
-        except (msgspec.MsgspecError, _LostPartsError):
+        except (*JSON_ERRORS, _LostPartsError):
             return False
         self.pieces |= record.pieces
         self._last_record = checksum(text)

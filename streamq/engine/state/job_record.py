@@ -1,13 +1,20 @@
 """The record of an unfinished job. An output is finished when it has a manifest and no record."""
 
+import re
+from pathlib import PurePosixPath
+
 import msgspec
 
 from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.gguf_output import GgufOutput
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
 
 WORK = ".streamq-work"
 RECORD = f"{WORK}/job.json"
 VERSION = 1  # Of the record, and of the journal beside it.
+_OF_GGUF = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.gguf|streamq-manifest\.json")
 
 
 class Owned(msgspec.Struct, frozen=True):
@@ -17,8 +24,26 @@ class Owned(msgspec.Struct, frozen=True):
     arrays: tuple[str, ...] = ()  # Folders of zarr chunks.
 
     def __post_init__(self) -> None:
-        if not all(map(is_safe_name, self.files + self.arrays)):
+        names = self.files + self.arrays
+        if not all(is_safe_name(name) and name.partition("/")[0] != WORK for name in names):
             raise ValueError("it names a file outside the output")
+
+    def refuse_outside(self, folder: Folder) -> None:
+        """A name that looks safe may lead through a link, or to a GGUF file's neighbour."""
+        outside: list[str] = []
+        if isinstance(folder, GgufOutput):
+            names = (name for name in self.files + self.arrays if not _OF_GGUF.fullmatch(name))
+            outside = list(filter(folder.stat, names))
+        elif isinstance(folder, LocalFolder):
+            inner = {*self.arrays, *(name.rpartition("/")[0] for name in self.files)} - {""}
+            steps = {str(p) for name in inner for p in (name, *PurePosixPath(name).parents[:-1])}
+            outside = sorted(name for name in steps if folder.path(name).is_symlink())
+        if outside:
+            raise InputError(
+                f"The manifest or job record of {folder.locate()} claims "
+                f"{folder.locate(outside[0])}, which is a link or no part of that output. "
+                "Move it away, or choose another output."
+            )
 
     def __add__(self, other: "Owned") -> "Owned":
         return Owned(self.files + other.files, self.arrays + other.arrays)
@@ -47,6 +72,9 @@ class JobRecord(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if not self.id.isalnum():
             raise ValueError("its id is malformed")
+        # What is inherited is removed once more just before publishing.
+        if self.cleared and self.inherited != Owned(arrays=(self.inherited - self.owned).arrays):
+            raise ValueError("it would have the job's own files removed")
 
     @property
     def folder(self) -> str:
@@ -78,15 +106,18 @@ def read_record(folder: Folder) -> JobRecord | None:
                 f"{folder.locate(RECORD)} has format version {version}, from a newer streamq. "
                 "Upgrade streamq to continue this job."
             )
-        return msgspec.json.decode(data, type=JobRecord)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        record = msgspec.json.decode(data, type=JobRecord)
+    except JSON_ERRORS as error:
         raise InputError(
             f"{folder.locate(RECORD)} is damaged ({error}), so this job cannot continue. "
             f"Delete {folder.locate()} and run the command again."
         ) from None
+    record.inherited.refuse_outside(folder)
+    return record
 
 
 def write_record(folder: Folder, record: JobRecord) -> JobRecord:
+    record.inherited.refuse_outside(folder)
     folder.replace(RECORD, msgspec.json.encode(record), WORK)
     folder.sync([RECORD])
     return record

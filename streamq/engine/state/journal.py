@@ -3,6 +3,7 @@
 Each run writes segments of its own, so nothing is ever appended to a torn line.
 """
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +15,8 @@ from typing import Self
 import msgspec
 
 from streamq.containers.checksums import checksum
-from streamq.containers.folder import Folder, MissingBytesError
+from streamq.containers.folder import Folder, MissingBytesError, is_safe_name
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.state.receipt import Receipt, Receipts
 
@@ -23,6 +25,9 @@ _PREFIX = "journal-"
 LONGEST_BACKLOG = 1.0
 _PAUSE_ON_DISK = 0.05
 _PAUSE_ON_OBJECTS = 0.5
+_LARGEST_NUMBER = 2**62
+_LARGEST_SUM = 1e100  # Sums of squares of float32 values lie between this and its reciprocal.
+_LINE = re.compile(rb"^([0-9a-f]{16}) (.*)", re.MULTILINE)
 
 _decode = msgspec.json.Decoder(Receipt).decode
 
@@ -43,13 +48,24 @@ def read_journal(folder: Folder, job_folder: str) -> Receipts:
     receipts = Receipts()
     with ThreadPoolExecutor(1 if isinstance(folder, LocalFolder) else 16) as pool:
         for segment in pool.map(read, _segments(folder, job_folder)):
-            for line in segment.split(b"\n"):
-                expected, _, text = line.partition(b" ")
-                if expected == checksum(text).encode():
-                    with suppress(msgspec.MsgspecError):
-                        receipt = _decode(text)
-                        receipts[receipt.piece] = receipt
+            for line in _LINE.finditer(segment):
+                if line[1] == checksum(line[2]).encode():
+                    with suppress(*JSON_ERRORS):
+                        if _is_possible(receipt := _decode(line[2]), job_folder):
+                            receipts[receipt.piece] = receipt
     return receipts
+
+
+def _is_possible(receipt: Receipt, job_folder: str) -> bool:
+    numbers = [receipt.piece, receipt.source_bytes]
+    if staged := receipt.staged:
+        if not (staged.file.startswith(f"{job_folder}/") and is_safe_name(staged.file)):
+            return False
+        numbers += staged.offset, staged.size
+    sums = receipt.squared_error, receipt.squared_values
+    return 0 <= min(numbers) <= max(numbers) <= _LARGEST_NUMBER and all(
+        not total or 1 / _LARGEST_SUM <= total <= _LARGEST_SUM for total in sums
+    )
 
 
 class Journal:

@@ -8,8 +8,10 @@ import msgspec
 
 from streamq.codecs import CODECS
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES, Shape
-from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.dtypes import Shape
+from streamq.containers.folder import Folder
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.engine.state.manifest_checks import contradiction
 from streamq.errors import InputError
 from streamq.models.hub import Commit
 from streamq.planning.layout import OutputTensor
@@ -138,34 +140,13 @@ def decode_manifest(data: bytes | bytearray, folder: Folder) -> Manifest:
         if version > VERSION:
             raise _too_new(folder, f"format version {version}")
         manifest = msgspec.json.decode(data, type=Manifest)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+    except JSON_ERRORS as error:
         raise DamagedManifestError(folder, f"it is malformed ({error})") from None
     if unknown := sorted({output.codec for output in manifest.outputs} - CODECS.keys()):
         raise _too_new(folder, f"the codec {unknown[0]}")
-    files = {file.name for file in manifest.files}
-    if not all(map(is_safe_name, files)) or not all(_is_sound(o, files) for o in manifest.outputs):
-        raise DamagedManifestError(folder, "its records contradict each other")
+    if (name := contradiction(manifest, MANIFEST)) is not None:
+        raise DamagedManifestError(folder, f"its records contradict each other about {name!r:.200}")
     return manifest
-
-
-def _is_sound(output: OutputRecord, files: set[str]) -> bool:
-    """A manifest may come from a stranger, and its names and shapes steer reads and writes."""
-    codec = CODECS[output.codec]
-    if output.dtype not in ITEM_SIZES or len(output.shape) != len(output.piece_shape):
-        return False
-    if min(output.piece_shape, default=1) < 1 or min(output.shape, default=0) < 0:
-        return False
-    if len(output.shape) < (2 if codec.row_block else codec.block > 1):
-        return False
-    if codec.has_global_scale and not output.global_scale:
-        return False
-    expected = [(part.dtype, part.shape) for part in codec.parts(output.dtype, output.shape)]
-    return (
-        expected == [(part.dtype, part.shape) for part in output.parts]
-        and all(part.file in files and part.offset >= 0 for part in output.parts)
-        and len(output.checksums) == output.grid.count
-        and all(len(sums) == len(output.parts) for sums in output.checksums)
-    )
 
 
 def _too_new(folder: Folder, feature: str) -> InputError:

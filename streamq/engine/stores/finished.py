@@ -142,6 +142,8 @@ def with_manifest(folder: Folder, manifest: Manifest) -> Finished:
     files = [file.name for file in manifest.files if not file.header_size]
     layout = Layout(manifest.outputs)
     store = store_kind(folder, weight_files)(folder, layout, manifest.settings, weight_files, files)
+    if isinstance(folder, GgufOutput):
+        store.owned().refuse_outside(folder)
     return Finished(manifest, store)
 
 
