@@ -10,7 +10,8 @@ from support.quantized_sources import E2M1, E4M3, E8M0
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import UnencodableError
-from streamq.codecs.unpacking import refuse_non_finite_codes, unpack_fp8, unpack_with
+from streamq.codecs.non_finite_codes import refuse_non_finite_codes
+from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE
 
 BYTES = np.arange(256, dtype=np.uint8)

@@ -56,3 +56,10 @@ class Affine(Packed):
 
         kernel = affine.decoder(floats.KINDS[dtype], self.bits, self.block, floats.KINDS[target])
         kernel(*parts, out)
+
+
+class Centered(Affine):
+    """A source's symmetric integers: each bias is its scale times minus half the codes.
+
+    They are affine under the same name, and codecs that have no bias can hold them too.
+    """

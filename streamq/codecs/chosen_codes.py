@@ -37,7 +37,7 @@ def read_scales(codec: Packed, parts: Sequence[Bytes], dtype: str) -> Scales:
         return Scales(scales, widen(parts[2], dtype).copy())
     if codec.symmetric:
         return Scales(scales, np.full_like(scales, 2 ** (codec.bits - 1)))
-    return Scales(scales, codec._unpack_zero_points(parts[2])[: scales.size].astype(np.float32))
+    return Scales(scales, codec.unpack_zero_points(parts[2])[: scales.size].astype(np.float32))
 
 
 def pack(codec: Packed, codes: Bytes, chosen: Scales, dtype: str, parts: Sequence[Bytes]) -> None:
@@ -53,7 +53,7 @@ def pack(codec: Packed, codes: Bytes, chosen: Scales, dtype: str, parts: Sequenc
     elif not codec.symmetric:
         zeros = np.zeros(parts[2].size * 8 // codec.bits, np.uint8)  # Rows are padded to a word.
         zeros[: chosen.shifts.size] = chosen.shifts
-        codec._pack_zero_points(zeros, parts[2])
+        codec.pack_zero_points(zeros, parts[2])
 
 
 def _bit_stream(codes: Bytes, bits: int) -> Bytes:

@@ -13,11 +13,20 @@ from streamq.containers.dtypes import (
     Floats,
     Shape,
     byte_size,
+    narrow,
     numpy_dtype,
     widen,
 )
 
-_INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80 << 16, "F64": 0x7FF0 << 48}
+# The least magnitude, as bits, that is not finite. E4M3 has only NaN.
+_INFINITY_BITS = {
+    "F8_E4M3": 0x7F,
+    "F8_E5M2": 0x7C,
+    "BF16": 0x7F80,
+    "F16": 0x7C00,
+    "F32": 0x7F80 << 16,
+    "F64": 0x7FF0 << 48,
+}
 _RUN = 2**16  # Values that fit the L2 cache as float64.
 
 
@@ -57,6 +66,7 @@ class Codec(ABC):
     search_is_default = False  # Whether `encode_weighted` was measured to lose less than `encode`.
     row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.
     has_global_scale = False  # One number that follows from the peak of a group of tensors.
+    repack_tolerance = 0.0  # The most by which `repack` moves a value.
 
     @property
     def quantizes(self) -> bool:
@@ -74,8 +84,10 @@ class Codec(ABC):
         """Whether `repack` can take the other codec's parts without loss."""
         return source == self
 
-    def repack(self, source: "Codec", own: Sequence[Bytes], parts: Sequence[Bytes]) -> None:
-        for part, data in zip(parts, own, strict=True):
+    def repack(
+        self, source: "Codec", own: Sequence[Bytes], dtype: str, parts: Sequence[Bytes]
+    ) -> None:
+        for part, data in zip(parts, own[: len(parts)], strict=True):
             part[:] = data
 
     @abstractmethod
@@ -109,26 +121,45 @@ class Codec(ABC):
         return hash(self.name)
 
 
-def refuse_non_finite(data: Bytes, dtype: str) -> None:
-    if (infinity := _INFINITY_BITS.get(dtype)) is None:
-        return
-    # On the integer bits this needs no temporary array, and bfloat16 needs no conversion.
+def _largest_bits(data: Bytes, dtype: str) -> int:
+    """On the integer bits this needs no temporary array, and bfloat16 needs no conversion."""
     width = ITEM_SIZES[dtype]
-    sign = 1 << (8 * width - 1)
-    signed, unsigned = data.view(f"i{width}"), data.view(f"u{width}")
-    if signed.max(initial=0) >= infinity or unsigned.max(initial=0) >= sign + infinity:
-        index = int(np.argmax((signed >= infinity) | (unsigned >= sign + infinity)))
-        raise UnencodableError(index, float(data.view(numpy_dtype(dtype))[index]))
+    positive, negative = (int(data.view(f"{kind}{width}").max(initial=0)) for kind in "iu")
+    return max(positive, negative & ((1 << (8 * width - 1)) - 1))
+
+
+def _non_finite(data: Bytes, dtype: str) -> NDArray[np.bool_] | None:
+    """Which values are NaN or infinite, if any is."""
+    if dtype in ("C64", "F8_E8M0"):  # Neither is a sign and a magnitude.
+        found: NDArray[np.bool_] = ~np.isfinite(data.view(numpy_dtype(dtype)))
+        return found if found.any() else None
+    if dtype not in _INFINITY_BITS or _largest_bits(data, dtype) < _INFINITY_BITS[dtype]:
+        return None
+    return data.view(f"u{ITEM_SIZES[dtype]}") << 1 >= _INFINITY_BITS[dtype] << 1
+
+
+def refuse_non_finite(data: Bytes, dtype: str) -> None:
+    if (found := _non_finite(data, dtype)) is not None:
+        index = int(np.argmax(found))
+        value = data.view(numpy_dtype(dtype))[index]
+        raise UnencodableError(index, float(abs(value) if dtype == "C64" else value))
+
+
+def without_non_finite(data: Bytes, dtype: str, value: float = 0.0) -> tuple[Bytes, int]:
+    """With `value` in place of each NaN and infinity, and their count. `data` stays as it is."""
+    if (found := _non_finite(data, dtype)) is None:
+        return data, 0
+    items = data.reshape(found.size, -1).copy()
+    np.copyto(items, narrow(np.array([value], np.float32), dtype), where=found[:, None])
+    return items.ravel(), int(np.count_nonzero(found))
 
 
 def largest_magnitude(data: Bytes, dtype: str) -> float:
     """Raises `UnencodableError` if a value is not finite."""
-    width = ITEM_SIZES[dtype]
-    positive, negative = (int(data.view(f"{kind}{width}").max(initial=0)) for kind in "iu")
-    bits = max(positive, negative & ((1 << (8 * width - 1)) - 1))
+    bits = _largest_bits(data, dtype)
     if bits >= _INFINITY_BITS[dtype]:
         refuse_non_finite(data, dtype)
-    return float(widen(np.array([bits], f"u{width}").view(np.uint8), dtype)[0])
+    return float(widen(np.array([bits], f"u{ITEM_SIZES[dtype]}").view(np.uint8), dtype)[0])
 
 
 def measure_error(data: Bytes, dtype: str, decoded: Floats) -> ErrorSums:

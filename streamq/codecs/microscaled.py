@@ -9,18 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums, Part, VanishingError
+from streamq.codecs.codec import ErrorSums, Part
+from streamq.codecs.losses import refuse_lost_groups
 from streamq.codecs.minifloats import E2M1, E4M3, E8M0
 from streamq.codecs.packed import Packed
 from streamq.codecs.search import search_floats
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
+from streamq.containers.dtypes import Bytes, Floats, Shape
 
 # Bits of a code, values in a group, and whether scales are powers of two.
 MODES = {"mxfp4": (4, 32, True), "mxfp8": (8, 32, True), "nvfp4": (4, 16, False)}
-
-# nvfp4 zeroes a group whose values are all under 0.006. Sound matrices have a stray one, and lose
-# less by it than by rounding.
-MOST_GROUPS_LOST = 0.01
 
 
 class Microscaled(Packed):
@@ -49,22 +46,9 @@ class Microscaled(Packed):
 
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         sums = super().encode(data, dtype, parts)
-        if not self._powers:
-            self._refuse_lost_groups(data, dtype, parts[1])
+        if not self._powers:  # nvfp4 zeroes a group whose values are all under 0.006.
+            refuse_lost_groups(data, dtype, self.block, parts[1] == 0)
         return sums
-
-    def _refuse_lost_groups(self, data: Bytes, dtype: str, scales: Bytes) -> None:
-        allowed = MOST_GROUPS_LOST * scales.size
-        if scales.size - np.count_nonzero(scales) <= allowed:
-            return
-        zeroed, groups = np.flatnonzero(scales == 0), data.reshape(scales.size, -1)
-        sizes = groups[zeroed].view(f"u{ITEM_SIZES[dtype]}")
-        sizes <<= 1  # Drops the sign, since -0 is no loss.
-        lost = zeroed[sizes.any(axis=1)]
-        if lost.size > allowed:
-            values = widen(groups[lost[0]], dtype)
-            largest = int(np.argmax(np.abs(values)))
-            raise VanishingError(int(lost[0]) * self.block + largest, float(values[largest]))
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import floats, microscaled

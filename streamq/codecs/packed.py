@@ -6,15 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import (
-    Codec,
-    ErrorSums,
-    UnencodableError,
-    measure_error,
-    refuse_non_finite,
-)
+from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_finite
+from streamq.codecs.losses import refuse_overflow
 from streamq.codecs.search import check_importance
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, byte_size, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, byte_size
 
 
 class Packed(Codec):
@@ -34,11 +29,7 @@ class Packed(Codec):
         # Any NaN or infinity reaches the sums, so the kernel needs no check of its own.
         refuse_non_finite(data, dtype)
         decoded = self.decode(parts, dtype)
-        if not (finite := np.isfinite(decoded)).all():
-            group = int(np.argmin(finite)) // self.block
-            values = widen(data.reshape(decoded.size // self.block, -1)[group], dtype)
-            largest = int(np.argmax(np.abs(values)))
-            raise UnencodableError(group * self.block + largest, float(values[largest]))
+        refuse_overflow(data, dtype, self.block, decoded)
         return measure_error(data, dtype, decoded)
 
     def encode_weighted(

@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
-from streamq.codecs.microscaled import Microscaled
+from streamq.codecs.codec import Codec
 from streamq.codecs.packed import Packed
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
-
-_LARGEST = float(np.finfo(np.float32).max)
-_GROUPS_AT_ONCE = 4096  # Bounds the memory of a closer look.
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
 
 
 def unpack_fp8(
@@ -54,45 +49,6 @@ def unpack_fp8(
 
 def unpack_with(codec: Codec, parts: Sequence[Bytes], dtype: str, target: str = "BF16") -> Bytes:
     """What `codec.decode` gives, as `target`. `dtype` is that of affine scales and biases."""
-    return _packed(codec).decode_to(target, parts, dtype)
-
-
-def refuse_non_finite_codes(codec: Codec, parts: Sequence[Bytes], dtype: str) -> None:
-    """Raise `UnencodableError` at the first value that `codec.decode` gives as NaN or infinity."""
-    if not isinstance(codec, Packed):
-        refuse_non_finite(codec.decode(parts, dtype).view(np.uint8), "F32")
-        return
-    groups = codec.count_values(parts, dtype) // codec.block
-    suspects = _suspect_groups(codec, parts, dtype)
-    for start in range(0, suspects.size, _GROUPS_AT_ONCE):
-        chosen = suspects[start : start + _GROUPS_AT_ONCE]
-        values = codec.decode([part.reshape(groups, -1)[chosen].ravel() for part in parts], dtype)
-        if not (finite := np.isfinite(values)).all():
-            first = int(np.argmin(finite))
-            group, offset = divmod(first, codec.block)
-            raise UnencodableError(int(chosen[group]) * codec.block + offset, float(values[first]))
-
-
-def _packed(codec: Codec) -> Packed:
     if not isinstance(codec, Packed):
         raise ValueError(f"{codec.name} has no codes to unpack")
-    return codec
-
-
-def _suspect_groups(codec: Packed, parts: Sequence[Bytes], dtype: str) -> NDArray[np.intp]:
-    """Groups with a NaN code, or a scale that some code would overflow. Real models have none."""
-    if not isinstance(codec, Microscaled):
-        scales, biases = (np.abs(widen(part, dtype)) for part in parts[1:])
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.flatnonzero(~np.isfinite(scales * (2**codec.bits - 1) + biases))
-    codes, scale_bytes = parts
-    safe = np.abs(codec.scale_values) < _LARGEST / np.nanmax(codec.code_values)
-    nan_codes = codec.bits == 8 and (
-        codes.max(initial=0) == 0xFF or codes.view(np.int8).max(initial=0) == 0x7F
-    )
-    if not nan_codes and safe[: int(scale_bytes.max(initial=0)) + 1].all():
-        return np.empty(0, np.intp)
-    suspect = ~safe[scale_bytes]
-    if nan_codes:
-        suspect |= ((codes & 0x7F) == 0x7F).reshape(-1, codec.block).any(axis=1)
-    return np.flatnonzero(suspect)
+    return codec.decode_to(target, parts, dtype)

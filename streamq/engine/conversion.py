@@ -77,6 +77,7 @@ class Conversion(Work):
             self._repacks[index],
             columns=tensor.columns,
             global_scale=tensor.global_scale,
+            replace_non_finite=self.settings.replace_non_finite,
         )
         if rows := self.plan.importance.rows.get(tensor.name):
             matrix = math.prod(weights[0].shape[-2:])

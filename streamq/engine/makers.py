@@ -1,8 +1,8 @@
 """Pieces, and the ways to make one: by encoding or measuring the source, or from a store."""
 
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -12,16 +12,20 @@ from streamq.codecs.codec import (
     Codec,
     ErrorSums,
     UnencodableError,
-    VanishingError,
     largest_magnitude,
+    refuse_non_finite,
+    without_non_finite,
 )
-from streamq.codecs.unpacking import refuse_non_finite_codes
+from streamq.codecs.non_finite_codes import refuse_non_finite_codes, without_non_finite_codes
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
 from streamq.containers.folder import Folder, Span
+from streamq.engine.unencodable import explain
 from streamq.errors import InputError
 from streamq.models.cuts import Cut
 from streamq.models.packings.packing import PackedTensor, stored_parts
+
+_Result = TypeVar("_Result")
 
 
 class Slot(Span, frozen=True, array_like=True, gc=False):
@@ -34,6 +38,13 @@ class ImportanceRow(Protocol):
     def read(self) -> Floats: ...
 
 
+class Tally(NamedTuple):
+    """What making a piece adds to its receipt."""
+
+    sums: ErrorSums = ErrorSums()
+    replaced: int = 0  # Values that were NaN or infinite.
+
+
 class Encode(msgspec.Struct, frozen=True, gc=False):
     codec: str
     dtype: str
@@ -44,6 +55,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
     first_column: int = 0
     columns: int = 1
     global_scale: float | None = None
+    replace_non_finite: bool = False
 
     @property
     def bound_codec(self) -> Codec:
@@ -57,36 +69,73 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         """The twin's bytes follow these."""
         return data[: len(stored_parts(self.cut.stored))]
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
         codec, own = self.bound_codec, self.own(data)
-        try:
-            if self.repack:
-                sums = self._repack(codec, own, parts)
-            elif self.importance:
-                sums = self._encode_weighted(codec, self.cut.values(own), parts)
-            else:
-                sums = codec.encode(self.cut.values(own), self.dtype, parts)
-        except UnencodableError as fault:
-            raise self.explain(source, fault) from None
+        if self.repack:
+            tally = Tally(replaced=self._repack(source, codec, own, parts))
+        else:
+            tally = Tally(*self.on_values(source, own, lambda v: self._encode(codec, v, parts)))
         if self.twin and not self._equals_twin(self.twin, own, data[len(own) :]):
             raise InputError(
                 f"{source.locate(self.twin.stored.file)}: {self.twin.stored.name} differs from "
                 f"{self.name}, but the config ties them. Set tie_word_embeddings to false in "
                 "config.json to keep both, and add --restart."
             )
-        return sums
+        return tally
 
-    def _repack(self, codec: Codec, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    def on_values(
+        self, source: Folder, own: Sequence[Bytes], use: Callable[[Bytes], _Result]
+    ) -> tuple[_Result, int]:
+        """The result, and how many values were replaced. None is looked for until `use` raises."""
+        values = self.cut.values(own)
+        try:
+            try:
+                return use(values), 0
+            except UnencodableError as fault:
+                if not self.replace_non_finite or math.isfinite(fault.value):
+                    raise
+            values, count = _zeroed(self.cut, values)
+            return use(values), count
+        except UnencodableError as fault:
+            raise self._explain(source, fault) from None
+
+    def checked_values(self, source: Folder, own: Sequence[Bytes]) -> Bytes:
+        """All finite."""
+
+        def check(values: Bytes) -> Bytes:
+            refuse_non_finite(values, self.cut.stored.dtype)
+            return values
+
+        return self.on_values(source, own, check)[0]
+
+    def values(self, cut: Cut, data: Sequence[Bytes]) -> Bytes:
+        """As this job reads them, but with no refusal."""
+        return _zeroed(cut, cut.values(data))[0] if self.replace_non_finite else cut.values(data)
+
+    def _explain(self, source: Folder, fault: UnencodableError) -> InputError:
+        return explain(fault, source, self.cut, CODECS[self.codec], self.replace_non_finite)
+
+    def _repack(
+        self, source: Folder, codec: Codec, data: Sequence[Bytes], parts: Sequence[Bytes]
+    ) -> int:
         stored = self.cut.stored
         assert isinstance(stored, PackedTensor)
         own_codec = stored.packing.lossless_codec(stored)
         assert own_codec
-        own_parts = self.cut.repacked(data, own_codec.block)
-        codec.repack(own_codec, own_parts, parts)
-        refuse_non_finite_codes(own_codec, own_parts, self.dtype)
-        return ErrorSums()
+        own, count = self.cut.repacked(data, own_codec.block), 0
+        try:
+            if self.replace_non_finite:
+                own, count = without_non_finite_codes(own_codec, own, self.dtype)
+            else:
+                refuse_non_finite_codes(own_codec, own, self.dtype)
+            codec.repack(own_codec, own, self.dtype, parts)
+        except UnencodableError as fault:
+            raise self._explain(source, fault) from None
+        return count
 
-    def _encode_weighted(self, codec: Codec, values: Bytes, parts: Sequence[Bytes]) -> ErrorSums:
+    def _encode(self, codec: Codec, values: Bytes, parts: Sequence[Bytes]) -> ErrorSums:
+        if not self.importance:
+            return codec.encode(values, self.dtype, parts)
         count = values.size // ITEM_SIZES[self.dtype] // len(self.importance)
         matrices = [each.reshape(len(self.importance), -1) for each in (values, *parts)]
         sums = []
@@ -101,31 +150,16 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         return ErrorSums(*map(sum, zip(*sums, strict=True)))
 
     def _equals_twin(self, twin: Cut, own: Sequence[Bytes], other: Sequence[Bytes]) -> bool:
-        ours, theirs = self.cut.values(own), twin.values(other)
+        ours, theirs = self.values(self.cut, own), self.values(twin, other)
         dtypes = self.cut.stored.dtype, twin.stored.dtype
         if dtypes[0] == dtypes[1]:
             return checksum(ours) == checksum(theirs)
         return np.array_equal(widen(ours, dtypes[0]), widen(theirs, dtypes[1]))
 
-    def explain(self, source: Folder, fault: UnencodableError) -> InputError:
-        found = (
-            f"{source.locate(self.cut.stored.file)}: {self.name} holds {fault.value:g} at "
-            f"{self.cut.position(fault.index)}"
-        )
-        if math.isfinite(fault.value):
-            cause = f"too large for the scales of {self.codec}"
-            if isinstance(fault, VanishingError):
-                cause = (
-                    f"too small for the scales of {self.codec}, which would turn its group and "
-                    "others to zeros"
-                )
-            return InputError(
-                f"{found}, {cause}. Give this tensor another codec with --rule, and add --restart."
-            )
-        return InputError(
-            f"{found}. The checkpoint is damaged, or its training diverged. Replace the file "
-            "with a good copy, then run the same command again."
-        )
+
+def _zeroed(cut: Cut, values: Bytes) -> tuple[Bytes, int]:
+    """Zero is what the source is taken to hold, so a shifted norm still gets its shift."""
+    return without_non_finite(values, cut.stored.dtype, cut.add)
 
 
 class FindPeak(msgspec.Struct, frozen=True, gc=False):
@@ -133,28 +167,28 @@ class FindPeak(msgspec.Struct, frozen=True, gc=False):
 
     encode: Encode
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
-        values = self.encode.cut.values(self.encode.own(data))
-        try:
-            return ErrorSums(0.0, largest_magnitude(values, self.encode.dtype) ** 2)
-        except UnencodableError as fault:
-            raise self.encode.explain(source, fault) from None
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
+        encode = self.encode
+        peak, _ = encode.on_values(
+            source, encode.own(data), lambda values: largest_magnitude(values, encode.dtype)
+        )
+        return Tally(ErrorSums(0.0, peak**2))
 
 
 class Transfer(msgspec.Struct, frozen=True, gc=False):
     name: str
     checksums: tuple[str, ...]
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
         for part, stored in zip(parts, data, strict=True):
             part[:] = stored
         if tuple(map(checksum, parts)) != self.checksums:
             raise damaged(source, self.name)
-        return ErrorSums()
+        return Tally()
 
 
 class Maker(Protocol):
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums: ...
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally: ...
 
 
 class Piece(msgspec.Struct, frozen=True, gc=False):

@@ -94,6 +94,13 @@ def _dropped_record(stored: StoredTensor, reason: str) -> SourceRecord:
     )
 
 
+def _replaced(plan: Plan, receipts: Receipts) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for _, weight, numbers in plan.pieces_by_weight():
+        counts[weight.stored.name] += sum(receipts[number].replaced for number in numbers)
+    return dict(+counts)
+
+
 def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> bytearray:
     model, layout = plan.model, plan.layout
     stored = model.checkpoint.tensors
@@ -128,5 +135,6 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
         codecs={codec.name: CodecRecord(codec.version, codec.description) for codec in codecs},
         error=_error(receipts, layout.quantized_pieces(), quantized),
         files=files,
+        replaced=_replaced(plan, receipts) if plan.settings.replace_non_finite else None,
     )
     return encode_manifest(headline, tensors, outputs)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from streamq import defaults
+from streamq.codecs.codec import Codec
+from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.roles import Role
 from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.methods import method_asked_by
@@ -88,29 +90,32 @@ def _foreign_sections(plan: Plan) -> Iterator[str]:
 
 
 def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
-    kinds: dict[tuple[str, str | None], list[str]] = {}
+    kinds: dict[tuple[str, str, Codec | None], list[str]] = {}
     for decision, output in zip(plan.decisions, plan.layout.tensors, strict=True):
         tensor = decision.tensor
         if not output.is_quantized or decision.is_repack or not tensor.weights[0].is_quantized:
             continue
-        if 8 * output.size > tensor.weights[0].source_bits * math.prod(tensor.shape):
-            kinds.setdefault((decision.codec.name, _lossless(plan, tensor)), []).append(tensor.name)
-    for (codec, own_name), names in kinds.items():
-        cure = f" As {own_name} they are repacked without loss." if own_name else ""
+        added = 8 * output.size - tensor.weights[0].source_bits * math.prod(tensor.shape)
+        if added >= 0:
+            harm = "adds both bytes and error" if added else "saves no bytes, and adds error"
+            kinds.setdefault((decision.codec.name, harm, _lossless(plan, tensor)), []).append(
+                tensor.name
+            )
+    for (codec, harm, lossless), names in kinds.items():
+        cure = f" As {lossless.name} they are repacked without loss." if lossless else ""
         yield (
-            f"{codec} adds both bytes and error to {len(names):,} tensor(s) that are quantized "
-            f"already, such as {names[0]}.{cure}"
+            f"{codec} {harm} to {len(names):,} tensor(s) that are quantized already, such as "
+            f"{names[0]}.{cure}"
         )
 
 
-def _lossless(plan: Plan, tensor: TargetTensor) -> str | None:
+def _lossless(plan: Plan, tensor: TargetTensor) -> Codec | None:
     """The codec by which this target would repack the tensor, if it has one."""
     target, own = TARGETS[plan.settings.to], tensor.source_codec
-    kept = own and target.kept_codec(own)
-    if not own or not kept:
+    if not own:
         return None
-    codec = target.own_codec(kept, tensor)
-    return codec.name if target.holds(codec) and codec.keeps_codes_of(own) else None
+    codecs = (target.own_codec(target.kept_codec(own), tensor), *GGML_CODECS.values())
+    return next((c for c in codecs if target.holds(c) and c.keeps_codes_of(own)), None)
 
 
 def source_notes(plan: Plan) -> list[str]:

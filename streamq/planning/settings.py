@@ -53,6 +53,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     imatrix: str | None = None  # The checksum of its values.
     pre_tokenizer: str | None = None
     tuning: Tuning | None = None
+    replace_non_finite: bool = False
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -72,6 +73,11 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
                     raise InputError(f"{option} {value!r} is not one of {listed}.")
         if self.tuning:
             self.tuning.check()
+        if self.tuning and self.replace_non_finite:
+            raise InputError(
+                "Tuning runs the source as it is, so it takes no --replace-non-finite. Run "
+                "`streamq dequantize SRC MENDED --replace-non-finite`, and tune MENDED."
+            )
 
     def request(self) -> Request:
         request = Request(self.shard_size, self.as_note(), self.method, self.recipes)
@@ -93,6 +99,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "--shard-size": str(self.shard_size),
             "--emit": " ".join(self.emit),
             "--pre-tokenizer": self.pre_tokenizer,
+            "--replace-non-finite": "given" if self.replace_non_finite else None,
             "the importance data": self.imatrix,
             "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.affine import GROUP_SIZES
+from streamq.codecs.affine import GROUP_SIZES, Centered
 from streamq.codecs.codec import Codec, ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.search import search_integers
@@ -45,6 +45,11 @@ class Integers(CompressedCodec):
         sizes = (size for size in GROUP_SIZES[::-1] if size < self.block)
         return tuple(Integers(self.bits, size, self.symmetric) for size in sizes)
 
+    def keeps_codes_of(self, source: Codec) -> bool:
+        if self.symmetric and isinstance(source, Centered):
+            return (source.bits, source.block) == (self.bits, self.block)
+        return source == self
+
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import affine, floats
 
@@ -53,7 +58,7 @@ class Integers(CompressedCodec):
         zeros = np.zeros(0 if self.symmetric else parts[2].size * 8 // self.bits, np.uint8)
         sums = ErrorSums(*kernel(data, parts[0], parts[1], zeros))
         if not self.symmetric:
-            self._pack_zero_points(zeros, parts[2])
+            self.pack_zero_points(zeros, parts[2])
         return sums
 
     def _run_search(
@@ -63,12 +68,12 @@ class Integers(CompressedCodec):
         from streamq.codecs.kernels import affine
 
         grid = affine.SYMMETRIC if self.symmetric else affine.ZERO_POINT
-        zeros = np.zeros(0, np.uint8) if self.symmetric else self._unpack_zero_points(parts[2])
+        zeros = np.zeros(0, np.uint8) if self.symmetric else self.unpack_zero_points(parts[2])
         groups = parts[1].size // ITEM_SIZES[dtype]  # The last words may have room for more.
         arrays = data, parts[0], parts[1], zeros[:groups]
         error = search_integers(arrays, dtype, importance, self.bits, self.block, grid)
         if not self.symmetric:
-            self._pack_zero_points(zeros, parts[2])
+            self.pack_zero_points(zeros, parts[2])
         return error
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
@@ -77,18 +82,18 @@ class Integers(CompressedCodec):
         if self.symmetric:
             zeros = np.full(parts[1].size // ITEM_SIZES[dtype], 2 ** (self.bits - 1), np.uint8)
         else:
-            zeros = self._unpack_zero_points(parts[2])
+            zeros = self.unpack_zero_points(parts[2])
         kinds = floats.KINDS[dtype], floats.KINDS[target]
         affine.decoder(kinds[0], self.bits, self.block, kinds[1], True)(*parts[:2], zeros, out)
 
-    def _pack_zero_points(self, zeros: Bytes, packed: Bytes) -> None:
+    def pack_zero_points(self, zeros: Bytes, packed: Bytes) -> None:
         groups = self._columns // self.block
         rows, words = zeros.reshape(-1, self.row_block, groups), packed.view("<u4")
         words[:] = 0
         for row in range(self.row_block):
             words |= np.left_shift(rows[:, row], row * self.bits, dtype=np.uint32).ravel()
 
-    def _unpack_zero_points(self, packed: Bytes) -> Bytes:
+    def unpack_zero_points(self, packed: Bytes) -> Bytes:
         words = packed.view("<u4").reshape(-1, 1, self._columns // self.block)
         shifts = np.arange(0, 32, self.bits, dtype=np.uint32)[:, None]
         zeros: Bytes = ((words >> shifts) & (2**self.bits - 1)).astype(np.uint8).ravel()

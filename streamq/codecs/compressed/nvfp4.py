@@ -6,12 +6,16 @@ import numpy as np
 
 from streamq.codecs.codec import ErrorSums, Part
 from streamq.codecs.compressed.codec import CompressedCodec
+from streamq.codecs.losses import refuse_lost_groups
 from streamq.codecs.minifloats import E4M3
 from streamq.codecs.search import search_floats
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow, widen
 
 _LARGEST = 448.0 * 6.0  # A scale times a code.
 _LARGEST_GLOBAL_SCALE = 2.0**126
+_ROUNDS_TO_ZERO = 2.0**-11  # Over the global scale: half the least code times the least scale.
+_NEGLIGIBLE = 2.0**-12  # Real models have dead rows of smaller values, which are no loss.
+_MAGNITUDES = 0x7777_7777_7777_7777  # Of a group's codes.
 
 
 class Nvfp4(CompressedCodec):
@@ -47,6 +51,14 @@ class Nvfp4(CompressedCodec):
         if not self._global_scale:
             raise ValueError(f"{self.name} needs a global scale from for_matrix")
         return np.float32(self._global_scale)
+
+    def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
+        """One huge value sets the global scale, and can leave none small enough for the rest."""
+        sums = super().encode(data, dtype, parts)
+        if self._divisor * _NEGLIGIBLE < _ROUNDS_TO_ZERO:
+            is_zeroed = parts[0].view(np.uint64) & _MAGNITUDES == 0
+            refuse_lost_groups(data, dtype, self.block, is_zeroed, _NEGLIGIBLE)
+        return sums
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         from streamq.codecs.kernels import floats, microscaled

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streamq.codecs.affine import Centered
 from streamq.codecs.codec import Codec, Part
 from streamq.codecs.ggml.bundles import bundled
 from streamq.codecs.ggml.codec import GgmlCodec
 from streamq.codecs.ggml.layouts import LAYOUTS
 from streamq.codecs.ggml.moves import bit_moves
-from streamq.codecs.ggml.repack import repack_mxfp4
+from streamq.codecs.ggml.repack import INT4_TOLERANCE, repack_int4, repack_mxfp4
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
 from streamq.codecs.ggml.tiling import whole_tiles
 from streamq.codecs.kernels.ggml.geometry import LANES, Plan
@@ -45,6 +46,7 @@ class BlockCodec(GgmlCodec):
         self._geometry = self._layout.geometry
         self._tile = LANES * self._geometry.block // self.block  # Blocks.
         self.takes_importance = self.search_is_default = type_name in WEIGHTED
+        self.repack_tolerance = INT4_TOLERANCE if type_name == "Q4_0" else 0.0
         self.description = (
             f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
             f"{self.block_bytes} bytes are a block of {self.block} values. "
@@ -56,11 +58,17 @@ class BlockCodec(GgmlCodec):
         return (Part("", "U8", (*rows, columns // self.block * self.block_bytes)),)
 
     def keeps_codes_of(self, source: Codec) -> bool:
+        if isinstance(source, Centered):
+            return (source.bits, self.type_name) == (4, "Q4_0")
         return source == self or (source.name, self.type_name) == ("mxfp4", "MXFP4")
 
-    def repack(self, source: Codec, own: Sequence[Bytes], parts: Sequence[Bytes]) -> None:
+    def repack(
+        self, source: Codec, own: Sequence[Bytes], dtype: str, parts: Sequence[Bytes]
+    ) -> None:
         if source == self:
-            super().repack(source, own, parts)
+            super().repack(source, own, dtype, parts)
+        elif isinstance(source, Centered):
+            repack_int4(source, own, dtype, parts[0])
         else:
             repack_mxfp4(own[0], own[1], parts[0])
 

@@ -4,24 +4,15 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
-
-from streamq.codecs.codec import (
-    Codec,
-    ErrorSums,
-    UnencodableError,
-    measure_error,
-    refuse_non_finite,
-)
+from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_finite
+from streamq.codecs.losses import refuse_overflow
 from streamq.codecs.search import check_importance
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
 
 _RUN = 2**16  # Values decoded at once for a closer look.
 
 
 class GgmlCodec(Codec):
-    takes_importance = False
-
     def __init__(self, type_name: str, type_id: int, block: int, block_bytes: int) -> None:
         self.name = f"ggml-{type_name.lower()}"
         self.type_name = type_name
@@ -72,10 +63,6 @@ class GgmlCodec(Codec):
         runs = []
         for first in range(0, len(blocks), step):
             decoded = self.decode([blocks[first : first + step].ravel()], dtype)
-            if not (finite := np.isfinite(decoded)).all():
-                block = first + int(np.argmin(finite)) // self.block
-                values = widen(sources[block], dtype)
-                largest = int(np.argmax(np.abs(values)))
-                raise UnencodableError(block * self.block + largest, float(values[largest]))
+            refuse_overflow(data, dtype, self.block, decoded, first)
             runs.append(measure_error(sources[first : first + step].ravel(), dtype, decoded))
         return ErrorSums(*map(sum, zip(*runs, strict=True)))

@@ -18,6 +18,7 @@ from streamq.planning.settings import Settings
 MANIFEST = "streamq-manifest.json"
 VERSION = 1
 
+_MOST_NAMED = 5
 _SEAL = b'"checksum":"%b"\n}\n'
 _SEAL_LENGTH = len(_SEAL % (b"0" * 16))
 
@@ -78,11 +79,25 @@ class Headline(msgspec.Struct, kw_only=True):
     codecs: dict[str, CodecRecord]
     error: MeasuredError  # Over the quantized tensors.
     files: list[FileRecord]  # In the order of publishing.
+    replaced: dict[str, int] | None = None  # By source tensor, with --replace-non-finite.
     checksum: str = ""  # Of every byte before this key, which is written last.
 
     @property
     def output_bytes(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What only the job, and not its plan, could find."""
+        if not self.replaced:
+            return []
+        worst = sorted(self.replaced.items(), key=lambda item: -item[1])[:_MOST_NAMED]
+        named = ", ".join(f"{name} ({count:,})" for name, count in worst)
+        more = ", and more; the manifest lists them all" * (len(self.replaced) > _MOST_NAMED)
+        return [
+            f"Replaced {sum(self.replaced.values()):,} NaN or infinite value(s) with zero, in "
+            f"{len(self.replaced):,} tensor(s): {named}{more}."
+        ]
 
 
 class Manifest(Headline, kw_only=True):
@@ -115,7 +130,7 @@ def encode_manifest(
             for number, record in enumerate(value):
                 text += (b",\n" if number else b"\n") + msgspec.json.encode(record)
             text += b"\n],\n"
-        elif key != "checksum":
+        elif key != "checksum" and (key, value) != ("replaced", None):
             text += b'"%b":%b,\n' % (key.encode(), msgspec.json.encode(value))
     text += _SEAL % checksum(text).encode()
     return text

@@ -15,6 +15,7 @@ class Receipt(msgspec.Struct, frozen=True, array_like=True, gc=False):
     squared_error: float
     squared_values: float
     staged: Span | None = None  # Where a cluster worker left the parts, one after another.
+    replaced: int = 0  # Values that were NaN or infinite.
 
 
 class Receipts(MutableMapping[int, Receipt]):
