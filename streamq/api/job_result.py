@@ -33,7 +33,7 @@ def job_result(
         quantized_share=totals.quantized_share,
         relative_error=manifest.error.relative,
         seconds=time.monotonic() - started,
-        warnings=warnings,
+        warnings=[*warnings, *manifest.warnings],
         notes=notes,
         method=manifest.settings.method,
     )

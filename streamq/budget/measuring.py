@@ -23,6 +23,7 @@ class Measurements:
 
     def __init__(self, order: Order, model: Model, units: Sequence[Unit]) -> None:
         self._model, self._units = model, units
+        self._replaces = order.settings.replace_non_finite
         usual = [
             Decision(tensor, codec, "")
             for unit in units
@@ -63,7 +64,10 @@ class Measurements:
             self._table[_name(stack)] = self._table.get(_name(stack), {}) | found
             stage.advance(_source_bytes(stack))
 
-        tasks = (MeasureStack(source, s, draw(s, importance), codecs) for s, codecs in missing)
+        tasks = (
+            MeasureStack(source, s, draw(s, importance), codecs, self._replaces)
+            for s, codecs in missing
+        )
         try:
             runner.run(tasks, collect)
         finally:

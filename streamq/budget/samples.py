@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamq.budget.units import Stack
-from streamq.codecs.codec import Codec, UnencodableError, refuse_non_finite
+from streamq.codecs.codec import Codec, UnencodableError
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
@@ -70,6 +70,7 @@ class MeasureStack:
     stack: Stack
     samples: list[MatrixSample]
     codecs: Sequence[Codec]
+    replace_non_finite: bool
 
     def __call__(self) -> tuple[Stack, Errors]:
         dtype, columns = self.stack.first.dtype, self.stack.first.shape[-1]
@@ -92,13 +93,10 @@ class MeasureStack:
         }
 
     def _read(self, cut: Cut) -> Bytes:
-        dtype = cut.stored.dtype
-        try:
-            data = cut.values([self.source.read(span) for span in cut.spans()]).copy()
-            refuse_non_finite(data, dtype)
-        except UnencodableError as fault:
-            raise Encode(self.codecs[0].name, dtype, cut).explain(self.source, fault) from None
-        return data
+        encode = Encode(
+            self.codecs[0].name, cut.stored.dtype, cut, replace_non_finite=self.replace_non_finite
+        )
+        return encode.checked_values(self.source, list(map(self.source.read, cut.spans()))).copy()
 
 
 def _shares(importance: Floats) -> np.ndarray:

@@ -89,6 +89,7 @@ def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
 @click.argument("output", metavar="OUT")
 @options.shard_size
 @options.family
+@options.replace_non_finite
 @options.revision
 @options.restart
 @options.machine

@@ -32,6 +32,9 @@ restart = click.option("--restart", is_flag=True, help="Replace the job that OUT
 
 family = click.option("--family", metavar="FILE", help="Read the model as this file describes.")
 shard_size = _optional("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file.")
+replace_non_finite = click.option(
+    "--replace-non-finite", is_flag=True, help="Make NaN and infinite weights zero, and go on."
+)
 
 imatrix = click.option(
     "--imatrix", metavar="FILE", help="Importance from `streamq calibrate` or llama-imatrix."
@@ -90,6 +93,7 @@ settings = _together(
     _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of --text to tune on."),
     shard_size,
     click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
+    replace_non_finite,
     _llama_cpp,
 )
 

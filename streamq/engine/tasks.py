@@ -75,12 +75,12 @@ class MakePieces:
             ends = itertools.accumulate(slot.size for slot in piece.writes)
             parts = [buffer[end - s.size : end] for s, end in zip(piece.writes, ends, strict=True)]
             read = tuple(map(checksum, data))
-            sums = piece.maker.make(self.source, data, parts)
+            sums, replaced = piece.maker.make(self.source, data, parts)
             data.clear()  # Unmap this window before the next is mapped.
             staged = sink.write(piece.writes, parts)
             written |= {staged.file} if staged else {slot.file for slot in piece.writes}
             wrote = tuple(map(checksum, parts))
-            receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged))
+            receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged, replaced))
         if self.sync and self.fence:
             self.fence.folder.sync(written)
             written = set()

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums, measure_error
+from streamq.codecs.codec import measure_error
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder, MissingBytesError, Span
-from streamq.engine.makers import Encode, Piece
+from streamq.engine.makers import Encode, Piece, Tally
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.receipt import Receipts
 from streamq.errors import StreamqError
@@ -47,13 +47,13 @@ class CopyTuned(msgspec.Struct, frozen=True, gc=False):
     folder: str
     piece: TunedPiece
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
         stored = _read(self.output, self.folder, self.piece, [part.size for part in parts])
         for part, own in zip(parts, stored, strict=True):
             part[:] = own
         encode = self.encode
         decoded = encode.bound_codec.decode(parts, encode.dtype)
-        return measure_error(encode.cut.values(encode.own(data)), encode.dtype, decoded)
+        return Tally(measure_error(encode.cut.values(encode.own(data)), encode.dtype, decoded))
 
 
 class _LostPartsError(StreamqError):

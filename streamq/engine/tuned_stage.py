@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from streamq.codecs.codec import ErrorSums, UnencodableError, refuse_non_finite
 from streamq.containers.checksums import combined_checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
-from streamq.engine.makers import Encode, Piece
+from streamq.engine.makers import Encode, Piece, Tally
 from streamq.engine.runners.runner import Runner
 from streamq.engine.scanning import scan
 from streamq.engine.state.journal import Journal, read_journal
@@ -58,13 +57,9 @@ class _CheckValues(msgspec.Struct, frozen=True, gc=False):
 
     encode: Encode
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
-        cut = self.encode.cut
-        try:
-            refuse_non_finite(cut.values(self.encode.own(data)), cut.stored.dtype)
-        except UnencodableError as fault:
-            raise self.encode.explain(source, fault) from None
-        return ErrorSums()
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
+        self.encode.checked_values(source, self.encode.own(data))
+        return Tally()
 
 
 def tune(

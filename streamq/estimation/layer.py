@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
+from streamq.codecs.codec import without_non_finite
 from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder
 from streamq.estimation.arithmetic import finite, mean_squares, normalized, times_stored
@@ -47,7 +48,7 @@ class Layer:
 
     def values(self, key: str, rows: range | None = None) -> Floats:
         weight = self.weight(key)
-        return finite(read_values(self.source, weight, rows) + weight.add)
+        return finite(read_values(self.source, weight, rows)) + weight.add
 
     def norm(self, key: str, inputs: Floats) -> Floats:
         """In a layer with no such norm, the inputs."""
@@ -100,8 +101,11 @@ class Layer:
         return outputs
 
     def _window(self, weight: Weight, rows: range, inputs: Floats) -> Floats:
-        stored = read_stored(self.source, weight, rows)
-        return finite(times_stored(inputs, stored, weight.stored.dtype, len(rows)))
+        stored, dtype = read_stored(self.source, weight, rows), weight.stored.dtype
+        if np.isfinite(outputs := times_stored(inputs, stored, dtype, len(rows))).all():
+            return outputs
+        # As --replace-non-finite reads the weights. Without it, encoding refuses them.
+        return finite(times_stored(inputs, without_non_finite(stored, dtype)[0], dtype, len(rows)))
 
 
 def _matrix_of(stack: Weight, index: int) -> Weight:

@@ -35,6 +35,7 @@ class Options:
     token_embedding_type: str | None = None
     pure: bool = False
     pre_tokenizer: str | None = None
+    replace_non_finite: bool = False
     # Only their names count, which may imply the target.
     source: Location | None = None
     output: Location | None = None

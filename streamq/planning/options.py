@@ -78,6 +78,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         emit=tuple(sorted({*base.emit, *several(given.emit)})),
         imatrix=imatrix,
         pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
+        replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
     )
     settings = with_tuning(settings, given, base.tuning)
     settings.check()

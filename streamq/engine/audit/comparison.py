@@ -75,7 +75,7 @@ class _ComparePieces:
 
 
 def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
-    codec, values = maker.bound_codec, maker.cut.values(maker.own(data))
+    codec, values = maker.bound_codec, maker.values(maker.cut, maker.own(data))
     if codec != COPY and not maker.repack:
         return measure_error(values, maker.dtype, codec.decode(parts, maker.dtype))
     if not maker.repack:
