@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs.codec import Codec
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
 
@@ -36,13 +38,10 @@ def unpack_fp8(
     if scales.dtype != np.float32 or scales.shape != shape:
         raise ValueError(f"expected float32 scales {shape}, not {scales.dtype} {scales.shape}")
 
-    from streamq.codecs.kernels.floats import KINDS
-    from streamq.codecs.kernels.fp8_blocks import block_decoder
-
     out = np.empty(ITEM_SIZES[target] * codes.size, np.uint8)
     # A block may be declared larger than any integer that the kernel takes.
     block = min(block_rows, first_row + rows), min(block_columns, columns)
-    decode = block_decoder(KINDS[target])
+    decode = catalog.fp8_decoder(KINDS[target])
     decode(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
     return out
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs.affine import Centered
+from streamq.codecs.kernels import catalog
 from streamq.codecs.losses import refuse_overflow
 from streamq.containers.dtypes import Bytes, widen
 
@@ -19,9 +20,7 @@ def repack_mxfp4(codes: Bytes, scales: Bytes, out: Bytes) -> None:
             f"{scales.size} mxfp4 groups need {16 * scales.size} bytes of codes and "
             f"{17 * scales.size} of output, not {codes.size} and {out.size}"
         )
-    from streamq.codecs.kernels.ggml.repack import mxfp4_repacker
-
-    mxfp4_repacker()(codes, scales, out)
+    catalog.mxfp4_repacker()(codes, scales, out)
 
 
 def repack_int4(source: Centered, own: Sequence[Bytes], dtype: str, out: Bytes) -> None:
