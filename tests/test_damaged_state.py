@@ -57,7 +57,7 @@ def test_lost_peaks_cannot_hide_a_change_to_a_shared_scale(tmp_path):
     values = "model.layers.0.self_attn.v_proj.weight"
     edit_tensors(source, lambda tensors: None)
     streamq.quantize(source, tmp_path / "whole", **options)
-    interrupt(source, output, share=0.1, **options)
+    interrupt(source, output, share=0.7, **options)
     [peaks] = output.glob(f"{WORK}/job-*/peaks")
     shutil.rmtree(peaks)
     shutil.copytree(output, tmp_path / "same")

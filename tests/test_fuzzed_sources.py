@@ -86,14 +86,13 @@ def mutate_safetensors(valid, rng):
     return struct.pack("<Q", len(text)) + text, 8 + len(text) + end
 
 
-@pytest.mark.parametrize("sample", ["source", "finished", "global-scales"])
-@pytest.mark.parametrize("is_known", [True, False])
-def test_safetensors(sample, is_known, tmp_path):
-    source = shutil.copytree(STORED / sample, tmp_path / "source")
+@pytest.mark.parametrize("sample", ["source", "finished", "global-scales", "unknown"])
+def test_safetensors(sample, tmp_path):
+    source = shutil.copytree(STORED / sample.replace("unknown", "source"), tmp_path / "source")
     (source / "streamq-manifest.json").unlink(missing_ok=True)
     (source / "model.safetensors.index.json").unlink(missing_ok=True)
     path, options = source / "model.safetensors", {"bits": 3, "group_size": 32, "method": "rtn"}
-    if not is_known:  # No family then says which shapes to expect, so more gets through.
+    if sample == "unknown":  # No family then says which shapes to expect, so more gets through.
         edit_json(source / "config.json", lambda config: config.update(model_type="unheard_of"))
         options = {"to": "bf16", "bits": 16}
 
@@ -102,7 +101,7 @@ def test_safetensors(sample, is_known, tmp_path):
         use(source, tmp_path / "out/model", **options)
 
     valid = safetensors_start(path.read_bytes())
-    fuzz(f"safetensors of {sample} {is_known}", valid, mutate_safetensors, attempt, 20)
+    fuzz(f"safetensors of {sample}", valid, mutate_safetensors, attempt, 30)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import re
 import struct
+from pathlib import Path
 
 import pytest
 from support.fuzzing import capped
@@ -10,11 +12,29 @@ from support.tokenizer_keys import metadata_of
 
 import streamq
 from streamq.api import inspect
-from streamq.containers import gguf_file, safetensors_file
+from streamq.containers import folder, gguf_cursor, gguf_file, limits, safetensors_file
 from streamq.containers.gguf_values import Kind, Value, string
-from streamq.models import checkpoint
+from streamq.models import checkpoint, imatrix_formats, json_files, respelling, side_files
 from streamq.models.imatrix import read_imatrix
-from streamq.targets.gguf.tokenizer import sentencepiece_model
+from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, vocabulary
+
+STATED = [
+    *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, respelling.MOST_LAYERS),
+    *(safetensors_file.LARGEST_HEADER, limits.MOST_DIMENSIONS),
+    *(gguf_cursor.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
+    *(gguf_cursor.MOST_ITEMS, gguf_cursor.MOST_ARRAYS, gguf_cursor.DEEPEST_ARRAY),
+    *(imatrix_formats.LARGEST_FILE, imatrix_formats.LONGEST_ENTRY),
+    *(json_files.LARGEST_CONFIG, json_files.LARGEST_INDEX, limits.DEEPEST_JSON),
+    *(side_files._LARGEST, vocabulary.MOST_TOKENS, plain_lists.LONGEST_TIKTOKEN),
+    folder.LARGEST_WHOLE_READ,
+]
+
+
+def test_the_manual_states_the_limits():
+    page = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    rows = re.findall(r"\| ([\d,]+) ?(\w*) \|$", page, re.MULTILINE)
+    units = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+    assert [int(count.replace(",", "")) * units[unit] for count, unit in rows] == STATED
 
 
 def refusal(read, path, start=None, size=0):
@@ -72,6 +92,13 @@ def test_too_many_tensors_in_a_file_or_in_all(tmp_path, monkeypatch):
     assert "4 tensors, over the limit" in refusal(inspect, tmp_path)
     monkeypatch.setattr(safetensors_file, "MOST_TENSORS", 1)
     assert "a.safetensors: it has 2 tensors, over the limit" in refusal(inspect, tmp_path)
+
+
+def test_too_large_a_tokenizer_is_not_just_left_out(tmp_path):
+    (tmp_path / "a.safetensors").write_bytes(empty_tensors("a"))
+    with (tmp_path / "tokenizer.json").open("wb") as file:
+        file.truncate(2**27 + 1)
+    assert "over the limit of 128 MiB" in refusal(inspect, tmp_path)
 
 
 def test_a_long_empty_tensor_opens(tmp_path):

@@ -1,6 +1,7 @@
 """Limits on what a file may claim, all far above real models. docs/limits.md lists them."""
 
 import math
+from typing import Any
 
 from streamq.containers.dtypes import Shape
 
@@ -8,11 +9,22 @@ MOST_TENSORS = 2**21  # In a file or a model, where each expert of a stack count
 MOST_DIMENSIONS = 32
 MOST_ELEMENTS = 2**48
 LONGEST_NAME = 4096
+DEEPEST_JSON = 64
 
 
 def excess(count: int, limit: int, what: str) -> str | None:
     """As in "it has ...", or None within the limit."""
     return f"{count:,} {what}, over the limit of {limit:,}" if count > limit else None
+
+
+def nesting(value: Any) -> int:
+    """How many levels of lists and dicts, found without recursion."""
+    depth, level = 0, [value] * (type(value) in (dict, list))
+    while level:
+        inner = (each.values() if type(each) is dict else each for each in level)
+        level = [each for own in inner for each in own if type(each) in (dict, list)]
+        depth += 1
+    return depth
 
 
 def shape_excess(shape: Shape, most_dimensions: int = MOST_DIMENSIONS) -> str | None:

@@ -57,7 +57,7 @@ def read_journal(folder: Folder, job_folder: str) -> Receipts:
 
 
 def _is_possible(receipt: Receipt, job_folder: str) -> bool:
-    numbers = [receipt.piece, receipt.source_bytes]
+    numbers = [receipt.piece, receipt.source_bytes, receipt.replaced]
     if staged := receipt.staged:
         if not (staged.file.startswith(f"{job_folder}/") and is_safe_name(staged.file)):
             return False

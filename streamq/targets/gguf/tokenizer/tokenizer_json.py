@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from streamq.containers.limits import DEEPEST_JSON, nesting
 from streamq.targets.gguf.tokenizer.files import AddedToken, TokenizerFiles
 from streamq.targets.gguf.tokenizer.pre_tokenizers import Step, identify, steps_of
 from streamq.targets.gguf.tokenizer.sentencepiece_model import SENTENCEPIECE, read_sentencepiece
@@ -16,7 +17,6 @@ from streamq.targets.gguf.tokenizer.vocabulary import (
 )
 
 TOKENIZER_JSON = "tokenizer.json"
-DEEPEST_STEP = 64
 
 # llama.cpp's chat parser must see these in the output, where control tokens are hidden.
 _GEMMA4_VISIBLE = (
@@ -52,7 +52,7 @@ class _File(msgspec.Struct):
 def read_tokenizer_json(files: TokenizerFiles, gemma4: bool) -> Vocabulary:
     parsed = files.json(TOKENIZER_JSON, _File)
     for part in (parsed.normalizer, parsed.pre_tokenizer, parsed.post_processor):
-        files.refuse_excess(TOKENIZER_JSON, _depth(part), DEEPEST_STEP, "levels of nesting")
+        files.refuse_excess(TOKENIZER_JSON, nesting(part), DEEPEST_JSON, "levels of nesting")
     model = parsed.model
     if model.type not in ("BPE", None) or model.merges is None or isinstance(model.vocab, list):
         raise files.unsupported(TOKENIZER_JSON, f"a {model.type or 'non-BPE'} tokenizer")
@@ -95,14 +95,6 @@ def read_tokenizer_json(files: TokenizerFiles, gemma4: bool) -> Vocabulary:
         vocabulary.default_ids["unk"] = model.vocab[model.unk_token]
     vocabulary.wrapping = _wrapping(parsed.post_processor, files)
     return vocabulary
-
-
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
 def _original(tokens: dict[int, str], files: TokenizerFiles) -> Vocabulary:
