@@ -3,9 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support.files import contents, edit_json, edit_tensors, looks_finished
 from support.gguf_sources import gguf_ready
 from support.interrupting import interrupt
@@ -13,8 +16,11 @@ from support.sealed import edit_manifest, sealed_line, sealed_manifest
 
 import streamq
 from streamq.api import status
+from streamq.codecs import CODECS
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.engine.state.manifest import MANIFEST
+from streamq.engine.state.manifest_checks import _is_grid
+from streamq.planning import pieces
 
 STORED = Path(__file__).parent / "stored/version-1"
 SOURCE = STORED / "source"
@@ -130,3 +136,21 @@ def test_deep_nesting_is_damage(file, tmp_path):
     (tmp_path / file).write_bytes(sealed_manifest(b'{"deep":%b}' % DEEP))
     with pytest.raises(streamq.InputError):
         (streamq.verify if file == "zarr.json" else status)(tmp_path)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(sorted(CODECS)),
+    st.lists(st.integers(1, 300), min_size=1, max_size=2),
+    st.integers(1, 5),
+    st.integers(1, 100_000),
+    st.booleans(),
+)
+def test_the_pieces_that_a_plan_cuts_are_never_taken_for_damage(name, rows, blocks, most, stacked):
+    codec = CODECS[name]
+    shape = (*rows, blocks * codec.block)
+    weight = SimpleNamespace(shape=shape, by_head=None)
+    tensor = SimpleNamespace(weights=[weight], halves=1, stacked=stacked)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE_ELEMENTS", most)
+        assert _is_grid((3,) * stacked + shape, pieces.piece_shape_of(tensor, codec), codec)
