@@ -14,8 +14,19 @@ import streamq
 from streamq.api import inspect
 from streamq.containers import folder, gguf_cursor, gguf_file, limits, safetensors_file
 from streamq.containers.gguf_values import Kind, Value, string
-from streamq.models import checkpoint, imatrix_formats, json_files, respelling, side_files
+from streamq.models import (
+    checkpoint,
+    hand_written,
+    imatrix_formats,
+    json_files,
+    name_search,
+    regexes,
+    respelling,
+    side_files,
+    user_family,
+)
 from streamq.models.imatrix import read_imatrix
+from streamq.recipes import limits as recipe_limits
 from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, vocabulary
 
 STATED = [
@@ -26,6 +37,12 @@ STATED = [
     *(imatrix_formats.LARGEST_FILE, imatrix_formats.LONGEST_ENTRY),
     *(json_files.LARGEST_CONFIG, json_files.LARGEST_INDEX, limits.DEEPEST_JSON),
     *(side_files._LARGEST, vocabulary.MOST_TOKENS, plain_lists.LONGEST_TIKTOKEN),
+    *(recipe_limits.LARGEST_FILE, recipe_limits.LARGEST_NOT_JSON, hand_written.DEEPEST),
+    *(recipe_limits.MOST_VALUES, recipe_limits.MOST_RULES, recipe_limits.MOST_NAMES),
+    *(recipe_limits.MOST_PATTERNS, recipe_limits.LONGEST_NAME),
+    *(name_search.MOST_MATCHES, name_search.TOTAL_SECONDS),
+    *(regexes.LONGEST_REGEX, regexes.LARGEST_REGEX, name_search.PATTERN_SECONDS),
+    *(user_family.LARGEST_FAMILY, user_family.MOST_BASES, user_family.LONGEST_SHAPE),
     folder.LARGEST_WHOLE_READ,
 ]
 
