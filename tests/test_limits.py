@@ -30,7 +30,7 @@ from streamq.recipes import limits as recipe_limits
 from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, vocabulary
 
 STATED = [
-    *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, respelling.MOST_LAYERS),
+    *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, respelling._MOST_LAYERS),
     *(safetensors_file.LARGEST_HEADER, limits.MOST_DIMENSIONS),
     *(gguf_cursor.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
     *(gguf_cursor.MOST_ITEMS, gguf_cursor.MOST_ARRAYS, gguf_cursor.DEEPEST_ARRAY),
