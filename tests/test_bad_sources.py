@@ -7,10 +7,9 @@ import sys
 import numpy as np
 import pytest
 from generate_checkpoint import generate
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support.files import INDEX, contents, edit_json, edit_tensors, looks_finished, manifest_of
+from support.fuzzing import fuzz, mutate_bytes
 from support.targets import KEEPING_NAMES, convert, every_target, plan_for, tiny_model
 
 import streamq
@@ -315,14 +314,11 @@ def header_problem(folder, data):
     return None
 
 
-@settings(max_examples=400)
-@given(st.lists(st.tuples(st.integers(0, 150), st.integers(0, 255)), min_size=1, max_size=3))
-def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path_factory, edits):
+def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path):
     header, _ = lay_out("f", [("a", "F32", (2, 3)), ("b", "BF16", (4,))], {"format": "pt"})
-    data = bytearray(header + bytes(32))
-    for place, byte in edits:
-        data[place] = byte
-    assert header_problem(tmp_path_factory.getbasetemp(), bytes(data)) != ""
+    fuzz(
+        "header", header + bytes(32), mutate_bytes, lambda data: header_problem(tmp_path, data), 400
+    )
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")

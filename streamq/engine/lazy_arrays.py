@@ -61,7 +61,7 @@ def _array(tensor: OutputTensor, reader: Callable[[int], _Read]) -> "Array":
 
     dtype = np.dtype(np.float32) if tensor.dtype in QUANTIZABLE else numpy_dtype(tensor.dtype)
     if not tensor.grid.count:
-        empty: Array = dask.array.zeros(tensor.shape, dtype=dtype)
+        empty: Array = dask.array.zeros(tensor.shape, dtype=dtype, chunks=-1)
         return empty
     chunks = normalize_chunks(tensor.piece_shape, tensor.shape)
     name = f"streamq-{uuid.uuid4().hex}"

@@ -8,6 +8,7 @@ from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
 from streamq.engine.importance import estimate
 from streamq.engine.peaks import measure_peaks
+from streamq.engine.resume import refuse_other_peaks
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import WORK, JobRecord
 from streamq.engine.state.journal import Journal, read_journal
@@ -58,6 +59,7 @@ class Preparation:
                 self.fence,
                 lambda made: journal.add(made.receipts, (), made.source_files),
             )
+        refuse_other_peaks(self.output, self.record, peaks)
         self.work.take_peaks(peaks)
 
     def _estimate(self, model: Model, has_pieces: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from streamq.containers.dtypes import numpy_dtype
 from streamq.containers.folder import Entry, Folder, Span
 from streamq.containers.gguf_values import Value
+from streamq.containers.limits import MOST_TENSORS, excess
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
 from streamq.errors import InputError, bulleted
@@ -181,4 +182,7 @@ class _Reader:
                         f"such as {twice[0].name} in {twice[0].file}"
                     )
                 tensors |= {tensor.name: tensor for tensor in found}
+                if fault := excess(len(tensors), MOST_TENSORS, "tensors"):
+                    pool.shutdown(cancel_futures=True)
+                    raise InputError(f"{self.folder.locate()} has {fault}. Check the path.")
         return entries, tensors, formats

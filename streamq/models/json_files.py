@@ -4,13 +4,14 @@ import json
 from typing import Any
 
 from streamq.containers.folder import Folder, Span
+from streamq.containers.limits import DEEPEST_JSON, nesting
 from streamq.containers.safetensors_file import BadFileError
 from streamq.models.side_files import lfs_problem
 from streamq.sizes import MiB
 
 LARGEST_CONFIG = 64 * MiB  # A quantized model's may have an entry for each expert.
 LARGEST_INDEX = 256 * MiB
-DEEPEST = 64
+DEEPEST = DEEPEST_JSON
 _TOO_DEEP = f"it is nested more than {DEEPEST} levels deep"
 
 
@@ -35,14 +36,6 @@ def read_json_object(folder: Folder, name: str, size: int, largest: int) -> dict
         raise BadFileError(f"it is {cause}") from None
     if not isinstance(value, dict):
         raise BadFileError("it is not a JSON object")
-    if _is_too_deep(value):
+    if nesting(value) > DEEPEST:
         raise BadFileError(_TOO_DEEP)
     return value
-
-
-def _is_too_deep(value: dict[str, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(DEEPEST):
-        inner = (each.values() if type(each) is dict else each for each in level)
-        level = [each for own in inner for each in own if type(each) in (dict, list)]
-    return bool(level)

@@ -57,7 +57,7 @@ def is_side_file(name: str, entry: Entry) -> bool:
     return (
         not entry.is_folder
         and name.isprintable()  # Bytes that are not UTF-8 cannot go into a manifest.
-        and entry.size <= _LARGEST
+        and (entry.size <= _LARGEST or name in _ESSENTIAL)
         and bool(_WANTED.fullmatch(name))
         and not _ABOUT_OLD_WEIGHTS.fullmatch(name)
     )
@@ -76,6 +76,8 @@ def _problem(folder: Folder, name: str, size: int) -> str | None:
         if folder.stat(name) is None:
             return "it is a link to nothing"
         return "it is empty" if name in _ESSENTIAL else None
+    if size > _LARGEST:
+        return f"it is {size:,} bytes, over the limit of {_LARGEST // MiB} MiB"
     start = max(0, size - _LARGEST_POINTER)
     ending = folder.read(Span(name, start, size - start)).tobytes()
     if not start and (problem := lfs_problem(ending)):

@@ -11,6 +11,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import is_gguf_name
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import read_header
 from streamq.containers.zarr_store import METADATA
@@ -171,12 +172,12 @@ class _Attributes(msgspec.Struct):
 
 def stored_settings(folder: Folder) -> Settings | None:
     """From the note in a store's root or in a weight file, for when the manifest is lost."""
-    with suppress(InputError, msgspec.MsgspecError, UnicodeDecodeError, KeyError):
+    with suppress(InputError, *JSON_ERRORS, KeyError):
         if root := folder.read_whole(METADATA):
             note = msgspec.json.decode(root, type=_Attributes).attributes["streamq"]
             return msgspec.json.decode(str(note), type=Settings)
     for name, entry in folder.list().items():
-        with suppress(InputError, msgspec.MsgspecError, KeyError):
+        with suppress(InputError, *JSON_ERRORS, KeyError):
             if name.endswith(".safetensors") and not entry.is_folder:
                 note = read_header(folder, name, entry.size).metadata["streamq"]
                 return msgspec.json.decode(note, type=Settings)
