@@ -52,3 +52,10 @@ class Affine(Packed):
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         kernel = catalog.affine_decoder(KINDS[dtype], self.bits, self.block, KINDS[target])
         kernel(*parts, out)
+
+
+class Centered(Affine):
+    """A source's symmetric integers: each bias is its scale times minus half the codes.
+
+    They are affine under the same name, and codecs that have no bias can hold them too.
+    """

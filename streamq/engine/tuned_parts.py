@@ -7,15 +7,17 @@ while they are the same.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 import msgspec
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums, measure_error
+from streamq.codecs.codec import measure_error
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder, MissingBytesError, Span
-from streamq.engine.makers import Encode, Piece
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.engine.makers import Encode, Piece, Tally
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.receipt import Receipts
 from streamq.errors import StreamqError
@@ -28,8 +30,8 @@ VERSION = 1
 class TunedPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Its parts lie one after another."""
 
-    file: str
-    offset: int
+    file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+    offset: Annotated[int, msgspec.Meta(ge=0)]
     checksums: tuple[str, ...]
 
 
@@ -47,13 +49,13 @@ class CopyTuned(msgspec.Struct, frozen=True, gc=False):
     folder: str
     piece: TunedPiece
 
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> ErrorSums:
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
         stored = _read(self.output, self.folder, self.piece, [part.size for part in parts])
         for part, own in zip(parts, stored, strict=True):
             part[:] = own
         encode = self.encode
         decoded = encode.bound_codec.decode(parts, encode.dtype)
-        return measure_error(encode.cut.values(encode.own(data)), encode.dtype, decoded)
+        return Tally(measure_error(encode.cut.values(encode.own(data)), encode.dtype, decoded))
 
 
 class _LostPartsError(StreamqError):
@@ -95,7 +97,7 @@ class TunedParts:
                 return False
             for number, piece in record.pieces.items():
                 _read(self._output, self._folder, piece, self._sizes(number))
-        except (msgspec.MsgspecError, _LostPartsError):
+        except (*JSON_ERRORS, _LostPartsError):
             return False
         self.pieces |= record.pieces
         self._last_record = checksum(text)

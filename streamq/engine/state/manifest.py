@@ -8,8 +8,10 @@ import msgspec
 
 from streamq.codecs import CODECS
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES, Shape
-from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.dtypes import Shape
+from streamq.containers.folder import Folder
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.engine.state.manifest_checks import contradiction
 from streamq.errors import InputError
 from streamq.models.hub import Commit
 from streamq.planning.layout import OutputTensor
@@ -18,6 +20,7 @@ from streamq.planning.settings import Settings
 MANIFEST = "streamq-manifest.json"
 VERSION = 1
 
+_MOST_NAMED = 5
 _SEAL = b'"checksum":"%b"\n}\n'
 _SEAL_LENGTH = len(_SEAL % (b"0" * 16))
 
@@ -78,11 +81,25 @@ class Headline(msgspec.Struct, kw_only=True):
     codecs: dict[str, CodecRecord]
     error: MeasuredError  # Over the quantized tensors.
     files: list[FileRecord]  # In the order of publishing.
+    replaced: dict[str, int] | None = None  # By source tensor, with --replace-non-finite.
     checksum: str = ""  # Of every byte before this key, which is written last.
 
     @property
     def output_bytes(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What only the job, and not its plan, could find."""
+        if not self.replaced:
+            return []
+        worst = sorted(self.replaced.items(), key=lambda item: -item[1])[:_MOST_NAMED]
+        named = ", ".join(f"{name} ({count:,})" for name, count in worst)
+        more = ", and more; the manifest lists them all" * (len(self.replaced) > _MOST_NAMED)
+        return [
+            f"Replaced {sum(self.replaced.values()):,} NaN or infinite value(s) with zero, in "
+            f"{len(self.replaced):,} tensor(s): {named}{more}."
+        ]
 
 
 class Manifest(Headline, kw_only=True):
@@ -115,7 +132,7 @@ def encode_manifest(
             for number, record in enumerate(value):
                 text += (b",\n" if number else b"\n") + msgspec.json.encode(record)
             text += b"\n],\n"
-        elif key != "checksum":
+        elif key != "checksum" and (key, value) != ("replaced", None):
             text += b'"%b":%b,\n' % (key.encode(), msgspec.json.encode(value))
     text += _SEAL % checksum(text).encode()
     return text
@@ -138,34 +155,13 @@ def decode_manifest(data: bytes | bytearray, folder: Folder) -> Manifest:
         if version > VERSION:
             raise _too_new(folder, f"format version {version}")
         manifest = msgspec.json.decode(data, type=Manifest)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+    except JSON_ERRORS as error:
         raise DamagedManifestError(folder, f"it is malformed ({error})") from None
     if unknown := sorted({output.codec for output in manifest.outputs} - CODECS.keys()):
         raise _too_new(folder, f"the codec {unknown[0]}")
-    files = {file.name for file in manifest.files}
-    if not all(map(is_safe_name, files)) or not all(_is_sound(o, files) for o in manifest.outputs):
-        raise DamagedManifestError(folder, "its records contradict each other")
+    if (name := contradiction(manifest, MANIFEST)) is not None:
+        raise DamagedManifestError(folder, f"its records contradict each other about {name!r:.200}")
     return manifest
-
-
-def _is_sound(output: OutputRecord, files: set[str]) -> bool:
-    """A manifest may come from a stranger, and its names and shapes steer reads and writes."""
-    codec = CODECS[output.codec]
-    if output.dtype not in ITEM_SIZES or len(output.shape) != len(output.piece_shape):
-        return False
-    if min(output.piece_shape, default=1) < 1 or min(output.shape, default=0) < 0:
-        return False
-    if len(output.shape) < (2 if codec.row_block else codec.block > 1):
-        return False
-    if codec.has_global_scale and not output.global_scale:
-        return False
-    expected = [(part.dtype, part.shape) for part in codec.parts(output.dtype, output.shape)]
-    return (
-        expected == [(part.dtype, part.shape) for part in output.parts]
-        and all(part.file in files and part.offset >= 0 for part in output.parts)
-        and len(output.checksums) == output.grid.count
-        and all(len(sums) == len(output.parts) for sums in output.checksums)
-    )
 
 
 def _too_new(folder: Folder, feature: str) -> InputError:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from streamq.containers.limits import DEEPEST_JSON, nesting
 from streamq.targets.gguf.tokenizer.files import AddedToken, TokenizerFiles
 from streamq.targets.gguf.tokenizer.pre_tokenizers import Step, identify, steps_of
 from streamq.targets.gguf.tokenizer.sentencepiece_model import SENTENCEPIECE, read_sentencepiece
@@ -50,6 +51,8 @@ class _File(msgspec.Struct):
 
 def read_tokenizer_json(files: TokenizerFiles, gemma4: bool) -> Vocabulary:
     parsed = files.json(TOKENIZER_JSON, _File)
+    for part in (parsed.normalizer, parsed.pre_tokenizer, parsed.post_processor):
+        files.refuse_excess(TOKENIZER_JSON, nesting(part), DEEPEST_JSON, "levels of nesting")
     model = parsed.model
     if model.type not in ("BPE", None) or model.merges is None or isinstance(model.vocab, list):
         raise files.unsupported(TOKENIZER_JSON, f"a {model.type or 'non-BPE'} tokenizer")
