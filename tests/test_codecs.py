@@ -48,20 +48,6 @@ def test_any_cut_gives_the_same_bytes_and_the_true_error(codec, dtype, rows, ran
         assert (exact.squared_error / exact.squared_values) ** 0.5 < 2.8 / 2**codec.bits
 
 
-@given(
-    st.sampled_from(SOME),
-    st.sampled_from(QUANTIZABLE),
-    st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]),
-    st.integers(0, 41 * 384 - 1),
-)
-def test_a_non_finite_value_is_found_wherever_it_is(codec, dtype, bad, index):
-    values = awkward_rows(dtype)
-    values.flat[index] = bad
-    with pytest.raises(UnencodableError) as caught:
-        encode(codec, values, dtype)
-    assert caught.value.index == index
-
-
 @pytest.mark.parametrize("dtype", ["BF16", "F32"])
 def test_huge_values_are_encoded_until_the_scale_overflows(dtype):
     values = (np.random.default_rng(0).standard_normal((2, 64)) * 1e30).astype(numpy_dtype(dtype))

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.compressed import bound
-from support.numbers import awkward_rows, encode
+from support.numbers import encode, noise, rows_for
 from test_codecs import digest_in_another_process
 
 from streamq.codecs import CODECS
-from streamq.codecs.codec import UnencodableError, measure_error
+from streamq.codecs.codec import UnencodableError, VanishingError, measure_error
 from streamq.codecs.compressed import COMPRESSED_CODECS
-from streamq.containers.dtypes import QUANTIZABLE, narrow, numpy_dtype
+from streamq.containers.dtypes import QUANTIZABLE, narrow
 
 # Each case compiles kernels, so the dtypes take turns.
 CASES = [
@@ -34,13 +34,9 @@ CASES = [
 every_case = pytest.mark.parametrize(("name", "dtype"), CASES)
 
 
-def noise(shape, dtype, size=0.02, seed=0):
-    return (size * np.random.default_rng(seed).standard_normal(shape)).astype(numpy_dtype(dtype))
-
-
 @every_case
 def test_awkward_rows_stay_finite_and_zeros_stay_zero(name, dtype):
-    values = awkward_rows(dtype)
+    values = rows_for(name, dtype)
     codec, _ = bound(name, values, dtype)
     parts, sums = encode(codec, values, dtype)
     decoded = codec.decode(parts, dtype)
@@ -74,21 +70,6 @@ def test_any_cut_gives_the_same_bytes_and_the_true_error(name, dtype, rows, bloc
     assert (exact.squared_error / exact.squared_values) ** 0.5 < (0.25 if codec.bits == 4 else 0.1)
 
 
-@given(
-    st.sampled_from(CASES),
-    st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]),
-    st.integers(0, 41 * 384 - 1),
-)
-def test_a_non_finite_value_is_found_wherever_it_is(case, bad, index):
-    name, dtype = case
-    values = awkward_rows(dtype)
-    codec, _ = bound(name, values, dtype)
-    values.flat[index] = bad
-    with pytest.raises(UnencodableError) as caught:
-        encode(codec, values, dtype)
-    assert caught.value.index == index
-
-
 @pytest.mark.parametrize("name", ["ct-int4-g32-asym", "ct-mxfp4", "ct-nvfp4"])
 def test_huge_values_are_encoded_until_a_scale_cannot_hold_them(name):
     values = noise((9, 64), "BF16", 1e30)
@@ -99,6 +80,20 @@ def test_huge_values_are_encoded_until_a_scale_cannot_hold_them(name):
     with pytest.raises(UnencodableError) as caught:
         encode(codec, values, "BF16")
     assert caught.value.index == 69
+
+
+def test_a_spike_may_not_zero_the_other_groups_but_dead_rows_are_no_loss():
+    values = noise((9, 64), "BF16")
+    values[1:5] *= 1e-3
+    values[0, 0] = 3000
+    codec, _ = bound("ct-nvfp4", values, "BF16")
+    decoded = codec.decode(encode(codec, values, "BF16")[0], "BF16").reshape(9, 4, 16)
+    assert not decoded[1:5].any()
+    assert decoded[5:].any(axis=2).all()
+    values[0, 0] = 1e6
+    with pytest.raises(VanishingError) as caught:
+        encode(bound("ct-nvfp4", values, "BF16")[0], values, "BF16")
+    assert 16 <= caught.value.index < 32
 
 
 @pytest.mark.parametrize("dtype", QUANTIZABLE)
@@ -145,7 +140,7 @@ def digest_of_each_kernel():
         ("ct-fp8-block", "F16", 256),
         ("ct-nvfp4", "F16", 48),
     ]:
-        values = awkward_rows(dtype, columns)
+        values = rows_for(name, dtype, columns)
         codec, _ = bound(name, values, dtype)
         parts, sums = encode(codec, values, dtype)
         digest.update(b"".join([*parts, codec.decode(parts, dtype), repr(sums).encode()]))

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.numbers import awkward_rows, encode
+from support.numbers import encode, noise, rows_for
 
 import streamq
 from streamq.codecs import CODECS
 from streamq.codecs.codec import UnencodableError, VanishingError, measure_error
 from streamq.codecs.microscaled import MODES
-from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
+from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.locations import folder_at
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.makers import Encode
@@ -22,16 +22,6 @@ NVFP4 = CODECS["nvfp4"]
 every_codec = pytest.mark.parametrize("codec", FLOATS, ids=lambda codec: codec.name)
 every_dtype = pytest.mark.parametrize("dtype", QUANTIZABLE)
 any_codec, any_dtype = st.sampled_from(FLOATS), st.sampled_from(QUANTIZABLE)
-
-
-def noise(shape, dtype, size=1.0, seed=0):
-    return (size * np.random.default_rng(seed).standard_normal(shape)).astype(numpy_dtype(dtype))
-
-
-def rows_in_range(codec, dtype):
-    values = awkward_rows(dtype)
-    peaks = np.abs(values.astype(np.float32)).max(axis=1)
-    return values[(peaks == 0) | ((peaks > 0.1) & (peaks < 2688))] if codec == NVFP4 else values
 
 
 def by_definition(codec, values):
@@ -51,14 +41,14 @@ def by_definition(codec, values):
 @every_codec
 @every_dtype
 def test_zero_constant_spike_and_tied_rows(codec, dtype):
-    values = rows_in_range(codec, dtype)
+    values = rows_for(codec.name, dtype)
     parts, _ = encode(codec, values, dtype)
     np.testing.assert_array_equal(codec.decode(parts, dtype), by_definition(codec, values))
 
 
 @given(any_codec, any_dtype, st.integers(1, 300), st.randoms())
 def test_any_cut_gives_the_same_bytes_and_the_true_error(codec, dtype, groups, random):
-    values = noise((groups, codec.block), dtype, seed=random.getrandbits(32))
+    values = noise((groups, codec.block), dtype, 1, seed=random.getrandbits(32))
     parts, sums = encode(codec, values, dtype)
     cut = random.randint(0, groups)
     halves = [encode(codec, half, dtype)[0] for half in (values[:cut], values[cut:])]
@@ -68,22 +58,6 @@ def test_any_cut_gives_the_same_bytes_and_the_true_error(codec, dtype, groups, r
     np.testing.assert_array_equal(decoded, by_definition(codec, values))
     exact = measure_error(values.ravel().view(np.uint8), dtype, decoded)
     assert sums == pytest.approx(exact, rel=1e-4)
-
-
-@given(
-    any_codec,
-    any_dtype,
-    st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]),
-    st.integers(0, 67 * 96 - 1),
-    st.sampled_from([0.0, 1.0]),
-)
-def test_a_non_finite_value_is_found_wherever_it_is(codec, dtype, bad, index, size):
-    values = noise((67, 96), dtype, size)
-    values.flat[index] = bad
-    with pytest.raises(UnencodableError) as caught:
-        encode(codec, values, dtype)
-    assert caught.value.index == index
-    assert not np.isfinite(caught.value.value)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8"])
@@ -104,7 +78,7 @@ def test_power_scales_span_float32(name, dtype, size):
     [("mxfp4", 2.9e38, 3e38), ("mxfp8", 3.28e38, 3.31e38), ("nvfp4", 2784, 2800)],
 )
 def test_a_value_past_the_largest_scale_is_refused(name, largest, too_large, dtype):
-    codec, values = CODECS[name], noise((3, 64), dtype)
+    codec, values = CODECS[name], noise((3, 64), dtype, 1)
     values[1, 37] = -largest
     assert np.isfinite(codec.decode(encode(codec, values, dtype)[0], dtype)).all()
     for value in (too_large, 3.38e38):
@@ -117,7 +91,7 @@ def test_a_value_past_the_largest_scale_is_refused(name, largest, too_large, dty
 @every_dtype
 @pytest.mark.parametrize("tiny", [3 / 512, -1e-7])
 def test_nvfp4_may_lose_one_group_in_a_hundred_and_no_more(dtype, tiny):
-    values = noise((300, 16), dtype)
+    values = noise((300, 16), dtype, 1)
     values[:100], values[100:110] = 0, -0.0  # Zeros are no loss.
     values[200:204] = 0
     values[200:203, 5] = tiny

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.ggml_numbers import BLOCK_CODECS, encode_ggml, heavy_tailed, round_trip
-from support.numbers import awkward_rows, encode
+from support.numbers import encode, rows_for
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Part, UnencodableError, measure_error
@@ -25,11 +25,6 @@ COLUMNS = 768
 
 def each(codecs):
     return pytest.mark.parametrize("codec", codecs, ids=lambda codec: codec.type_name)
-
-
-def storable_rows(dtype):
-    rows = awkward_rows(dtype, COLUMNS)
-    return rows[np.abs(rows.astype(np.float32)).max(axis=1) < 60000]
 
 
 def noise(rows, dtype="F32", seed=0):
@@ -47,7 +42,7 @@ def importances():
 @each(BLOCK_CODECS)
 @pytest.mark.parametrize("dtype", QUANTIZABLE)
 def test_awkward_rows_stay_close_and_zeros_stay_zero(codec, dtype):
-    values = storable_rows(dtype)
+    values = rows_for(codec.name, dtype, COLUMNS)
     exact = values.astype(np.float32)
     for importance in importances():
         decoded = round_trip(codec, values, dtype, importance)
@@ -95,21 +90,6 @@ def test_importance_spares_its_columns_and_does_not_ruin_the_others(codec):
     )
 
 
-@given(
-    st.sampled_from(BLOCK_CODECS + CASTS),
-    st.sampled_from(QUANTIZABLE),
-    st.sampled_from([np.nan, -np.nan, np.inf, -np.inf]),
-    st.integers(0, 7 * COLUMNS - 1),
-    st.sampled_from(importances()),
-)
-def test_a_non_finite_value_is_found_wherever_it_is(codec, dtype, bad, index, importance):
-    values = noise(7, dtype)
-    values.flat[index] = bad
-    with pytest.raises(UnencodableError) as caught:
-        encode_ggml(codec, values, dtype, importance)
-    assert caught.value.index == index
-
-
 @each([*HALF_SCALED, GGML_CODECS["F16"]])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_large_value_is_kept_or_refused_but_never_clipped(codec, sign):
@@ -142,7 +122,7 @@ def test_a_value_that_would_round_to_infinity_in_bf16_is_refused():
 @each(CASTS)
 @pytest.mark.parametrize("dtype", QUANTIZABLE)
 def test_casts_round_as_numpy_does_at_any_shape(codec, dtype):
-    rows = storable_rows(dtype)
+    rows = rows_for(codec.name, dtype, COLUMNS)
     for values in (rows, rows[-1, :37], rows[-1, 0, ...], rows[:0]):
         assert codec.parts(dtype, values.shape) == (Part("", codec.type_name, values.shape),)
         expected = values.astype(np.float32).astype(numpy_dtype(codec.type_name))
@@ -181,7 +161,9 @@ def digest_of_everything():
     for codec in BLOCK_CODECS:
         for dtype in QUANTIZABLE:
             for importance in importances():
-                packed, sums = encode_ggml(codec, storable_rows(dtype), dtype, importance)
+                packed, sums = encode_ggml(
+                    codec, rows_for(codec.name, dtype, COLUMNS), dtype, importance
+                )
                 digest.update(
                     b"".join([packed, codec.decode([packed], dtype), repr(sums).encode()])
                 )

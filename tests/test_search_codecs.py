@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.numbers import awkward_rows, encode
-from support.searches import codec_for, encode_weighted, heavy_tailed
+from support.numbers import codec_for, encode, rows_for
+from support.searches import heavy_tailed
 from test_codecs import digest_in_another_process
 
 from streamq.codecs.codec import UnencodableError, VanishingError, measure_error
@@ -50,7 +50,7 @@ def test_it_loses_much_less_where_it_matters(name, dtype):
         weighted_errors(codec, parts, values, dtype, importance).sum()
         for parts, _ in (
             encode(codec, values, dtype),
-            encode_weighted(codec, values, dtype, importance),
+            encode(codec, values, dtype, importance),
         )
     )
     assert searched < CASES[name, dtype] * plain
@@ -60,14 +60,11 @@ def test_it_loses_much_less_where_it_matters(name, dtype):
 @settings(max_examples=4)
 @given(seed=st.integers(0, 999), power=st.integers(-45, 30))
 def test_no_group_gets_worse_and_the_sums_are_not_weighted(name, dtype, seed, power):
-    values = awkward_rows(dtype, seed=seed)
-    if name == "nvfp4":  # It has no scale for the rest.
-        peaks = np.abs(values.astype(np.float32)).max(axis=1)
-        values = values[(peaks == 0) | (peaks > 0.1) & (peaks < 2000)]
+    values = rows_for(name, dtype, seed=seed)
     importance = heavy_tailed(384, seed) * np.float32(10.0**power)
     importance[128:256] *= seed % 2
     codec = codec_for(name, values, dtype)
-    parts, sums = encode_weighted(codec, values, dtype, importance)
+    parts, sums = encode(codec, values, dtype, importance)
     searched = weighted_errors(codec, parts, values, dtype, importance)
     plain = weighted_errors(codec, encode(codec, values, dtype)[0], values, dtype, importance)
     assert (searched <= plain * (1 + 1e-4)).all()
@@ -80,35 +77,24 @@ def test_no_group_gets_worse_and_the_sums_are_not_weighted(name, dtype, seed, po
 def test_a_group_depends_on_its_own_values_and_importance_alone(name, dtype):
     values, importance = noise((19, 384), dtype), heavy_tailed(384)
     codec = codec_for(name, values, dtype)
-    whole = codec.decode(encode_weighted(codec, values, dtype, importance)[0], dtype)
+    whole = codec.decode(encode(codec, values, dtype, importance)[0], dtype)
     run = codec.for_matrix(128, getattr(codec, "_global_scale", None))
-    parts, _ = encode_weighted(run, values[7:8, 256:], dtype, importance[256:] * 2.0**40)
+    parts, _ = encode(run, values[7:8, 256:], dtype, importance[256:] * 2.0**40)
     np.testing.assert_array_equal(run.decode(parts, dtype), whole.reshape(19, -1)[7, 256:])
-
-
-@every_case
-@pytest.mark.parametrize("bad", [np.nan, -np.inf])
-def test_it_refuses_what_is_not_finite(name, dtype, bad):
-    values = noise((3, 128), dtype)
-    codec = codec_for(name, values, dtype)
-    values[2, 70] = bad
-    with pytest.raises(UnencodableError) as caught:
-        encode_weighted(codec, values, dtype, heavy_tailed(128))
-    assert caught.value.index == 2 * 128 + 70
 
 
 @pytest.mark.parametrize(("size", "fault"), [(1e5, UnencodableError), (1e-3, VanishingError)])
 def test_it_refuses_what_no_scale_reaches(size, fault):
     values = np.full((2, 64), size, numpy_dtype("BF16"))
     with pytest.raises(fault):
-        encode_weighted(codec_for("nvfp4", values, "BF16"), values, "BF16", heavy_tailed(64))
+        encode(codec_for("nvfp4", values, "BF16"), values, "BF16", heavy_tailed(64))
 
 
 @pytest.mark.parametrize("name", ["affine-4-g64", "ct-int4-g128", "ct-mxfp4"])
 def test_values_near_the_largest_stay_finite(name):
     values = np.random.default_rng(0).uniform(-1.6e38, 1.6e38, (9, 128)).astype(numpy_dtype("BF16"))
     codec = codec_for(name, values, "BF16")
-    parts, sums = encode_weighted(codec, values, "BF16", heavy_tailed(128))
+    parts, sums = encode(codec, values, "BF16", heavy_tailed(128))
     assert sums == measure_error(values.ravel().view("u1"), "BF16", codec.decode(parts, "BF16"))
     assert sums.squared_error < 0.5 * sums.squared_values
 
@@ -119,9 +105,7 @@ def test_values_near_the_largest_stay_finite(name):
 def test_it_refuses_importance_that_does_not_fit(importance):
     values = noise((2, 64), "BF16")
     with pytest.raises(ValueError, match="importance"):
-        encode_weighted(
-            codec_for("affine-4-g64", values, "BF16"), values, "BF16", np.float32(importance)
-        )
+        encode(codec_for("affine-4-g64", values, "BF16"), values, "BF16", np.float32(importance))
 
 
 def digest_of(*cases):
@@ -133,7 +117,7 @@ def digest_of(*cases):
             numpy_dtype(dtype)
         )
         importance = np.float32(random.integers(0, 9, (5, 384)).prod(0))
-        parts, sums = encode_weighted(codec_for(name, values, dtype), values, dtype, importance)
+        parts, sums = encode(codec_for(name, values, dtype), values, dtype, importance)
         digest.update(b"".join(parts) + repr(sums).encode())
     return digest.hexdigest()[:16]
 

@@ -10,7 +10,7 @@ from support.quantized_sources import E2M1, E4M3, E8M0
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import UnencodableError
-from streamq.codecs.non_finite_codes import refuse_non_finite_codes
+from streamq.codecs.non_finite_codes import refuse_non_finite_codes, without_non_finite_codes
 from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE
 
@@ -71,6 +71,10 @@ def test_every_float_code_under_every_scale(name):
         with pytest.raises(UnencodableError) as caught:
             refuse_non_finite_codes(codec, [p[[good[0], bad]].ravel() for p in groups], "BF16")
         assert caught.value.index == codec.block + np.argmin(finite[bad])
+
+    mended, count = without_non_finite_codes(codec, parts, "F32")
+    np.testing.assert_array_equal(codec.decode(mended, "F32"), np.where(finite.ravel(), exact, 0))
+    assert count == np.count_nonzero(~finite)
 
 
 @pytest.mark.parametrize("dtype", QUANTIZABLE)

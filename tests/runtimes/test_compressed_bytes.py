@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 from support.compressed import bound
-from support.numbers import awkward_rows, encode
-from support.searches import encode_weighted, heavy_tailed
+from support.numbers import awkward_rows, encode, rows_for
+from support.searches import heavy_tailed
 
 from streamq.containers.dtypes import numpy_dtype
 
@@ -92,7 +92,7 @@ def by_streamq(name, values, dtype, importance=None):
     if importance is None:
         parts, _ = encode(codec, values, dtype)
     else:
-        parts, _ = encode_weighted(codec, values, dtype, importance)
+        parts, _ = encode(codec, values, dtype, importance)
     state = {
         f"weight_{part.suffix}".rstrip("_"): as_torch(data, part.dtype, part.shape)
         for part, data in zip(codec.parts(dtype, values.shape), parts, strict=True)
@@ -122,7 +122,7 @@ def assert_same_bytes(ours, theirs):
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_the_library_decodes_our_tensors_as_we_do(name, dtype):
-    for values in (awkward_rows(dtype), weights("gaussian").astype(numpy_dtype(dtype))):
+    for values in (rows_for(name, dtype), weights("gaussian").astype(numpy_dtype(dtype))):
         state, ours = by_streamq(name, values, dtype)
         theirs = decoded_by_library(name, state)
         assert torch.equal(ours.to(theirs.dtype), theirs)

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.numbers import awkward_rows, encode
-from support.searches import encode_weighted, heavy_tailed
+from support.searches import heavy_tailed
 
 from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
@@ -91,7 +91,7 @@ def test_mlx_decodes_a_search_to_less_weighted_error_than_its_own(name):
     values = np.random.default_rng(0).normal(0, 0.05, (37, 384)).astype(ml_dtypes.bfloat16)
     codec, importance = CODECS[name], heavy_tailed(384)
     settings = codec.block, codec.bits, name if name in MODES else "affine"
-    parts, _ = encode_weighted(codec, values, "BF16", importance)
+    parts, _ = encode(codec, values, "BF16", importance)
     with mx.stream(mx.cpu):
         theirs = mx.quantize(mx.array(values.view(np.uint8)).view(mx.bfloat16), *settings)
         ours = [

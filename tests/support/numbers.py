@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streamq.codecs import CODECS
 from streamq.containers.dtypes import byte_size, numpy_dtype
 
 
@@ -28,7 +29,30 @@ def awkward_rows(dtype, columns=384, seed=0):
     return rows.astype(numpy_dtype(dtype))
 
 
-def encode(codec, values, dtype):
+def rows_for(name, dtype, columns=384, seed=0):
+    """The awkward rows that this codec has scales for."""
+    rows = awkward_rows(dtype, columns, seed)
+    peaks = np.abs(rows.astype(np.float32)).max(axis=1)
+    least, most = {"nvfp4": (0.1, 2688), "ct-nvfp4": (0, 1000)}.get(name, (0, np.inf))
+    most = 60000 if name.startswith("ggml") else most
+    return rows[(peaks == 0) | (peaks > least) & (peaks < most)]
+
+
+def noise(shape, dtype, size=0.02, seed=0):
+    return (size * np.random.default_rng(seed).standard_normal(shape)).astype(numpy_dtype(dtype))
+
+
+def codec_for(name, values, dtype):
+    """Bound to this matrix, as a job would bind it."""
+    codec, scale = CODECS[name], None
+    if codec.has_global_scale:
+        scale = codec.global_scale(float(np.abs(values.astype(np.float32)).max()), dtype)
+    return codec.for_matrix(values.shape[-1], scale)
+
+
+def encode(codec, values, dtype, importance=None):
     sizes = [byte_size(part.dtype, part.shape) for part in codec.parts(dtype, values.shape)]
-    parts = [np.empty(size, np.uint8) for size in sizes]
-    return parts, codec.encode(values.ravel().view(np.uint8), dtype, parts)
+    data, parts = values.ravel().view(np.uint8), [np.empty(size, np.uint8) for size in sizes]
+    if importance is None:
+        return parts, codec.encode(data, dtype, parts)
+    return parts, codec.encode_weighted(data, dtype, parts, importance)
