@@ -1,10 +1,12 @@
 """Finds NaN and infinity in codes that are repacked, and so are never decoded on their way."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec, UnencodableError
 from streamq.codecs.ggml import GgmlCodec
 from streamq.codecs.microscaled import Microscaled
@@ -32,14 +34,13 @@ def without_non_finite_codes(
         mended = mended if count else [part.copy() for part in parts]
         count += int(np.count_nonzero(~np.isfinite(values)))
         wanted = np.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0).ravel()
-        # What a bad code or scale leaves of a group lies on a grid that the encoder finds again.
-        fresh = codec.empty_parts(dtype, wanted.shape)
-        try:
-            codec.encode(narrow(wanted, dtype), dtype, fresh)
-            is_kept = np.array_equal(codec.decode(fresh, dtype), wanted)
-        except UnencodableError:
-            is_kept = False
-        if not is_kept:  # As where an affine group reaches past the end of float32.
+        fresh = codec.empty_parts(dtype, wanted.shape)  # Zero bytes mean zeros in every codec.
+        # What is left of a group of floats lies on a grid that the encoder finds again. An affine
+        # group has a rest only where it reaches past float32, and need not have a code for zero.
+        if wanted.any() and not isinstance(codec, Affine):
+            with suppress(UnencodableError):
+                codec.encode(narrow(wanted, dtype), dtype, fresh)
+        if not np.array_equal(codec.decode(fresh, dtype), wanted):
             raise _fault(groups, values)
         for part, own in zip(mended, fresh, strict=True):
             part.reshape(-1, own.size // groups.size)[groups] = own.reshape(groups.size, -1)

@@ -101,7 +101,7 @@ def gpt_oss(random, name, shape):
     }, values
 
 
-def _compressed(scheme):
+def compressed_config(scheme):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": scheme}}}
 
 
@@ -109,8 +109,8 @@ BLOCKS = {
     deepseek_v3: {"quant_method": "fp8", "weight_block_size": [128, 128]},
     deepseek_v32: {"quant_method": "fp8", "weight_block_size": [48, 64], "scale_fmt": "ue8m0"},
     deepseek_v4: {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"},
-    fp8_channels: _compressed({"type": "float", "num_bits": 8, "strategy": "channel"}),
-    kimi_int4: _compressed(INT4_SCHEME),
+    fp8_channels: compressed_config({"type": "float", "num_bits": 8, "strategy": "channel"}),
+    kimi_int4: compressed_config(INT4_SCHEME),
     gpt_oss: {"quant_method": "mxfp4"},
 }
 
