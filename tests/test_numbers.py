@@ -83,6 +83,16 @@ def test_values_beyond_f16_are_kept_or_named(job, size, options, plain, tmp_path
     assert np.linalg.norm(query[128:] - rest) < 0.3 * np.linalg.norm(rest)
 
 
+def test_a_spike_in_a_budgets_sample_does_not_starve_its_tensor(tmp_path):
+    source = small_model(tmp_path / "source")
+    # Some experts' samples are then all spikes.
+    edit_tensors(source, lambda t: [t[QUERY][::8, 5].fill(1000), t[EXPERT][:, 5].fill(1000)])
+    groups = streamq.plan(source, bpw=9, method="search").groups
+    codecs = [group.codec for group in groups if re.search("q_proj|down_proj", group.name)]
+    assert len(codecs) == 2
+    assert all(re.match("affine-[68]|copy", codec) for codec in codecs)
+
+
 def test_a_fallback_to_f16_names_what_it_cannot_hold(tmp_path):
     source = small_model(tmp_path / "source", width=40)
     edit_tensors(source, lambda tensors: tensors[EXPERT].put(41, 2**17))
