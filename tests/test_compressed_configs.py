@@ -34,7 +34,7 @@ def test_reports_on_a_quantized_source(tmp_path):
     plan = streamq.plan(source, recipe="FP8_DYNAMIC")
     assert any("quantized again as ct-fp8-channel-a8" in note for note in plan.notes)
     [warning] = [warning for warning in plan.warnings if "adds both" in warning]
-    assert "without loss" not in warning
+    assert "As ct-int4-g32 they are repacked without loss" in warning
 
 
 @pytest.mark.parametrize(("preset", "dtype"), [("MXFP4A16", "bfloat16"), ("W8A16", "float16")])
