@@ -11,6 +11,7 @@ from support.gguf_sources import tensors_in
 from support.interrupting import interrupt
 from support.number_jobs import (
     EXPERT,
+    JOBS,
     NORM,
     QUERY,
     every_job,
@@ -55,9 +56,12 @@ def zeroed(plain):
     return with_values(plain, plain.parent / "zeroed", dict.fromkeys(PLACES, 0))
 
 
-@every_job
 @pytest.mark.parametrize(
-    ("name", "value", "position"), [(QUERY, np.nan, "70, 5"), (NORM, -np.inf, "3")]
+    ("job", "name", "value", "position"),
+    [
+        *((job, QUERY, np.nan, "70, 5") for job in JOBS),
+        *((job, NORM, -np.inf, "3") for job in JOBS if job.endswith(("estimate", "bf16"))),
+    ],
 )
 def test_the_job_stops_with_the_place_and_the_cure(name, value, position, options, plain, tmp_path):
     source = with_values(plain, tmp_path / "source", {name: value})

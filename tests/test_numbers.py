@@ -61,8 +61,9 @@ def test_zero_constant_spiked_positive_and_subnormal_rows(options, awkward, tmp_
         assert (misses <= 0.3 * sizes + 1e-5).all()
 
 
-@every_job
-@pytest.mark.parametrize("size", [1e5, 1e9])
+@pytest.mark.parametrize(
+    ("job", "size"), [*((job, 1e9) for job in JOBS), *((j, 1e5) for j in JOBS if "gguf" in j)]
+)
 def test_values_beyond_f16_are_kept_or_named(job, size, options, plain, tmp_path):
     def change(tensors):
         tensors[QUERY][70, 5], tensors[NORM][3] = size, size

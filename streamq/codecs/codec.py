@@ -135,8 +135,8 @@ def _non_finite(data: Bytes, dtype: str) -> NDArray[np.bool_] | None:
         return found if found.any() else None
     if dtype not in _INFINITY_BITS or _largest_bits(data, dtype) < _INFINITY_BITS[dtype]:
         return None
-    found = data.view(f"u{ITEM_SIZES[dtype]}") << 1 >= _INFINITY_BITS[dtype] << 1  # Without signs.
-    return found
+    magnitudes = data.view(f"u{ITEM_SIZES[dtype]}") << 1  # Drops the sign.
+    return np.asarray(magnitudes >= _INFINITY_BITS[dtype] << 1)
 
 
 def refuse_non_finite(data: Bytes, dtype: str) -> None:
