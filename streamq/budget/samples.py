@@ -22,6 +22,7 @@ _RUNS = 16  # Of adjacent rows. Each is one read.
 _LEAST_RUN_ROWS, _LEAST_RUN_VALUES = 2, 2048
 # Channels that fire hugely on a few tokens would hide the error that all other tokens meet.
 _MOST_OVER_MEDIAN = 1000
+_MOST_OVER_REST = 4
 
 Errors = dict[Codec, float | None]  # Relative squared errors; None where a codec cannot encode.
 
@@ -75,8 +76,8 @@ class MeasureStack:
     def __call__(self) -> tuple[Stack, Errors]:
         dtype, columns = self.stack.first.dtype, self.stack.first.shape[-1]
         errors, energy = dict.fromkeys(self.codecs, 0.0), 0.0
-        for sample in self.samples:
-            data = np.concatenate([self._read(cut) for cut in sample.cuts])
+        rows = [np.concatenate([self._read(cut) for cut in s.cuts]) for s in self.samples]
+        for sample, data in zip(self.samples, _without_spikes(rows, dtype, columns), strict=True):
             exact = widen(data, dtype).reshape(-1, columns).astype(np.float64)
             importance = sample.importance.read() if sample.importance else None
             shares = np.ones(columns) if importance is None else _shares(importance)
@@ -97,6 +98,16 @@ class MeasureStack:
             self.codecs[0].name, cut.stored.dtype, cut, replace_non_finite=self.replace_non_finite
         )
         return encode.checked_values(self.source, list(map(self.source.read, cut.spans()))).copy()
+
+
+def _without_spikes(samples: list[Bytes], dtype: str, columns: int) -> list[Bytes]:
+    """A value that outweighs all the rest would make any codec's relative error look small."""
+    squares = [np.square(widen(s, dtype).reshape(-1, columns), dtype=np.float64) for s in samples]
+    rest = sum(float(np.partition(each, -1)[:, :-1].sum()) for each in squares)
+    usual = [each.max(axis=1) <= _MOST_OVER_REST * rest for each in squares]
+    if not rest or not any(map(np.any, usual)):
+        return samples
+    return [s.reshape(own.size, -1)[own].ravel() for s, own in zip(samples, usual, strict=True)]
 
 
 def _shares(importance: Floats) -> np.ndarray:

@@ -56,6 +56,8 @@ def widen(data: Bytes, dtype: str) -> Floats:
 def narrow(values: Floats, dtype: str) -> Bytes:
     """Rounds to nearest, ties to even."""
     if dtype == "BF16":
+        if np.isnan(values.max(initial=0)):  # Rounding could carry its payload into zero.
+            values = np.where(np.isnan(values), np.float32(np.nan), values)
         bits = values.view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).view(np.uint8)
     return values.astype(numpy_dtype(dtype), copy=False).view(np.uint8)

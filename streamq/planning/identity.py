@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from streamq.codecs.affine import Centered
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.estimation import coverage
 from streamq.models.packings.packing import PackedTensor
@@ -26,9 +27,14 @@ def identity_of(plan: "Plan") -> dict[str, str]:
         for name, t in checkpoint.tensors.items()
         if isinstance(t, PackedTensor)
     )
+    moves_integers = any(
+        isinstance(own := d.tensor.source_codec, Centered) and d.is_repack and d.codec != own
+        for d in plan.decisions
+    )
     return {
         **plan.settings.as_options(),
         **({"the way the source is quantized": digest(packings)} if packings else {}),
+        **({"the repacking of integers": "1"} if moves_integers else {}),
         "the source's tensor names, dtypes or shapes": digest(tensors),
         f"the source's {CONFIG}": checksum(
             json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()

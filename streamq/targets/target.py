@@ -70,11 +70,12 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     codec: Codec
     reason: str
     is_fallback: bool = False  # The recipe asked for something else.
+    is_encoded: bool = False  # By an earlier release, though this one could repack it.
 
     @property
     def is_repack(self) -> bool:
         own = self.tensor.source_codec
-        return own is not None and self.codec.keeps_codes_of(own)
+        return own is not None and self.codec.keeps_codes_of(own) and not self.is_encoded
 
     @property
     def dtype(self) -> str:

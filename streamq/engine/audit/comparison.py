@@ -35,7 +35,9 @@ def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
     """The plan's sources in the manifest's layout, which a later release may not choose again."""
     decisions = {decision.tensor.name: decision for decision in plan.decisions}
     ordered = [
-        changed(decisions[output.name], codec=CODECS[output.codec])
+        changed(
+            decisions[output.name], codec=CODECS[output.codec], is_encoded=output.error.rmse > 0
+        )
         for output in manifest.outputs
         if output.name in decisions
     ]
@@ -82,7 +84,8 @@ def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Erro
         return ErrorSums(0.0 if checksum(parts[0]) == checksum(values) else math.inf)
     dtype = maker.cut.stored.dtype  # What a source decodes to, and so how exactly it is known.
     decoded = widen(narrow(codec.decode(parts, maker.dtype), dtype), dtype)
-    return ErrorSums(0.0 if np.array_equal(decoded, widen(values, dtype)) else math.inf)
+    miss = np.abs(decoded - widen(values, dtype)).max(initial=0)
+    return ErrorSums(0.0 if miss <= 2 * codec.repack_tolerance else math.inf)  # Both are rounded.
 
 
 def compare(

@@ -6,6 +6,7 @@ import numpy as np
 
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
+from streamq.codecs.minifloats import E8M0
 from streamq.codecs.unpacking import unpack_fp8
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Span
@@ -45,7 +46,7 @@ class Fp8Blocks(Packing, frozen=True):
 
     def _scales(self, tensor: PackedTensor, data: Bytes) -> Floats:
         dtype = tensor.parts[1].dtype
-        values = _POWERS[data] if dtype in EXPONENT_DTYPES else widen(data, dtype).copy()
+        values = E8M0[data] if dtype in EXPONENT_DTYPES else widen(data, dtype).copy()
         return values.reshape(-1, self.scale_shape(tensor.shape)[-1])
 
     def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
@@ -74,7 +75,7 @@ class Fp8Blocks(Packing, frozen=True):
     def repack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Sequence[Bytes]:
         scales = self._scales(tensor, data[1])
         exponents = (scales.view(np.uint32) >> 23).astype(np.uint8)
-        if not np.array_equal(_POWERS[exponents], scales, equal_nan=True):
+        if (E8M0[exponents] != scales)[np.isfinite(scales)].any():  # The caller finds the rest.
             raise InputError(
                 f"{tensor.parts[1].file}: {tensor.parts[1].name} holds scales that are not powers "
                 "of two, though the config's scale_fmt says so. Remove scale_fmt, or give --bits."
@@ -85,6 +86,3 @@ class Fp8Blocks(Packing, frozen=True):
         block_rows = matrix * per_matrix + within // self.rows
         block_columns = np.arange(0, tensor.shape[-1], group) // self.columns
         return data[0], exponents[:, block_columns][block_rows - block_rows[0]].ravel()
-
-
-_POWERS = np.append(np.ldexp(np.float32(1), np.arange(-127, 128)), np.nan).astype(np.float32)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs import CODECS
-from streamq.codecs.affine import Affine
+from streamq.codecs.affine import Affine, Centered
 from streamq.codecs.codec import Codec
 from streamq.codecs.unpacking import unpack_with
 from streamq.containers.dtypes import Bytes, narrow, widen
@@ -33,6 +33,9 @@ class SymmetricIntegers(Grouped, frozen=True):
     """(code - zero) * scale is affine, and its bias is exact because zero is a power of two."""
 
     zero: int
+
+    def lossless_codec(self, tensor: PackedTensor) -> Codec:
+        return Centered(self.zero.bit_length(), CODECS[self.codec].block)
 
     def repack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Sequence[Bytes]:
         codes, scales = data
