@@ -228,7 +228,7 @@ def test_a_model_of_zeros_gets_even_importance(tmp_path):
         {"model_type": "gemma"},  # The same names, but its norms scale by 1 + weight.
         {"model_type": "mistral", "intermediate_size": 7},
         {"hidden_act": "tanh"},
-        {"rms_norm_eps": "small"},
+        {"rms_norm_eps": -1},
         {"rope_theta": 0},
         {"partial_rotary_factor": 3},
     ],
