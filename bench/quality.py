@@ -46,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sides", nargs="*", choices=SIDES, default=SIDES, help="whose outputs to measure"
     )
     group.add_argument("--tokens", type=int, default=LONG, help="the most, for a quick trial")
-    group.add_argument("--keep", type=Path, help="a folder of results to add to, and to print")
 
 
 def search_rows(model: str, long: Trial, short: Trial, code: Trial) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints the tables of docs/performance.md and docs/quality.md."""
+"""Runs the benchmarks and prints the tables in docs/."""
 
 import argparse
 import platform
@@ -20,6 +20,7 @@ import recipes
 import scale
 import sources
 import streaming_pass
+import tuning
 
 # transformers would take our kernels.py for the package of that name.
 sys.modules["kernels"] = None
@@ -41,12 +42,16 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join([*BENCHMARKS, "quality"])
+    names = ", ".join([*BENCHMARKS, "quality", "tuning"])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}")
     parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
+    parser.add_argument("--keep", type=Path, help="a folder in which quality and tuning resume")
     quality.add_arguments(parser)
     arguments = parser.parse_args()
-    benchmarks = BENCHMARKS | {"quality": lambda folder: quality.run(folder, arguments)}
+    benchmarks = BENCHMARKS | {
+        "quality": lambda folder: quality.run(folder, arguments),
+        "tuning": lambda folder: tuning.run((arguments.keep or folder).absolute() / "tuning"),
+    }
     if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "dask", "mlx", "mlx-lm"))

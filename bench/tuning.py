@@ -4,7 +4,6 @@ Both tuners get the same 16 windows of 512 tokens from the first half of STREAMQ
 take 50 steps of one window. KL divergence is measured on the second half.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -55,16 +54,16 @@ def run_once(command: Sequence[object], output: Path) -> dict[str, float]:
     return json.loads(kept.read_text())
 
 
-def peer_command(source: str, text: Path, output: Path, scheme: str) -> list[object]:
+def peer_command(text: Path, output: Path, scheme: str) -> list[object]:
     options = {"nsamples": WINDOWS, "seqlen": WINDOW, "iters": ITERS, **PEER_SCHEMES[scheme]}
-    return [sys.executable, "-c", _PEER, source, text, output, json.dumps(options)]
+    return [sys.executable, "-c", _PEER, MODEL, text, output, json.dumps(options)]
 
 
 def streamq_command(*arguments: object) -> list[object]:
     return [sys.executable, "-m", "streamq", *arguments]
 
 
-def commands(source: str, text: Path, folder: Path, scheme: str) -> dict[Path, list[object]]:
+def commands(text: Path, folder: Path, scheme: str) -> dict[Path, list[object]]:
     """By output. Every one leaves the embedding and the head as they are."""
     sample = ("--text", text, "--tokens", WINDOWS * WINDOW)
     options = {
@@ -77,29 +76,30 @@ def commands(source: str, text: Path, folder: Path, scheme: str) -> dict[Path, l
     for method, own in options.items():
         output = folder / f"{scheme}-{method}"
         shared = ("--to", "compressed-tensors", *OUR_SCHEMES[scheme], "--workers", 1)
-        found[output] = streamq_command("quantize", source, output, *shared, *own)
+        found[output] = streamq_command("quantize", MODEL, output, *shared, *own)
     output = folder / f"{scheme}-auto-round"
-    return found | {output: peer_command(source, text, output, scheme)}
+    return found | {output: peer_command(text, output, scheme)}
 
 
-def run(folder: Path, source: str = MODEL, only: str = "") -> None:
+def run(folder: Path) -> None:
     """What `folder` holds from an earlier run is not made again."""
     if "STREAMQ_BENCH_TEXT" not in os.environ:
         print("Skipped: set STREAMQ_BENCH_TEXT to a text, such as WikiText-2's validation set.")
         return
+    folder.mkdir(parents=True, exist_ok=True)
     whole = Path(os.environ["STREAMQ_BENCH_TEXT"]).read_text()
     text, held_out = folder / "first-half.txt", folder / "second-half.txt"
     text.write_text(whole[: len(whole) // 2])
     held_out.write_text(whole[len(whole) // 2 :])
     sample = ("--text", text, "--tokens", WINDOWS * WINDOW, "--workers", 1)
-    jobs = {folder / IMATRIX: streamq_command("calibrate", source, folder / IMATRIX, *sample)}
+    jobs = {folder / IMATRIX: streamq_command("calibrate", MODEL, folder / IMATRIX, *sample)}
     for scheme in OUR_SCHEMES:
-        jobs |= commands(source, text, folder, scheme)
-    usages = {output: run_once(job, output) for output, job in jobs.items() if only in output.name}
+        jobs |= commands(text, folder, scheme)
+    usages = {output: run_once(job, output) for output, job in jobs.items()}
 
     outputs = [output for output in usages if output.name != IMATRIX]
     options = ("--text", held_out, "--tokens", HELD_OUT_TOKENS, "--json")
-    command = streamq_command("eval", source, *outputs, *options)
+    command = streamq_command("eval", MODEL, *outputs, *options)
     found = json.loads(subprocess.check_output(list(map(str, command))))["outputs"]
     scores = {output: own["scores"] for output, own in zip(outputs, found, strict=True)}
     print_table(
@@ -115,13 +115,3 @@ def run(folder: Path, source: str = MODEL, only: str = "") -> None:
             for own in [scores.get(output)]
         ],
     )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", type=Path, required=True, help="a folder for the outputs")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--only", default="", help="the runs whose names hold this, such as tune")
-    arguments = parser.parse_args()
-    arguments.keep.mkdir(parents=True, exist_ok=True)
-    run(arguments.keep.absolute(), arguments.model, arguments.only)
