@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tiny_moe_models
 from compressed_oracle import TOKENS, block_of, decoded, distance, logits
 from generate_checkpoint import generate
 from oracles import load_in_torch, mlx_logits, relative_error, torch, torch_logits
+from peak_memory import measure
 from support import commands
 from support.files import contents, edit_tensors, flip_bit, looks_finished
 from support.interrupting import interrupt
@@ -19,6 +21,7 @@ import streamq
 from streamq.api.plans import plan_order
 from streamq.planning.order import order_from
 from streamq.quality.tuning import descent, matrices
+from streamq.sizes import MiB
 
 WORDS = np.random.default_rng(0).integers(3, 100, 256)
 MX = {
@@ -30,6 +33,17 @@ MX = {
     "iters": 3,
     "enable_quanted_input": False,
 }
+UNDER_THE_SMALLEST_CAP = """
+import pathlib, re, sys, streamq
+source, text, folder = map(pathlib.Path, sys.argv[1:])
+options = {"text": text, "iters": 2, "workers": 1}
+try:
+    streamq.plan(source, memory="300MiB", **options)
+except streamq.InputError as refusal:
+    cap = re.search("smallest cap .* --memory (.*)MiB", str(refusal))[1]
+streamq.quantize(source, folder / "out", memory=f"{cap}MiB", **options)
+(folder / "cap").write_text(cap)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -225,6 +239,15 @@ def test_refusals_name_the_cure(changes, cure, source, quick, tmp_path):
     with pytest.raises(streamq.InputError, match=re.escape(cure)):
         streamq.quantize(source, tmp_path / "out", **quick | changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_smallest_cap_that_is_named_is_kept(text, tmp_path):
+    """Tuning all of the layer's experts at once would take 530 MiB more."""
+    sizes = {"layers": 1, "experts": 16, "hidden": 1024, "width": 512}
+    source = generate(tmp_path / "model", **sizes, num_experts_per_tok=2)
+    command = [sys.executable, "-c", UNDER_THE_SMALLEST_CAP, source, text, tmp_path]
+    peak = measure(command, {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}).peak_bytes
+    assert peak <= int((tmp_path / "cap").read_text()) * MiB
 
 
 def test_a_budget_s_mix_is_tuned_within_its_size(source, quick, tmp_path):
