@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ import streamq
 from streamq.api.plans import plan_order
 from streamq.planning.order import order_from
 from streamq.quality.tuning import descent, matrices
+from streamq.quality.tuning import model as tuning_model
 from streamq.sizes import MiB
 
 WORDS = np.random.default_rng(0).integers(3, 100, 256)
@@ -248,6 +250,15 @@ def test_the_smallest_cap_that_is_named_is_kept(text, tmp_path):
     command = [sys.executable, "-c", UNDER_THE_SMALLEST_CAP, source, text, tmp_path]
     peak = measure(command, {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}).peak_bytes
     assert peak <= int((tmp_path / "cap").read_text()) * MiB
+
+
+def test_a_gpu_s_libraries_count_against_the_cap(source, quick, monkeypatch):
+    """On an H100 they took 583 MiB of the host's memory."""
+    peaks = []
+    for kind in ("cpu", "cuda"):
+        monkeypatch.setattr(tuning_model, "_best_device", partial(torch.device, kind))
+        peaks.append(streamq.plan(source, memory="64GiB", **quick).memory_bytes)
+    assert peaks[1] - peaks[0] > 600 * MiB
 
 
 def test_a_budget_s_mix_is_tuned_within_its_size(source, quick, tmp_path):

@@ -21,13 +21,19 @@ from streamq.sizes import MiB
 _EACH_TUNED_WEIGHT = 18
 _EACH_OF_THE_LARGEST = 16  # Temporary copies, of one matrix at a time.
 _BACKWARD_KERNELS = 48 * MiB
+_GPU_LIBRARIES = 1024 * MiB  # What the driver and its kernels take of the host's memory.
 
 
 def tuning_budget(
-    runner: Runner, layers: Mapping[int, Sequence[TunedMatrix]], cap: int, reserve: int
+    runner: Runner,
+    layers: Mapping[int, Sequence[TunedMatrix]],
+    device: torch.device,
+    cap: int,
+    reserve: int,
 ) -> Budget:
     fixed = reserve + _BACKWARD_KERNELS + weight_bytes(runner.layers, runner.ends)
     fixed += max(map(_matrix_bytes, layers.values()))
+    fixed += 0 if device.type == "cpu" else _GPU_LIBRARIES
     # Both streams have arguments of their own, and gradients double the saved activations.
     needs = replace(runner.needs, working=2 * _saved_bytes(runner), kept=2 * runner.needs.kept)
     state_sets = 5 if any(layer.experts for layer in runner.layers) else 2

@@ -24,7 +24,9 @@ class ModelTuner:
         model, tokens = plan.tuned.model, plan.tuned.tokens
         # One sequence at a time, so that the cap has no bearing on the result.
         self._runner = Runner(model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder)
-        self._runner.budget = tuning_budget(self._runner, plan.tuned_layers, cap, reserve)
+        self._device = _best_device()
+        layers = plan.tuned_layers
+        self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
         self.peak = cap - self._runner.budget.spare
 
     @torch.no_grad()
@@ -33,8 +35,7 @@ class ModelTuner:
         if self._threads:
             torch.set_num_threads(self._threads)
         runner, source = self._runner, self._runner.model.checkpoint.source.folder
-        gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        matrices = Matrices(source, ledger, self._settings.iters, gpu or torch.device("cpu"))
+        matrices = Matrices(source, ledger, self._settings.iters, self._device)
         reference, inputs = (Stream(*runner.start(matrices.original)) for _ in range(2))
         for layer in runner.layers:
             own = ledger.layers.get(layer.index, [])
@@ -48,3 +49,8 @@ class ModelTuner:
             with layer.loaded(matrices.as_tuned(own if self._settings.quantized_inputs else [])):
                 for batch, calls in enumerate(inputs.calls):
                     inputs.states[batch] = layer(inputs.states[batch], calls[layer.index])
+
+
+def _best_device() -> torch.device:
+    gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return gpu or torch.device("cpu")
