@@ -9,6 +9,7 @@ from streamq.engine.state import manifest
 
 UNUSED = re.compile(
     r"streamq\.(budget|quality|report|engine\.(audit|export|lazy_arrays|tuned_\w+))"
+    r"|streamq\.engine\.runners\.(cluster|worker_check)"
     r"|streamq\.api\.(audit|budgets|exports|plans|quality|report)"
     r"|rich|torch|transformers|distributed|zarr|fsspec|huggingface_hub|gguf"
 )

@@ -124,10 +124,6 @@ def i32(item: int) -> Value:
     return scalar(Kind.I32, item)
 
 
-def u64(item: int) -> Value:
-    return scalar(Kind.U64, item)
-
-
 def f32(item: float) -> Value:
     return scalar(Kind.F32, item)
 
@@ -138,10 +134,6 @@ def boolean(item: bool) -> Value:
 
 def string(item: str) -> Value:
     return scalar(Kind.STRING, item)
-
-
-def u32s(items: Iterable[int]) -> Value:
-    return array(Kind.U32, items)
 
 
 def i32s(items: Iterable[int]) -> Value:

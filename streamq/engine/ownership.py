@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from streamq.containers.folder import Folder
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.zarr_store import is_array_file
 from streamq.engine.state.job_record import WORK, Owned
@@ -19,7 +18,7 @@ _LITTER_PREFIXES = ("._", ".nfs", ".smbdelete", ".Spotlight-", ".Trash", ".fseve
 def refuse_overlap(output: Folder, source: Folder, files: Iterable[str], whole: bool) -> None:
     """`whole` says that the source is the folder, not only some files in it."""
     if isinstance(output, LocalFolder) and isinstance(source, LocalFolder):
-        own = map(output.path, output.list() if isinstance(output, GgufOutput) else [""])
+        own = map(output.path, output.list() if output.is_named_as_file else [""])
         sources = [source.root, *map(source.path, files)]
         overlaps = (whole and _is_within(output.root, source.root)) or any(
             _is_within(path, place) for place in own for path in sources
@@ -58,7 +57,7 @@ def refuse_taken_names(output: Folder, names: Iterable[str]) -> None:
 
 
 def _not_ours(output: Folder, names: list[str], cure: str) -> InputError:
-    if isinstance(output, GgufOutput):
+    if output.is_named_as_file:
         return InputError(
             f"{output.locate(names[0])} exists, and no manifest beside it shows that streamq wrote "
             "it. Choose another name, or move it away."

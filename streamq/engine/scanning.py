@@ -1,11 +1,11 @@
-"""Reads pieces of the source only for their receipts."""
+"""Makes pieces apart from a job's writing: only for their receipts, or for a repair."""
 
 from collections.abc import Callable, Iterable
 
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Piece
 from streamq.engine.runners.runner import Runner, Stage
-from streamq.engine.sinks import Discard
+from streamq.engine.sinks import Discard, Sink
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.tasks import Made, MakePieces, batches
@@ -17,13 +17,17 @@ def scan(
     receipts: Receipts,
     runner: Runner,
     stage: Stage,
-    fence: Fence | None,
-    record: Callable[[Made], None],
+    fence: Fence | None = None,
+    record: Callable[[Made], None] = lambda _: None,
+    sink: Sink | None = None,
 ) -> None:
+    """What goes to a `sink` is synced before its receipt is given."""
+
     def collect(made: Made) -> None:
         receipts.update((receipt.piece, receipt) for receipt in made.receipts)
         record(made)
         stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
     groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
-    runner.run((MakePieces(source, group, Discard(), fence) for group in groups), collect)
+    tasks = (MakePieces(source, g, sink or Discard(), fence, sync=bool(sink)) for g in groups)
+    runner.run(tasks, collect)

@@ -41,9 +41,7 @@ class BlockCodec(GgmlCodec):
 
     def __init__(self, type_name: str) -> None:
         layout = LAYOUTS[type_name]
-        super().__init__(
-            type_name, layout.type_id, layout.geometry.block, layout.geometry.block_bytes
-        )
+        super().__init__(type_name)
         self._layout = bundled(layout)
         self._geometry = self._layout.geometry
         self._tile = LANES * self._geometry.block // self.block  # Blocks.

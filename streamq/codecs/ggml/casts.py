@@ -8,16 +8,16 @@ from streamq.codecs.ggml.tiling import whole_tiles
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.kernels.ggml.geometry import LANES
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
+from streamq.containers.dtypes import Bytes, Floats, Shape, widen
 
-CAST_IDS = {"F32": 0, "F16": 1, "BF16": 30}
+CASTS = ("F32", "F16", "BF16")
 
 
 class Cast(GgmlCodec):
     version = 1
 
     def __init__(self, type_name: str) -> None:
-        super().__init__(type_name, CAST_IDS[type_name], 1, ITEM_SIZES[type_name])
+        super().__init__(type_name)
         self.description = f"The source's values as {type_name}, rounded to nearest, ties to even."
 
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:

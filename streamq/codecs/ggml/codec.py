@@ -8,17 +8,17 @@ from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_fin
 from streamq.codecs.losses import refuse_overflow
 from streamq.codecs.search import check_importance
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
+from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS
 
 _RUN = 2**16  # Values decoded at once for a closer look.
 
 
 class GgmlCodec(Codec):
-    def __init__(self, type_name: str, type_id: int, block: int, block_bytes: int) -> None:
+    def __init__(self, type_name: str) -> None:
         self.name = f"ggml-{type_name.lower()}"
         self.type_name = type_name
-        self.type_id = type_id
-        self.block = block
-        self.block_bytes = block_bytes
+        self.type_id = TYPE_IDS[type_name]
+        _, self.block, self.block_bytes = GGML_TYPES[self.type_id]
 
     @abstractmethod
     def _run_encoder(

@@ -33,7 +33,6 @@ class Plane(NamedTuple):
 
 
 class Layout(NamedTuple):
-    type_id: int
     family: int
     geometry: Geometry
     planes: tuple[Plane, ...]
@@ -61,23 +60,20 @@ _GRID = (*_SCALE, *_half(BLOCK_OFFSET, 2))
 _K_GRIDS = (*_GRID, *_six_bits(SUB_SCALES, 4, 0), *_six_bits(SUB_OFFSETS, 8, 1))
 
 LAYOUTS = {
-    "Q4_0": Layout(2, CENTERED, Geometry(32, 18, 32, -8, 7, 8), (*_SCALE, _codes(32, 2, 4, 16))),
-    "Q4_1": Layout(3, OFFSET, Geometry(32, 20, 32, 0, 15, 0), (*_GRID, _codes(32, 4, 4, 16))),
+    "Q4_0": Layout(CENTERED, Geometry(32, 18, 32, -8, 7, 8), (*_SCALE, _codes(32, 2, 4, 16))),
+    "Q4_1": Layout(OFFSET, Geometry(32, 20, 32, 0, 15, 0), (*_GRID, _codes(32, 4, 4, 16))),
     "Q5_0": Layout(
-        6,
         CENTERED,
         Geometry(32, 22, 32, -16, 15, 16),
         (*_SCALE, _codes(32, 6, 4, 16), _codes(32, 2, 1, 1, shift=4)),
     ),
     "Q5_1": Layout(
-        7,
         OFFSET,
         Geometry(32, 24, 32, 0, 31, 0),
         (*_GRID, _codes(32, 8, 4, 16), _codes(32, 4, 1, 1, shift=4)),
     ),
-    "Q8_0": Layout(8, CENTERED, Geometry(32, 34, 32, -128, 127, 0), (*_SCALE, _codes(32, 2, 8, 1))),
+    "Q8_0": Layout(CENTERED, Geometry(32, 34, 32, -128, 127, 0), (*_SCALE, _codes(32, 2, 8, 1))),
     "Q2_K": Layout(
-        10,
         OFFSET,
         Geometry(256, 84, 16, 0, 3, 0, 0, 15),
         (
@@ -89,7 +85,6 @@ LAYOUTS = {
         ),
     ),
     "Q3_K": Layout(
-        11,
         CENTERED,
         Geometry(256, 110, 16, -4, 3, 4, -32, 31, 32),
         (
@@ -101,16 +96,14 @@ LAYOUTS = {
         ),
     ),
     "Q4_K": Layout(
-        12, OFFSET, Geometry(256, 144, 32, 0, 15, 0, 0, 63), (*_K_GRIDS, _codes(256, 16, 4, 32))
+        OFFSET, Geometry(256, 144, 32, 0, 15, 0, 0, 63), (*_K_GRIDS, _codes(256, 16, 4, 32))
     ),
     "Q5_K": Layout(
-        13,
         OFFSET,
         Geometry(256, 176, 32, 0, 31, 0, 0, 63),
         (*_K_GRIDS, _codes(256, 16, 1, 32, shift=4), _codes(256, 48, 4, 32)),
     ),
     "Q6_K": Layout(
-        14,
         CENTERED,
         Geometry(256, 210, 16, -32, 31, 32, -128, 127, 0),
         (
@@ -120,11 +113,8 @@ LAYOUTS = {
             *_half(BLOCK_SCALE, 208),
         ),
     ),
-    "IQ4_NL": Layout(
-        20, NONLINEAR, Geometry(32, 18, 32, 0, 15, 0), (*_SCALE, _codes(32, 2, 4, 16))
-    ),
+    "IQ4_NL": Layout(NONLINEAR, Geometry(32, 18, 32, 0, 15, 0), (*_SCALE, _codes(32, 2, 4, 16))),
     "IQ4_XS": Layout(
-        23,
         NONLINEAR,
         Geometry(256, 136, 32, 0, 15, 0, -32, 31, 32),
         (
@@ -135,7 +125,6 @@ LAYOUTS = {
         ),
     ),
     "MXFP4": Layout(
-        39,
         MICROSCALED,
         Geometry(32, 17, 32, 0, 15, 0),
         (Plane(BLOCK_SCALE, 1, 0, 8, 1), _codes(32, 1, 4, 16)),

@@ -20,13 +20,13 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Piece, Slot
 from streamq.engine.peaks import measure_peaks
 from streamq.engine.runners.runner import Runner
-from streamq.engine.sinks import Chunks, Discard, InPlace, Sink
+from streamq.engine.scanning import scan
+from streamq.engine.sinks import Chunks, InPlace, Sink
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import FileRecord
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.stores.finished import Finished
-from streamq.engine.tasks import Made, MakePieces, batches
 from streamq.errors import InputError, StreamqError
 from streamq.planning.settings import Settings
 from streamq.targets.gguf.splits import SETTINGS_KEY
@@ -84,7 +84,8 @@ def repair(
             _open_for_patching(folder, file, is_framed=file.name not in findings.files)
 
     checked = _OnlyExpected(sink, {p.writes: finished.checksums(p.number) for p in pieces}, folder)
-    _make(work, pieces, checked, fence, runner, "repairing")
+    stage = runner.stage("repairing", sum(piece.size for piece in pieces))
+    scan(work.source, pieces, Receipts(), runner, stage, fence, sink=checked)
     for file, data in files.items():
         if file in in_place and isinstance(folder, LocalFolder):
             for span in (span for span in finished.paddings() if span.file == file.name):
@@ -124,26 +125,6 @@ def _good_bytes(finished: Finished, file: FileRecord, work: Conversion) -> bytes
     return data
 
 
-def _make(
-    work: Conversion,
-    pieces: list[Piece],
-    sink: Sink,
-    fence: Fence | None,
-    runner: Runner,
-    name: str,
-) -> Receipts:
-    receipts = Receipts()
-    stage = runner.stage(name, sum(piece.size for piece in pieces))
-
-    def collect(made: Made) -> None:
-        receipts.update((receipt.piece, receipt) for receipt in made.receipts)
-        stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
-
-    groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
-    runner.run((MakePieces(work.source, g, sink, fence, sync=True) for g in groups), collect)
-    return receipts
-
-
 def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
     if work.plan.tuned:
@@ -158,8 +139,8 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
         slots = tuple(Slot(span.file, span.offset, span.size) for span in spans)
         return Piece(number, *work.recipe_for(number), slots)
 
-    pieces = list(map(piece, work.reading_order()))
-    receipts = _make(work, pieces, Discard(), None, runner, "remaking the manifest")
+    receipts, stage = Receipts(), runner.stage("remaking the manifest", work.source_bytes)
+    scan(work.source, map(piece, work.reading_order()), receipts, runner, stage)
     files = work.weight_file_records()
     for _ in work.recorded_files(files):
         pass

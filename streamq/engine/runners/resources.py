@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamq.containers.locations import Location
-from streamq.engine.runners.cluster import ClusterRunner, connect
 from streamq.engine.runners.machine import default_memory_cap, usable_cores
 from streamq.engine.runners.runner import Runner
 from streamq.engine.runners.threads import ThreadRunner
@@ -73,6 +72,8 @@ class Resources:
         if not self.is_cluster:
             yield ThreadRunner(self.budget(needs).workers, self.progress)
             return
+        from streamq.engine.runners.cluster import ClusterRunner, connect
+
         # The driver's own memory and cores say nothing about a worker's.
         cap = _UNLIMITED if self.memory is None else parse_size(self.memory, "--memory")
         at_once = min(self.workers or _UNLIMITED, needs.on_dask_worker().tasks_within(cap))

@@ -6,7 +6,6 @@ from pathlib import PurePosixPath
 import msgspec
 
 from streamq.containers.folder import Folder, is_safe_name
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.json_errors import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
@@ -31,7 +30,7 @@ class Owned(msgspec.Struct, frozen=True):
     def refuse_outside(self, folder: Folder) -> None:
         """A name that looks safe may lead through a link, or to a GGUF file's neighbour."""
         outside: list[str] = []
-        if isinstance(folder, GgufOutput):
+        if folder.is_named_as_file:
             names = (name for name in self.files + self.arrays if not _OF_GGUF.fullmatch(name))
             outside = list(filter(folder.stat, names))
         elif isinstance(folder, LocalFolder):

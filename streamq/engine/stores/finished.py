@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Entry, Folder, MissingBytesError, Span
 from streamq.containers.gguf_file import MAGIC
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import damaged
 from streamq.engine.state.job_record import RECORD, read_record
@@ -58,7 +57,7 @@ class Finished:
     def refuse_replaced(self) -> "Finished":
         """People move a GGUF file and leave its manifest, and another model then takes the name."""
         folder = self.store.folder
-        if isinstance(folder, GgufOutput) and any(map(self._is_another_model, self.manifest.files)):
+        if folder.is_named_as_file and any(map(self._is_another_model, self.manifest.files)):
             raise ReplacedError(
                 f"{folder.locate()} is not the file that {folder.locate(MANIFEST)} describes, so "
                 "streamq leaves it alone. Move the manifest to the file that it belongs to, or "
@@ -142,7 +141,7 @@ def with_manifest(folder: Folder, manifest: Manifest) -> Finished:
     files = [file.name for file in manifest.files if not file.header_size]
     layout = Layout(manifest.outputs)
     store = store_kind(folder, weight_files)(folder, layout, manifest.settings, weight_files, files)
-    if isinstance(folder, GgufOutput):
+    if folder.is_named_as_file:
         store.owned().refuse_outside(folder)
     return Finished(manifest, store)
 

@@ -1,7 +1,6 @@
 """The store that an output's name asks for."""
 
 from streamq.containers.folder import Folder
-from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.locations import Location, output_at
 from streamq.containers.remote_folder import RemoteFolder
 from streamq.engine.stores.finished import store_kind
@@ -30,7 +29,7 @@ def writable_folder(location: Location) -> Folder:
 
 
 def new_store(folder: Folder, work: Work) -> Store:
-    if isinstance(folder, GgufOutput) and work.settings.to != "gguf":
+    if folder.is_named_as_file and work.settings.to != "gguf":
         raise InputError(
             f"{folder.locate()} is the name of a GGUF file, but the target is {work.settings.to}. "
             "Name a folder, or quantize with --to gguf."

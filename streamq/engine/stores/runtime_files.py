@@ -7,6 +7,7 @@ import msgspec
 
 from streamq.containers.dtypes import Buffer
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.assembly import FinishFile, StagedFile
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
 from streamq.engine.sinks import InPlace, Sink, Staged
@@ -15,7 +16,7 @@ from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.store import Draft, Store
-from streamq.engine.tasks import FinishFile, StagedFile, consecutive
+from streamq.engine.tasks import consecutive
 from streamq.targets.target import WeightFile
 
 

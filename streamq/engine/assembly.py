@@ -1,0 +1,73 @@
+"""The task that finishes a weight file, from the parts that a cluster's workers have staged."""
+
+import fcntl
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+
+from streamq.containers.checksums import checksum
+from streamq.containers.folder import Span
+from streamq.containers.local_folder import LocalFolder, write_fully
+from streamq.engine.state.lock import Fence
+from streamq.errors import StreamqError
+
+
+class StagedFile(msgspec.Struct, array_like=True):
+    name: str
+    # Each part's offset here, its size, its offset in the weight file, and its checksum.
+    parts: list[tuple[int, int, int, str]]
+
+
+@dataclass(frozen=True)
+class FinishFile:
+    """Copies staged parts into a weight file, skipping those in place, and writes its header."""
+
+    folder: LocalFolder
+    fence: Fence
+    file: str
+    header: bytes
+    staged: list[bytes]  # Each an encoded StagedFile: as objects they could fill the driver.
+
+    def __call__(self) -> int:
+        with self.folder.opened(self.file, os.O_RDWR) as descriptor:
+            if self.staged:  # Keeps out an earlier attempt, which may still run on another host.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self.fence.check()
+            total = self._copy_all(descriptor)
+            write_fully(descriptor, 0, self.header)
+            os.fsync(descriptor)
+        return total
+
+    def _copy_all(self, descriptor: int) -> int:
+        """The disk writes each staged file's parts while those of the next are copied."""
+        is_blank, total = not os.fstat(descriptor).st_blocks, 0
+        decode = msgspec.msgpack.Decoder(StagedFile).decode
+        with ThreadPoolExecutor(1, thread_name_prefix="streamq") as pool:
+            syncing: Future[None] | None = None
+            for staged in map(decode, self.staged):
+                total += self._copy(staged, descriptor, is_blank)
+                if syncing:
+                    syncing.result()  # Only one sync hears of a failed write.
+                syncing = pool.submit(self._settle, staged, descriptor)
+            if syncing:
+                syncing.result()
+        return total
+
+    def _settle(self, staged: StagedFile, descriptor: int) -> None:
+        os.fsync(descriptor)
+        self.folder.evict(Span(self.file, offset, size) for _, size, offset, _ in staged.parts)
+
+    def _copy(self, staged: StagedFile, descriptor: int, is_blank: bool) -> int:
+        for start, size, offset, expected in staged.parts:
+            if not is_blank and checksum(os.pread(descriptor, size, offset)) == expected:
+                continue
+            data = self.folder.read(Span(staged.name, start, size))
+            if checksum(data) != expected:
+                raise StreamqError(
+                    f"{self.folder.locate(staged.name)} changed after it was written. Check the "
+                    "filesystem, then run the same command again."
+                )
+            write_fully(descriptor, offset, data)
+        return sum(size for _, size, _, _ in staged.parts)
