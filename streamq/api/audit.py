@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from streamq.api.plans import plan_order
 from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.inspection import inspect_output, inspect_source
 from streamq.engine.audit.status import job_status
@@ -15,9 +14,10 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
 from streamq.errors import InputError, explained_os_errors
 from streamq.models.checkpoint import Checkpoint, read_as_stored, read_checkpoint
+from streamq.models.packings.as_affine import integers_as_affine
 from streamq.models.source import Source, find_source
 from streamq.planning.order import repeated_order
-from streamq.planning.plan import Plan
+from streamq.planning.plan import Plan, make_plan
 from streamq.planning.settings import Settings
 from streamq.results import (
     Inspection,
@@ -47,10 +47,12 @@ def verify(
             "--repair, --revision and --imatrix need --source, the model that was quantized."
         )
 
-    def plan_source(settings: Settings, made_from: str | None) -> Plan:
+    def plan_source(settings: Settings, made_from: str | None, moves_integers: bool) -> Plan:
         assert source is not None
         order = repeated_order(settings, imatrix, encodes=repair)
-        return plan_order(source, revision, order, strict=False, default_revision=made_from)
+        settings.check()
+        checkpoint = read_checkpoint(find_source(source, revision, made_from))
+        return make_plan(checkpoint if moves_integers else integers_as_affine(checkpoint), order)
 
     folder = output_at(output)
     resources = Resources(memory, workers, progress=progress)

@@ -1,5 +1,7 @@
 """From a source and an order to a plan within a budget."""
 
+from collections.abc import Callable
+
 from streamq.api.tuning import with_tokens
 from streamq.budget.fitting import Fitted, Fitting
 from streamq.budget.limits import limit_from
@@ -10,8 +12,8 @@ from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stores.new_store import new_store
-from streamq.models.checkpoint import Checkpoint, read_checkpoint
-from streamq.models.source import download
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.source import Source, download
 from streamq.planning.given_options import Options
 from streamq.planning.order import Order
 
@@ -23,7 +25,13 @@ class BudgetPlanner:
         self._limit = limit_from(given.size, given.bpw, given.group_size)
         self._revision, self._strict, self._resources = revision, strict, resources
 
-    def fit(self, checkpoint: Checkpoint, order: Order, output: Folder | None) -> Fitted:
+    def fit(
+        self,
+        checkpoint: Checkpoint,
+        order: Order,
+        output: Folder | None,
+        read: Callable[[Source], Checkpoint],
+    ) -> Fitted:
         """A job gives its `output`. It needs a Hub model's files anyway, and measures on those."""
         if output is not None:
             work = Conversion(self._fitting(checkpoint, order).smallest_plan())
@@ -32,7 +40,7 @@ class BudgetPlanner:
             del work
             if checkpoint.source.needs_download:
                 local = download(checkpoint.source, self._revision, checkpoint.needed_files)
-                checkpoint = read_checkpoint(local)
+                checkpoint = read(local)
         if order.text is not None:
             order = with_tokens(order, self._fitting(checkpoint, order).smallest_plan())
         return self._fitting(checkpoint, order).fit(self._resources)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from streamq.api.tuning import plan_with_text
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.earlier import earlier_method
+from streamq.engine.earlier import earlier_identity, earlier_method
 from streamq.engine.runners.resources import Resources
-from streamq.models.checkpoint import read_checkpoint
-from streamq.models.source import download, find_source
+from streamq.models.checkpoint import Checkpoint, read_checkpoint
+from streamq.models.packings.as_affine import MOVES_INTEGERS, integers_as_affine
+from streamq.models.source import Source, download, find_source
 from streamq.planning.given_options import Options
 from streamq.planning.memory import MemoryNeeds
 from streamq.planning.order import Order, order_from
@@ -43,6 +44,7 @@ class Planner:
         self._source, self._revision = arguments["source"], arguments.get("revision")
         self._strict, self._resources = arguments.get("strict", False), resources
         self._order = order_from(arguments)
+        self._as_affine = False
         self._budget: BudgetPlanner | None = None
         if (given := Options.among(arguments)).budget:
             from streamq.api import budgets  # Other jobs start sooner without it.
@@ -63,21 +65,32 @@ class Planner:
         """The same plan, on a Hub model's files in the local cache."""
         checkpoint = chosen.plan.model.checkpoint
         local = download(checkpoint.source, self._revision, checkpoint.needed_files)
-        return plan_with_text(read_checkpoint(local), chosen.order, self._strict)
+        return plan_with_text(self._read(local), chosen.order, self._strict)
 
     def _suited(self, output: Folder, continues: bool, is_job: bool) -> Chosen:
         # A manifest may be large, so it is not read where the method is named.
         is_default = self._order.settings.method == AUTO
         earlier = earlier_method(output) if continues and is_default else None
-        chosen = self._plan(self._order.continuing(earlier), output if is_job else None)
+        order = self._order.continuing(earlier)
+        chosen = self._plan(order, output if is_job else None)
+        if continues and MOVES_INTEGERS in chosen.plan.identity:
+            identity = earlier_identity(output)
+            if identity and MOVES_INTEGERS not in identity:
+                del chosen
+                self._as_affine = True
+                chosen = self._plan(order, output if is_job else None)
         if is_default and not (earlier or self._budget):
             return self._within_cap(chosen, output)
         return chosen
 
+    def _read(self, source: Source) -> Checkpoint:
+        checkpoint = read_checkpoint(source)
+        return integers_as_affine(checkpoint) if self._as_affine else checkpoint
+
     def _plan(self, order: Order, output: Folder | None) -> Chosen:
-        checkpoint = read_checkpoint(find_source(self._source, self._revision))
+        checkpoint = self._read(find_source(self._source, self._revision))
         if self._budget:
-            return Chosen(order, *self._budget.fit(checkpoint, order, output))
+            return Chosen(order, *self._budget.fit(checkpoint, order, output, self._read))
         return Chosen(order, plan_with_text(checkpoint, order, self._strict))
 
     def _within_cap(self, chosen: Chosen, output: Folder) -> Chosen:

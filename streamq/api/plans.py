@@ -7,12 +7,8 @@ from streamq.api.planner import Planner
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import explained_os_errors
-from streamq.models.checkpoint import read_checkpoint
-from streamq.models.source import find_source
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
-from streamq.planning.order import Order
-from streamq.planning.plan import Plan, make_plan
 from streamq.planning.remarks import folding_warnings
 from streamq.recipes.dialects import native
 from streamq.recipes.presets import PRESETS
@@ -20,18 +16,6 @@ from streamq.results import (
     Presets,
     RecipeText,
 )
-
-
-def plan_order(
-    source: Location,
-    revision: str | None,
-    order: Order,
-    strict: bool,
-    default_revision: str | None = None,
-) -> Plan:
-    order.settings.check()
-    checkpoint = read_checkpoint(find_source(source, revision, default_revision))
-    return make_plan(checkpoint, order, strict)
 
 
 def recipe(source: Location, **options: Any) -> RecipeText:

@@ -2,9 +2,8 @@
 
 from contextlib import suppress
 
-import msgspec
-
 from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.state import job_record
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.manifest import (
@@ -27,14 +26,18 @@ def read_earlier(output: Folder) -> Earlier:
 
 
 def earlier_method(output: Folder) -> str | None:
+    return earlier_identity(output).get("--method")
+
+
+def earlier_identity(output: Folder) -> dict[str, str]:
     """It skips a manifest's long lists. What is wrong there is for the job to report."""
-    with suppress(StreamqError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+    with suppress(StreamqError, *JSON_ERRORS):
         if record := job_record.read_record(output):
-            return record.identity.get("--method")
+            return record.identity
         if data := output.read_whole(MANIFEST):
             headline = decode_headline(data)
-            return None if is_deleted(output, headline) else headline.settings.method
-    return None
+            return {} if is_deleted(output, headline) else headline.identity
+    return {}
 
 
 def is_deleted(output: Folder, manifest: Headline) -> bool:

@@ -8,6 +8,7 @@ import msgspec
 from streamq.codecs.affine import Centered
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.estimation import coverage
+from streamq.models.packings.as_affine import MOVES_INTEGERS
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.side_files import CONFIG
 from streamq.planning import tuning
@@ -34,7 +35,7 @@ def identity_of(plan: "Plan") -> dict[str, str]:
     return {
         **plan.settings.as_options(),
         **({"the way the source is quantized": digest(packings)} if packings else {}),
-        **({"the repacking of integers": "1"} if moves_integers else {}),
+        **({MOVES_INTEGERS: "1"} if moves_integers else {}),
         "the source's tensor names, dtypes or shapes": digest(tensors),
         f"the source's {CONFIG}": checksum(
             json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()

@@ -35,9 +35,7 @@ def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
     """The plan's sources in the manifest's layout, which a later release may not choose again."""
     decisions = {decision.tensor.name: decision for decision in plan.decisions}
     ordered = [
-        changed(
-            decisions[output.name], codec=CODECS[output.codec], is_encoded=output.error.rmse > 0
-        )
+        changed(decisions[output.name], codec=CODECS[output.codec])
         for output in manifest.outputs
         if output.name in decisions
     ]

@@ -1,6 +1,6 @@
 """`verify`: rehash, compare with the source, and repair."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -25,6 +25,7 @@ from streamq.engine.stores.finished import (
     with_manifest,
 )
 from streamq.errors import InputError, StreamqError, bulleted
+from streamq.models.packings.as_affine import MOVES_INTEGERS
 from streamq.planning.plan import Plan
 from streamq.planning.settings import Settings
 from streamq.results import Damage, Verification
@@ -33,7 +34,8 @@ from streamq.results import Damage, Verification
 @dataclass(frozen=True)
 class Verifier:
     output: Folder
-    plan_source: Callable[[Settings, str | None], Plan] | None  # Also takes the Hub commit.
+    # It also takes the Hub commit, and whether the job repacked symmetric integers.
+    plan_source: Callable[[Settings, str | None, bool], Plan] | None
     resources: Resources
 
     def verify(self) -> Verification:
@@ -87,7 +89,10 @@ class Verifier:
         work = None
         if self.plan_source:
             commit = manifest.hub.commit if manifest.hub else None
-            work = conversion_behind(manifest, self.plan_source(manifest.settings, commit))
+            moves_integers = MOVES_INTEGERS in manifest.identity
+            work = conversion_behind(
+                manifest, self.plan_source(manifest.settings, commit, moves_integers)
+            )
         runner = self._runner(found, work, stack)
         findings = find_damage(found, runner)
         comparison = Comparison([], [], None)
@@ -118,10 +123,15 @@ class Verifier:
             relative_error=None if findings.pieces else comparison.relative_error,
         )
 
-    def _restore_manifest(self, stack: ExitStack) -> Finished:
+    def _possible_plans(self) -> Iterator[Plan]:
         assert self.plan_source
         if settings := stored_settings(self.output):
-            work = Conversion(self.plan_source(settings, None))
+            yield (plan := self.plan_source(settings, None, True))
+            if MOVES_INTEGERS in plan.identity:
+                yield self.plan_source(settings, None, False)
+
+    def _restore_manifest(self, stack: ExitStack) -> Finished:
+        for work in map(Conversion, self._possible_plans()):
             runner = self._runner(None, work, stack)
             data = remake_manifest(work, runner)
             found = with_manifest(self.output, decode_manifest(data, self.output))

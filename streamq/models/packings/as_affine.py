@@ -1,0 +1,36 @@
+"""Symmetric integers as the first release read them: as affine codes and no more.
+
+It encoded them anew for a codec that has no bias. Its jobs resume, and are repaired, that way.
+"""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from streamq.codecs import CODECS
+from streamq.codecs.codec import Codec
+from streamq.models.checkpoint import Checkpoint
+from streamq.models.packings.grouped import SymmetricIntegers
+from streamq.models.packings.packing import PackedTensor
+
+MOVES_INTEGERS = "the repacking of integers"  # In the identity of a job that does otherwise.
+
+
+class _AsAffine(SymmetricIntegers, frozen=True):
+    def lossless_codec(self, tensor: PackedTensor) -> Codec:
+        return CODECS[self.codec]
+
+    def __repr__(self) -> str:
+        """A job's identity holds it."""
+        return repr(SymmetricIntegers(self.codec, self.zero))
+
+
+def integers_as_affine(checkpoint: Checkpoint) -> Checkpoint:
+    changed = {
+        name: replace(tensor, packing=_AsAffine(tensor.packing.codec, tensor.packing.zero))
+        for name, tensor in checkpoint.tensors.items()
+        if isinstance(tensor, PackedTensor) and isinstance(tensor.packing, SymmetricIntegers)
+    }
+    if not changed:
+        return checkpoint
+    return dataclasses.replace(checkpoint, tensors=checkpoint.tensors | changed)
