@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import unicodedata
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from support.interrupting import interrupt
 from support.like_macos import litter
 
 import streamq
-from streamq.containers import file_calls
+from streamq.containers import file_calls, local_folder
 from streamq.containers.folder import Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners import worker_check
-from streamq.engine.state import lease
+from streamq.engine.state import journal, lease
 from streamq.models import family
 from streamq.targets.gguf.architectures import architecture
 
@@ -136,6 +137,41 @@ def test_a_volume_without_full_syncs_gets_plain_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", synced.append)
     LocalFolder(tmp_path).sync([])
     assert synced
+
+
+def test_a_drive_that_fails_to_empty_its_cache_fails_the_sync(tmp_path, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        LocalFolder(tmp_path).sync([])
+
+
+def test_a_store_does_not_empty_the_drives_cache_for_each_array(source, tmp_path, monkeypatch):
+    streamq.quantize(source, tmp_path / "out", to="safetensors")
+    calls = []
+    monkeypatch.setattr(local_folder, "sync_drive", calls.append)
+    monkeypatch.setattr(journal, "_PAUSE_ON_DISK", 60)
+    monkeypatch.setattr(journal, "LONGEST_BACKLOG", 60)
+    streamq.export(tmp_path / "out", tmp_path / "out.zarr")
+    assert len(calls) < len(list(tmp_path.glob("out.zarr/*/zarr.json"))) / 2
+
+
+def test_ctrl_c_does_not_wait_for_every_file_to_be_synced(tmp_path, monkeypatch):
+    synced = []
+
+    def sync(_, name):
+        if name == "0":
+            raise KeyboardInterrupt
+        time.sleep(0.01)
+        synced.append(name)
+
+    monkeypatch.setattr(LocalFolder, "_sync_one", sync)
+    with pytest.raises(KeyboardInterrupt):
+        LocalFolder(tmp_path).sync(map(str, range(16_000)))
+    assert len(synced) < 8000
 
 
 def test_two_macs_of_one_name_are_two_hosts(tmp_path, monkeypatch):

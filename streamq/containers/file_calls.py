@@ -1,10 +1,11 @@
 """Reads, writes and syncs, where macOS's system calls differ from Linux's."""
 
+import errno
 import fcntl
 import os
-from contextlib import suppress
 
 LARGEST_TRANSFER = 2**30  # Linux moves part of a request of 2 GiB or more; macOS refuses it.
+_LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 def read_some(descriptor: int, view: memoryview, offset: int) -> int:
@@ -27,6 +28,9 @@ def sync_drive(descriptor: int) -> None:
     That is slow, and covers every file on the drive that was synced before, so do it last.
     """
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):  # Some filesystems lack it. A real fault recurs below.
+        try:
             fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:  # Filesystems that lack it refuse in many ways.
+            if error.errno in _LOST_WRITES:  # An fsync never asks the drive, so it would pass.
+                raise
     os.fsync(descriptor)

@@ -7,6 +7,7 @@ import mmap
 import os
 import shutil
 import stat
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -200,16 +201,21 @@ class LocalFolder(Folder):
 
 def _side_by_side(sync: Callable[[str], None], names: Sequence[str]) -> None:
     """Syncs that wait together share one flush of the disk."""
+    ended = threading.Event()
 
     def sync_share(first: int, step: int = _SYNCS_AT_ONCE) -> None:
         for name in names[first::step]:
-            sync(name)
+            if not ended.is_set():
+                sync(name)
 
     if len(names) < _SYNCS_AT_ONCE:
         sync_share(0, 1)
         return
     with ThreadPoolExecutor(_SYNCS_AT_ONCE, thread_name_prefix="streamq") as pool:
-        list(pool.map(sync_share, range(_SYNCS_AT_ONCE)))
+        try:
+            list(pool.map(sync_share, range(_SYNCS_AT_ONCE)))
+        finally:
+            ended.set()  # Or Ctrl-C would wait for every file.
 
 
 def write_fully(descriptor: int, offset: int, data: Buffer) -> None:

@@ -119,14 +119,20 @@ class _Draft(Draft):
         for name, data in files:
             self._put((self.store.place_of(name), data))
 
-    def _put(self, file: tuple[str, Buffer]) -> None:
+    def _write(self, file: tuple[str, Buffer]) -> None:
         self.folder.replace(*file, WORK)
+
+    def _put(self, file: tuple[str, Buffer]) -> None:
+        self._write(file)
         self.folder.sync([file[0]])
 
     def publish(self, manifest: Buffer) -> None:
         *arrays, root = self.store.own_metadata()
         with ThreadPoolExecutor(8) as pool:
             for start in range(0, len(arrays), 64):
-                list(pool.map(self._put, arrays[start : start + 64]))
+                some = arrays[start : start + 64]
+                list(pool.map(self._write, some))
+                # One sync for all of them, since on macOS each empties the drive's cache.
+                self.folder.sync(name for name, _ in some)
         self._put((MANIFEST, manifest))
         self._put(root)
