@@ -8,7 +8,7 @@ import threading
 
 import pytest
 from generate_checkpoint import generate
-from support.files import contents, edit_json, flip_bit
+from support.files import contents, edit_json, edit_tensors, flip_bit, load_tensors
 from support.interrupting import interrupt
 
 import streamq
@@ -219,3 +219,20 @@ def test_a_live_lease_holds_in_a_container_of_the_same_name(tmp_path, monkeypatc
             container.undo()
             with pytest.raises(lease.HeldError), lease.leased(folder):
                 pass
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_tied_head_that_changed_after_the_job_is_noticed(dtype, model, tmp_path):
+    def tie(factor):
+        head = load_tensors(model)["model.embed_tokens.weight"].astype("float32") * factor
+        edit_tensors(model, lambda tensors: tensors.update({"lm_head.weight": head.astype(dtype)}))
+
+    edit_json(model / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    tie(1)
+    streamq.quantize(model, output := tmp_path / "out")
+    assert streamq.verify(output, source=model).ok
+    tie(2)
+    [difference] = streamq.verify(output, source=model).source_differences
+    assert "lm_head.weight" in difference
+    with pytest.raises(streamq.InputError, match=r"lm_head\.weight holds other values"):
+        streamq.quantize(model, output)

@@ -133,7 +133,21 @@ class Conversion(Work):
         self, manifest: Manifest, read: dict[int, Sequence[str | None]]
     ) -> list[str]:
         found = source_checksums(self.plan, read.__getitem__)
-        return [t.name for t in manifest.tensors if t.checksum and found.get(t.name) != t.checksum]
+        unlike = [
+            t.name for t in manifest.tensors if t.checksum and found.get(t.name) != t.checksum
+        ]
+        # A tied head has no checksum in the manifest, but it equalled the embedding.
+        return unlike or [
+            weight.twin.name
+            for _, weight, numbers in self.plan.pieces_by_weight()
+            if weight.twin and not all(self._equals_twin(n, read[n]) for n in numbers)
+        ]
+
+    def _equals_twin(self, number: int, read: Sequence[str | None]) -> bool:
+        """Only bytes that differ are read again: another dtype may hold the same values."""
+        spans, maker = self.recipe_for(number)
+        half = len(read) // 2
+        return read[:half] == read[half:] or maker.equals_twin(list(map(self.source.read, spans)))
 
     def remember(self, manifest_checksum: str) -> None:
         known_sources.remember(manifest_checksum, self.source_files)

@@ -75,7 +75,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
             tally = Tally(replaced=self._repack(source, codec, own, parts))
         else:
             tally = Tally(*self.on_values(source, own, lambda v: self._encode(codec, v, parts)))
-        if self.twin and not self._equals_twin(self.twin, own, data[len(own) :]):
+        if self.twin and not self.equals_twin(data):
             raise InputError(
                 f"{source.locate(self.twin.stored.file)}: {self.twin.stored.name} differs from "
                 f"{self.name}, but the config ties them. Set tie_word_embeddings to false in "
@@ -149,8 +149,10 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
                 raise
         return ErrorSums(*map(sum, zip(*sums, strict=True)))
 
-    def _equals_twin(self, twin: Cut, own: Sequence[Bytes], other: Sequence[Bytes]) -> bool:
-        ours, theirs = self.values(self.cut, own), self.values(twin, other)
+    def equals_twin(self, data: Sequence[Bytes]) -> bool:
+        twin, own = self.twin, self.own(data)
+        assert twin
+        ours, theirs = self.values(self.cut, own), self.values(twin, data[len(own) :])
         dtypes = self.cut.stored.dtype, twin.stored.dtype
         if dtypes[0] == dtypes[1]:
             return checksum(ours) == checksum(theirs)
