@@ -236,3 +236,23 @@ def test_a_tied_head_that_changed_after_the_job_is_noticed(dtype, model, tmp_pat
     assert "lm_head.weight" in difference
     with pytest.raises(streamq.InputError, match=r"lm_head\.weight holds other values"):
         streamq.quantize(model, output)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("lease-x", b""), ("lease-00000001", b'{"extra":' + b"[" * 100_000)],
+    ids=["stray", "nested"],
+)
+def test_a_stray_or_garbled_lease_stops_no_run(name, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0)
+    folder = LocalFolder(tmp_path)
+    folder.create(f".streamq-work/{name}", text)
+    with lease.leased(folder):
+        assert len(folder.list(".streamq-work").keys() - {name}) == 1
+
+
+def test_a_gguf_name_that_is_too_long_is_explained(shared_model, tmp_path):
+    output = tmp_path / ("n" * 300 + ".gguf")
+    for call in (streamq.verify, status, lambda path: streamq.quantize(shared_model, path)):
+        with pytest.raises(streamq.StreamqError):
+            call(output)

@@ -38,7 +38,7 @@ def output_at(location: Location) -> Folder:
     if (
         not is_url(location)
         and is_gguf_name((path := local_path(location)).name)
-        and not path.is_dir()
+        and not os.path.isdir(path)  # noqa: PTH112 (Path's raises where a name is too long)
     ):
         return GgufOutput(path)
     return folder_at(location)

@@ -4,6 +4,7 @@ A lease is dead when it stops changing, so no clocks are compared.
 """
 
 import os
+import re
 import socket
 import threading
 import time
@@ -16,12 +17,14 @@ import msgspec
 import psutil
 
 from streamq.containers.folder import Folder, MissingBytesError
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.state.job_record import WORK
 from streamq.errors import StreamqError
 
 RENEW_SECONDS = 2.0
 EXPIRE_SECONDS = 15.0
 _PREFIX = "lease-"
+_NAME = re.compile(_PREFIX + "[0-9]{8}")
 
 
 class HeldError(Exception):
@@ -44,7 +47,7 @@ def _this_host() -> str:
 
 
 def _leases(folder: Folder) -> list[str]:
-    return sorted(f"{WORK}/{name}" for name in folder.list(WORK) if name.startswith(_PREFIX))
+    return sorted(f"{WORK}/{name}" for name in folder.list(WORK) if _NAME.fullmatch(name))
 
 
 def _read(folder: Folder, name: str) -> bytes | None:
@@ -61,7 +64,7 @@ def _died_here(lease: bytes) -> bool:
         return here and psutil.Process(holder.pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-    except (msgspec.MsgspecError, psutil.Error, ValueError):
+    except (*JSON_ERRORS, psutil.Error, ValueError):
         return False
 
 
