@@ -116,3 +116,21 @@ def test_q4_0_rounds_only_scales_too_small_to_matter_and_refuses_those_too_large
     with pytest.raises(UnencodableError) as caught:
         repacked(np.float32([1, 1e5]))
     assert group <= caught.value.index < group + 32
+
+
+def test_integers_are_tuned_where_repacking_would_leave_nothing_to_tune(tmp_path):
+    pytest.importorskip("torch")
+    source, text = small_model(tmp_path / "model", family="llama"), tmp_path / "text"
+    sources.requantized(source, INT4)
+    text.write_text("The quick brown fox jumps over a dog. " * 50)
+    output, options = tmp_path / "out", {"text": text, "iters": 1, "tokens": 64}
+    options |= {"to": "compressed-tensors", "group_size": 32}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SymmetricIntegers, "lossless_codec", Grouped.lossless_codec)
+        earlier = streamq.quantize(source, output, **options)
+    assert streamq.plan(source, **options).fingerprint == earlier.fingerprint
+    assert streamq.quantize(source, output, **options).already_finished
+    assert streamq.verify(output, source=source).ok
+    (output / "streamq-manifest.json").unlink()
+    with pytest.raises(streamq.StreamqError, match="the weights were tuned"):
+        streamq.verify(output, source=source, repair=True)

@@ -9,8 +9,13 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.earlier import earlier_identity, earlier_method
 from streamq.engine.runners.resources import Resources
+from streamq.errors import InputError
 from streamq.models.checkpoint import Checkpoint, read_checkpoint
-from streamq.models.packings.as_affine import MOVES_INTEGERS, integers_as_affine
+from streamq.models.packings.as_affine import (
+    MOVES_INTEGERS,
+    has_symmetric_integers,
+    integers_as_affine,
+)
 from streamq.models.source import Source, download, find_source
 from streamq.planning.given_options import Options
 from streamq.planning.memory import MemoryNeeds
@@ -75,7 +80,7 @@ class Planner:
         chosen = self._plan(order, output if is_job else None)
         if continues and MOVES_INTEGERS in chosen.plan.identity:
             identity = earlier_identity(output)
-            if identity and MOVES_INTEGERS not in identity:
+            if identity and MOVES_INTEGERS not in identity:  # That job encoded them anew.
                 del chosen
                 self._as_affine = True
                 chosen = self._plan(order, output if is_job else None)
@@ -89,9 +94,16 @@ class Planner:
 
     def _plan(self, order: Order, output: Folder | None) -> Chosen:
         checkpoint = self._read(find_source(self._source, self._revision))
-        if self._budget:
-            return Chosen(order, *self._budget.fit(checkpoint, order, output, self._read))
-        return Chosen(order, plan_with_text(checkpoint, order, self._strict))
+        try:
+            if self._budget:
+                return Chosen(order, *self._budget.fit(checkpoint, order, output, self._read))
+            return Chosen(order, plan_with_text(checkpoint, order, self._strict))
+        except InputError:
+            # Repacking can leave nothing to tune, in a command that the first release ran.
+            if order.text is None or self._as_affine or not has_symmetric_integers(checkpoint):
+                raise
+        self._as_affine = True
+        return self._plan(order, output)
 
     def _within_cap(self, chosen: Chosen, output: Folder) -> Chosen:
         """A cap that serves rtn must serve a command that names no method."""

@@ -126,7 +126,8 @@ class Verifier:
     def _possible_plans(self) -> Iterator[Plan]:
         assert self.plan_source
         if settings := stored_settings(self.output):
-            yield (plan := self.plan_source(settings, None, True))
+            # Repacking can leave nothing to tune, and that is not why a tuned job is refused.
+            yield (plan := self.plan_source(settings, None, not settings.tuning))
             if MOVES_INTEGERS in plan.identity:
                 yield self.plan_source(settings, None, False)
 

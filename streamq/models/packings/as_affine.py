@@ -4,6 +4,7 @@ It encoded them anew for a codec that has no bias. Its jobs resume, and are repa
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -25,11 +26,20 @@ class _AsAffine(SymmetricIntegers, frozen=True):
         return repr(SymmetricIntegers(self.codec, self.zero))
 
 
+def _symmetric(checkpoint: Checkpoint) -> Iterator[tuple[str, PackedTensor, SymmetricIntegers]]:
+    for name, tensor in checkpoint.tensors.items():
+        if isinstance(tensor, PackedTensor) and isinstance(tensor.packing, SymmetricIntegers):
+            yield name, tensor, tensor.packing
+
+
+def has_symmetric_integers(checkpoint: Checkpoint) -> bool:
+    return any(_symmetric(checkpoint))
+
+
 def integers_as_affine(checkpoint: Checkpoint) -> Checkpoint:
     changed = {
-        name: replace(tensor, packing=_AsAffine(tensor.packing.codec, tensor.packing.zero))
-        for name, tensor in checkpoint.tensors.items()
-        if isinstance(tensor, PackedTensor) and isinstance(tensor.packing, SymmetricIntegers)
+        name: replace(tensor, packing=_AsAffine(packing.codec, packing.zero))
+        for name, tensor, packing in _symmetric(checkpoint)
     }
     if not changed:
         return checkpoint
