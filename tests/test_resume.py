@@ -16,8 +16,9 @@ from streamq.api import status
 from streamq.codecs.affine import Affine
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine import tasks
+from streamq.engine.assembly import FinishFile
 from streamq.engine.state import lease
-from streamq.engine.state.lock import locked
+from streamq.engine.state.lock import Fence, locked
 
 earlier_runs = pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
 
@@ -256,3 +257,15 @@ def test_a_gguf_name_that_is_too_long_is_explained(shared_model, tmp_path):
     for call in (streamq.verify, status, lambda path: streamq.quantize(shared_model, path)):
         with pytest.raises(streamq.StreamqError):
             call(output)
+
+
+def test_assembly_without_locks_says_what_to_do(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    folder = LocalFolder(tmp_path)
+    folder.create("part", b"\n")
+    with pytest.raises(streamq.StreamqError, match=r"without locks.*\.zarr"):
+        FinishFile(folder, Fence(folder, "part"), "part", b"header", [b"staged"])()
+    assert (tmp_path / "part").read_bytes() == b"\n"

@@ -10,7 +10,7 @@ import msgspec
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Span
 from streamq.containers.local_folder import LocalFolder, write_fully
-from streamq.engine.state.lock import Fence
+from streamq.engine.state.lock import NO_LOCKS, Fence
 from streamq.errors import StreamqError
 
 
@@ -32,13 +32,26 @@ class FinishFile:
 
     def __call__(self) -> int:
         with self.folder.opened(self.file, os.O_RDWR) as descriptor:
-            if self.staged:  # Keeps out an earlier attempt, which may still run on another host.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if self.staged:
+                self._lock(descriptor)
             self.fence.check()
             total = self._copy_all(descriptor)
             write_fully(descriptor, 0, self.header)
             os.fsync(descriptor)
         return total
+
+    def _lock(self, descriptor: int) -> None:
+        """Keeps out an earlier attempt, which may still run on another host."""
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            raise StreamqError(
+                f"{self.folder.locate()} is on a filesystem without locks, which a cluster needs "
+                "to assemble the runtime's files. Mount it with locks and run the same command "
+                "again, or write a .zarr output and `streamq export` it on one host."
+            ) from None
 
     def _copy_all(self, descriptor: int) -> int:
         """The disk writes each staged file's parts while those of the next are copied."""

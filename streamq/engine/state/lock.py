@@ -16,7 +16,7 @@ from streamq.engine.state.lease import HeldError, is_leased, leased
 from streamq.errors import InputError, StreamqError
 
 _LOCK = f"{WORK}/lock"
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # Two on macOS.
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)  # Two on macOS.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _take_file_lock(folder: LocalFolder, stack: ExitStack) -> bool:
             except (BlockingIOError, FileNotFoundError):
                 time.sleep(0.03)
             except OSError as error:
-                if error.errno in _NO_LOCKS:
+                if error.errno in NO_LOCKS:
                     return False
                 raise
     raise HeldError
@@ -115,6 +115,6 @@ def is_locked(folder: Folder) -> bool:
         except BlockingIOError:
             return True
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, *_NO_LOCKS):
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, *NO_LOCKS):
                 raise
     return is_leased(folder)
