@@ -1,9 +1,13 @@
 """MXFP4 and INT4 sources, in every target that can hold their codes."""
 
+import os
+
 import numpy as np
 import pytest
 from support import quantized_sources as sources
+from support.files import contents
 from support.gguf_sources import decoded, tensors_in
+from support.interrupting import interrupt
 from support.number_jobs import EXPERT, small_model
 from support.read_back import opened
 
@@ -71,13 +75,26 @@ def test_the_plan_warns_of_error_that_buys_nothing(packer, options, harm, cure, 
 
 
 @pytest.mark.parametrize("options", [options for _, options, _ in HELD[2:4]])
-def test_integers_that_an_earlier_release_encoded_again_still_verify(options, packed, tmp_path):
-    source, output = packed[INT4][0], tmp_path / "out"
+@pytest.mark.parametrize("method", [{}, {"method": "rtn"}])
+def test_a_job_that_an_earlier_release_encoded_goes_on_that_way(options, method, packed, tmp_path):
+    source, output, half = packed[INT4][0], tmp_path / "out", tmp_path / "half"
+    options = options | method
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SymmetricIntegers, "lossless_codec", Grouped.lossless_codec)
-        earlier = streamq.quantize(source, output, method="rtn", **options)
-    assert streamq.verify(output, source=source).ok
-    assert streamq.plan(source, method="rtn", **options).fingerprint != earlier.fingerprint
+        earlier = streamq.quantize(source, output, **options)
+        done = interrupt(source, half, 0.3, **options)
+    expected = contents(output)
+    assert streamq.plan(source, output, **options).fingerprint == earlier.fingerprint
+    assert streamq.quantize(source, output, **options).already_finished
+    assert streamq.quantize(source, half, **options).pieces_resumed == done
+    (output / "streamq-manifest.json").unlink()
+    os.truncate(max(half.iterdir(), key=os.path.getsize), 50_000)
+    for damaged in (output, half):
+        assert streamq.verify(damaged, source=source, repair=True).ok
+        assert contents(damaged) == expected
+    anew = streamq.quantize(source, output, restart=True, **options)
+    assert anew.fingerprint != earlier.fingerprint
+    assert streamq.quantize(source, output, **options).already_finished
 
 
 @pytest.mark.parametrize("group", [32, 128])
@@ -99,3 +116,21 @@ def test_q4_0_rounds_only_scales_too_small_to_matter_and_refuses_those_too_large
     with pytest.raises(UnencodableError) as caught:
         repacked(np.float32([1, 1e5]))
     assert group <= caught.value.index < group + 32
+
+
+def test_integers_are_tuned_where_repacking_would_leave_nothing_to_tune(tmp_path):
+    pytest.importorskip("torch")
+    source, text = small_model(tmp_path / "model", family="llama"), tmp_path / "text"
+    sources.requantized(source, INT4)
+    text.write_text("The quick brown fox jumps over a dog. " * 50)
+    output, options = tmp_path / "out", {"text": text, "iters": 1, "tokens": 64}
+    options |= {"to": "compressed-tensors", "group_size": 32}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SymmetricIntegers, "lossless_codec", Grouped.lossless_codec)
+        earlier = streamq.quantize(source, output, **options)
+    assert streamq.plan(source, **options).fingerprint == earlier.fingerprint
+    assert streamq.quantize(source, output, **options).already_finished
+    assert streamq.verify(output, source=source).ok
+    (output / "streamq-manifest.json").unlink()
+    with pytest.raises(streamq.StreamqError, match="the weights were tuned"):
+        streamq.verify(output, source=source, repair=True)

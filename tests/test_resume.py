@@ -8,7 +8,7 @@ import threading
 
 import pytest
 from generate_checkpoint import generate
-from support.files import contents, edit_json, flip_bit
+from support.files import contents, edit_json, edit_tensors, flip_bit, load_tensors
 from support.interrupting import interrupt
 
 import streamq
@@ -16,8 +16,9 @@ from streamq.api import status
 from streamq.codecs.affine import Affine
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine import tasks
+from streamq.engine.assembly import FinishFile
 from streamq.engine.state import lease
-from streamq.engine.state.lock import locked
+from streamq.engine.state.lock import Fence, locked
 
 earlier_runs = pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
 
@@ -219,3 +220,52 @@ def test_a_live_lease_holds_in_a_container_of_the_same_name(tmp_path, monkeypatc
             container.undo()
             with pytest.raises(lease.HeldError), lease.leased(folder):
                 pass
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_tied_head_that_changed_after_the_job_is_noticed(dtype, model, tmp_path):
+    def tie(factor):
+        head = load_tensors(model)["model.embed_tokens.weight"].astype("float32") * factor
+        edit_tensors(model, lambda tensors: tensors.update({"lm_head.weight": head.astype(dtype)}))
+
+    edit_json(model / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    tie(1)
+    streamq.quantize(model, output := tmp_path / "out")
+    assert streamq.verify(output, source=model).ok
+    tie(2)
+    [difference] = streamq.verify(output, source=model).source_differences
+    assert "lm_head.weight" in difference
+    with pytest.raises(streamq.InputError, match=r"lm_head\.weight holds other values"):
+        streamq.quantize(model, output)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("lease-x", b""), ("lease-00000001", b'{"extra":' + b"[" * 100_000)],
+    ids=["stray", "nested"],
+)
+def test_a_stray_or_garbled_lease_stops_no_run(name, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRE_SECONDS", 0)
+    folder = LocalFolder(tmp_path)
+    folder.create(f".streamq-work/{name}", text)
+    with lease.leased(folder):
+        assert len(folder.list(".streamq-work").keys() - {name}) == 1
+
+
+def test_a_gguf_name_that_is_too_long_is_explained(shared_model, tmp_path):
+    output = tmp_path / ("n" * 300 + ".gguf")
+    for call in (streamq.verify, status, lambda path: streamq.quantize(shared_model, path)):
+        with pytest.raises(streamq.StreamqError):
+            call(output)
+
+
+def test_assembly_without_locks_says_what_to_do(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    folder = LocalFolder(tmp_path)
+    folder.create("part", b"\n")
+    with pytest.raises(streamq.StreamqError, match=r"without locks.*\.zarr"):
+        FinishFile(folder, Fence(folder, "part"), "part", b"header", [b"staged"])()
+    assert (tmp_path / "part").read_bytes() == b"\n"
