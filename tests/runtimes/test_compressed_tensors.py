@@ -254,3 +254,11 @@ def test_granite_loads_with_its_experts_left_alone(tmp_path):
     assert any("experts of granitemoe only fused" in warning for warning in result.warnings)
     source = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
     assert distance(logits(tmp_path / "out"), logits(source)) < 0.1
+
+
+def test_repacked_integers_with_f16_scales_give_the_same_logits(llama, tmp_path):
+    half, first, second = (tmp_path / name for name in ("half", "first", "second"))
+    transformers.AutoModelForCausalLM.from_pretrained(llama).half().save_pretrained(half)
+    streamq.quantize(half, first, recipe="W4A16", method="rtn")
+    streamq.quantize(first, second, to="compressed-tensors")
+    assert torch.equal(logits(second), logits(first))

@@ -86,9 +86,10 @@ class ModuleTarget(Target):
             lambda d: _constants(d, request),
         )
         config = without_source_path(required_config(model.checkpoint))
-        if any(weight.is_quantized for weight in model.weights) or any(
-            map(_decodes_to_bf16, decisions)
-        ):
+        # transformers casts scales to the config's dtype, which would round repacked F16 ones.
+        keeps_scales = any(d.is_repack and compressed(d.codec).kind == "int" for d in decisions)
+        is_decoded = not keeps_scales and any(weight.is_quantized for weight in model.weights)
+        if is_decoded or any(map(_decodes_to_bf16, decisions)):
             config = as_bfloat16(config)
         if any(decision.codec.quantizes for decision in decisions):
             config["quantization_config"] = self.quantization_config(model, decisions, request)
