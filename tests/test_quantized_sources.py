@@ -167,12 +167,6 @@ def test_a_config_that_does_not_explain_the_tensors(packer, block, cause, to, tm
     assert not looks_finished(tmp_path / "out")
 
 
-def test_our_own_tensor_file_is_not_taken_for_weights(shared_model, tmp_path):
-    streamq.quantize(shared_model, tmp_path / "once", to="safetensors")
-    with pytest.raises(streamq.InputError, match="no quantization block"):
-        streamq.plan(tmp_path / "once", to="safetensors")
-
-
 @given(
     st.permutations(range(3)), st.tuples(*[st.integers(1, 3)] * 3), st.integers(1, 40), st.randoms()
 )

@@ -14,6 +14,7 @@ from streamq.errors import InputError, bulleted
 from streamq.models.absences import no_weights, why_absent
 from streamq.models.gguf_checkpoint import gguf_files, read_gguf
 from streamq.models.json_files import LARGEST_CONFIG, LARGEST_INDEX, read_json_object
+from streamq.models.packings.bare_codes import refuse_own_codes
 from streamq.models.packings.detection import (
     is_mlx_block,
     quantization_block,
@@ -43,6 +44,7 @@ class Checkpoint:
     unneeded: tuple[StoredTensor, ...] = ()  # Stored tensors that only a quantized runtime reads.
     gguf_metadata: dict[str, Value] | None = None
     jang_config: dict[str, Any] | None = None
+    bare_files: frozenset[str] = frozenset()  # Those that --to safetensors wrote.
 
     @property
     def needed_files(self) -> list[str]:
@@ -55,6 +57,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     stored = read_as_stored(source)
     if stored.gguf_metadata:
         return stored
+    refuse_own_codes(stored.tensors, stored.bare_files, source.locate())
     block = quantization_block(stored.config or {})
     tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
     _refuse_padding(source, tensors, unneeded)
@@ -101,7 +104,7 @@ def read_as_stored(source: Source) -> Checkpoint:
         )
     if not reader.problems and not (files and files[0].endswith(".safetensors")):
         raise no_weights(source, files or list(listing))
-    entries, tensors, formats = reader.headers(files)
+    entries, tensors, notes = reader.headers(files)
     if index:
         reader.problems += index_mismatches(index, tensors, set(files) - entries.keys())
     config = reader.json_object(CONFIG, LARGEST_CONFIG)
@@ -117,8 +120,18 @@ def read_as_stored(source: Source) -> Checkpoint:
 
     used = {*entries, *side_files, CONFIG, INDEX}
     ignored = [name for name in listing if name not in used and not name.startswith(".")]
+    is_mlx = any(own.get("format") == "mlx" for own in notes.values())
+    bare = frozenset(file for file, own in notes.items() if own.keys() == {"streamq"})
     return Checkpoint(
-        source, tensors, entries, side_files, ignored, config, "mlx" in formats, jang_config=jang
+        source,
+        tensors,
+        entries,
+        side_files,
+        ignored,
+        config,
+        is_mlx,
+        jang_config=jang,
+        bare_files=bare,
     )
 
 
@@ -163,11 +176,11 @@ class _Reader:
 
     def headers(
         self, files: list[str]
-    ) -> tuple[dict[str, Entry], dict[str, StoredTensor], set[str | None]]:
-        """The files that could be read, their tensors, and the formats that they declare."""
+    ) -> tuple[dict[str, Entry], dict[str, StoredTensor], dict[str, dict[str, str]]]:
+        """The files that could be read, their tensors, and the metadata of each."""
         entries: dict[str, Entry] = {}
         tensors: dict[str, StoredTensor] = {}
-        formats = set()
+        notes = {}
         with ThreadPoolExecutor(1 if isinstance(self.folder, LocalFolder) else 8) as pool:
             for file, result in zip(files, pool.map(self._header, files), strict=True):
                 if isinstance(result, str):
@@ -175,7 +188,7 @@ class _Reader:
                     continue
                 entries[file], header = result
                 found = header.tensors
-                formats.add(header.metadata.get("format"))
+                notes[file] = header.metadata
                 if twice := [tensors[tensor.name] for tensor in found if tensor.name in tensors]:
                     self.problems.append(
                         f"{file}: {len(twice):,} of its tensors are also in another file, "
@@ -185,4 +198,4 @@ class _Reader:
                 if fault := excess(len(tensors), MOST_TENSORS, "tensors"):
                     pool.shutdown(cancel_futures=True)
                     raise InputError(f"{self.folder.locate()} has {fault}. Check the path.")
-        return entries, tensors, formats
+        return entries, tensors, notes

@@ -13,6 +13,7 @@ from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import family_of
 from streamq.models.module_roles import TOWER, number_in
+from streamq.models.packings.bare_codes import refuse_integer_weights
 from streamq.models.shard_index import with_sibling_shards
 from streamq.models.side_files import CONFIG
 
@@ -21,16 +22,18 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _NOT_A_LAYER = re.compile(rf"{TOWER}|(model\.)?mtp[._]")
 
 
-def refuse_adapter(checkpoint: Checkpoint) -> None:
+def refuse_non_model(checkpoint: Checkpoint) -> None:
+    """What only `--to safetensors` takes, as any tensors."""
     if adapter := next((name for name in _ADAPTERS if name in checkpoint.weight_files), None):
         raise InputError(
             f"{checkpoint.source.folder.locate(adapter)} is a LoRA adapter, not a model. Merge it "
             "into its base model first, with PEFT's merge_and_unload() or with mlx_lm.fuse."
         )
+    refuse_integer_weights(checkpoint.tensors, checkpoint.source.locate())
 
 
 def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    refuse_adapter(checkpoint)
+    refuse_non_model(checkpoint)
     if checkpoint.config is None:
         raise InputError(
             f"{_no_config(checkpoint)}. This target needs one: put the model's config and "

@@ -14,7 +14,7 @@ from streamq.models.jang_folders import SHIFTED_MARK
 from streamq.models.packings.packing import PackedTensor
 from streamq.models.recognition import recognize
 from streamq.models.weights import Model, Weight, as_plain_tensors
-from streamq.models.whole_model import refuse_adapter, shortfalls
+from streamq.models.whole_model import refuse_non_model, shortfalls
 from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import shard
 from streamq.targets.target import (
@@ -35,7 +35,7 @@ class Bf16Target(Target):
     copies_side_files = True
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
-        refuse_adapter(checkpoint)
+        refuse_non_model(checkpoint)
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if not checkpoint.is_mlx:
             return as_plain_tensors(checkpoint)

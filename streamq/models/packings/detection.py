@@ -21,7 +21,8 @@ from streamq.models.packings.pairing import (
 )
 
 _BLOCKS = ("quantization", "quantization_config")
-_SCALE_ENDINGS = (".weight_scale_inv", ".weight_scale", ".scales", "_scales", "_scale_inv")
+_SCALE_ENDINGS = (".weight_scale", ".scale", ".scales", "_scales", "_scale_inv")
+_CODE_ENDINGS = ("", ".weight", ".weight_packed", ".packed", "_blocks")
 # They serve activations or restate a shape, so the weights decode without them.
 _UNNEEDED = (".weight_shape", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
@@ -95,7 +96,7 @@ def _refuse_leftovers(rest: Tensors, declared: bool) -> None:
             raise UnreadableError(f"{name} has no scales that the config explains")
         for ending in filter(name.endswith, _SCALE_ENDINGS):
             stem = name.removesuffix(ending)
-            codes = [rest.get(stem + e) for e in ("", ".weight", ".weight_packed", "_blocks")]
+            codes = [rest.get(stem + e) for e in _CODE_ENDINGS]
             if any(each and each.dtype not in QUANTIZABLE for each in codes):
                 raise UnreadableError(f"no quantization block in its config explains {name}")
 
