@@ -26,6 +26,13 @@ def test_an_mlx_block(shared_model, tmp_path):
     assert [codecs[f"model.layers.{n}.mlp.gate"] for n in (0, 1)] == ["affine-3-g32", "copy"]
 
 
+def test_of_a_repeated_key_the_last_wins_with_a_warning(shared_model, tmp_path):
+    clean = streamq.plan(shared_model, recipe=recipe_file(tmp_path, {"bits": 3}))
+    found = streamq.plan(shared_model, recipe=recipe_file(tmp_path, '{"bits": 8, "bits": 3}'))
+    assert found.fingerprint == clean.fingerprint
+    assert any("'bits' twice, with different values" in each for each in found.warnings)
+
+
 def test_axquant_leaves_alone_what_it_does_not_list(shared_model, tmp_path):
     experts = {f"model.layers.1.mlp.experts.{n}.up_proj": {"bits": 3} for n in range(12)}
     records = {Q0: {"bits": 6, "method": "gptq"}, Q1: {"success": False}, **experts}
@@ -58,7 +65,6 @@ def test_axquant_leaves_alone_what_it_does_not_list(shared_model, tmp_path):
         ('Default = "mxfp4"', "unknown field `Default`"),
         ('{"bits\u201d: 4, "mode": "affine"}', "right double quotation mark"),
         ('{"bits": 4,\n"a\\.b": false}', r"Invalid .escape \(at line 2"),
-        ('{"bits": 4, "a": {"bits": 8}, "a": false}', "'a' twice, with different values"),
         (
             {"quant_method": "auto-round", "data_type": "mx_fp", "group_size": 32, "Bits": 8},
             "'Bits' for bits",

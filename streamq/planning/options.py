@@ -42,10 +42,12 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
     `imatrix` is the checksum of its values. A budget's recipe is added later.
     """
     bits, group_size, budget = given.bits, given.group_size, given.budget
-    base, recipes = _read_recipes(several(given.recipe))
+    warnings: list[str] = []
+    base, recipes = _read_recipes(several(given.recipe), warnings)
     recipes += gguf_recipes(given)
     rules = list(map(read_rule, several(given.rule)))
-    to, warnings = _target(given, base, recipes, rules)
+    to, of_target = _target(given, base, recipes, rules)
+    warnings += of_target
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
         base = replace(base, bits=usual_bits, group_size=usual_size)
@@ -113,10 +115,12 @@ def _is_other(recipe: Recipe) -> bool:
     return any(isinstance(CODECS.get(codec or ""), Affine) for codec in codecs)
 
 
-def _read_recipes(locations: Sequence[Location]) -> tuple[Settings, list[Recipe]]:
+def _read_recipes(
+    locations: Sequence[Location], warnings: list[str]
+) -> tuple[Settings, list[Recipe]]:
     base, recipes = _DEFAULTS, []
     for place, location in enumerate(locations):
-        found = read_recipe(location)
+        found = read_recipe(location, warnings)
         if not isinstance(found, StoredRun):
             recipes.append(found)
             continue

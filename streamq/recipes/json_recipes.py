@@ -1,6 +1,7 @@
-"""Tells the JSON dialects apart, and refuses a file that can be read in two ways."""
+"""Tells the JSON dialects apart, and tells of a file that can be read in two ways."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -29,7 +30,7 @@ class StoredRun(msgspec.Struct):
     settings: dict[str, Any]
 
 
-def read_json(text: str) -> Recipe | StoredRun:
+def read_json(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
     """The dialects skip keys that they do not know, and JSON hides all but the last of a key."""
     keys: set[str] = set()
     repeated: set[str] = set()
@@ -51,7 +52,7 @@ def read_json(text: str) -> Recipe | StoredRun:
         raise BadRecipeError(f"it has {wrong}. Write keys in lower case, with no spaces")
     if repeated and _differs(content, load_json(text, _first_of_each)):
         twice = ", ".join(f"{key!r:.200}" for key in sorted(repeated)[:_MOST_DOUBTS])
-        raise BadRecipeError(f"it gives {twice} twice, with different values. Remove one")
+        warn(f"it gives {twice} twice, with different values. As in its own tool, the last wins")
     found = _read(content)
     return checked(found) if isinstance(found, Recipe) else found
 

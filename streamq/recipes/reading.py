@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -25,7 +25,8 @@ from streamq.sizes import format_size
 _JSON_START = re.compile(rf"""(?:\s++|{JSON_COMMENT})*+(?:\{{|["'][^"'\n]*+["']\s*+:)""")
 
 
-def read_recipe(location: Location) -> Recipe | StoredRun:
+def read_recipe(location: Location, warnings: list[str] | None = None) -> Recipe | StoredRun:
+    """It adds to `warnings` what concerns the file, and so must not be stored with the recipe."""
     if isinstance(location, str) and (preset := preset_named(location)):
         return preset
     path = local_path(os.fspath(location))
@@ -35,8 +36,12 @@ def read_recipe(location: Location) -> Recipe | StoredRun:
             f"--recipe {os.fspath(location)}: no such file, and no preset of that name. "
             + (f"Did you mean {near[0]}?" if near else "`streamq recipe --list` shows the presets.")
         )
+    doubts: list[str] = []
     with explained(str(path)):
-        return _parse(read_unwrapped(path))
+        found = _parse(read_unwrapped(path), doubts.append)
+    if warnings is not None:
+        warnings += (f"{path}: {doubt}." for doubt in doubts)
+    return found
 
 
 def read_rule(text: str) -> Recipe:
@@ -64,10 +69,10 @@ def explained(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}. Mend that; docs/recipes.md has the keys.") from None
 
 
-def _parse(text: str) -> Recipe | StoredRun:
+def _parse(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
     try:
         if _JSON_START.match(text):
-            return read_json(text)
+            return read_json(text, warn)
         if tensor_types.recognizes(_small(text)):
             return tensor_types.read(tensor_types.entries_of(text))
         return checked(native.read(load_toml(text)))
