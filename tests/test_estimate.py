@@ -15,11 +15,12 @@ from support import quantized_sources
 from support.estimates import estimated, recognized
 from support.files import edit_json, edit_tensors, flip_bit
 
+from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import narrow, widen
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import folder_at
 from streamq.errors import InputError
-from streamq.estimation import arithmetic, layer, probing
+from streamq.estimation import arithmetic, layer, layer_files, probing
 from streamq.estimation.coverage import driver_bytes, estimated_names
 from streamq.targets.gguf.imatrix_names import ImatrixNames
 
@@ -246,3 +247,9 @@ def test_what_it_cannot_compute_it_leaves_out(tmp_path, change):
 def test_planning_needs_no_kernel():
     code = "import sys, streamq.estimation.coverage; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_layer_file_that_nests_too_deep_counts_as_damaged():
+    header = b'{"x":' + b"[" * 100_000
+    rest = len(header).to_bytes(8, "little") + header
+    assert layer_files.unpack(checksum(rest).encode() + rest, "origin") is None

@@ -6,6 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from streamq.containers.checksums import checksum
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.known_sources import user_cache
 from streamq.estimation import coverage
 from streamq.models.checkpoint import Checkpoint
@@ -35,7 +36,7 @@ class KeptErrors:
         self._path = user_cache() / "budgets" / f"{checksum(ascii(key).encode())}.json"
 
     def read(self) -> Table:
-        with suppress(OSError, ValueError, msgspec.MsgspecError):
+        with suppress(OSError, ValueError, *JSON_ERRORS):
             file = msgspec.json.decode(self._path.read_bytes(), type=_File)
             if (file.version, file.checksum) == (VERSION, checksum(bytes(file.errors))):
                 return msgspec.json.decode(file.errors, type=Table)

@@ -13,6 +13,7 @@ import numpy as np
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
+from streamq.containers.json_errors import JSON_ERRORS
 from streamq.estimation.coverage import VERSION
 from streamq.targets.gguf.imatrix_names import Slot
 
@@ -81,7 +82,7 @@ def unpack(data: bytes | bytearray, origin: str) -> LayerFile | None:
     start = _PREFIX + int.from_bytes(data[_CHECKSUM:_PREFIX], "little")
     try:
         header = msgspec.json.decode(data[_PREFIX:start], type=_Header)
-    except msgspec.DecodeError:
+    except JSON_ERRORS:
         return None
     if (header.version, header.origin) != (VERSION, origin):
         return None
