@@ -10,7 +10,9 @@ from support.files import INDEX, contents, edit_json
 from support.targets import TARGETS, convert, every_target, plan_for, tiny_model
 
 import streamq
+from streamq.containers.folder import Entry
 from streamq.models import json_files
+from streamq.models.side_files import side_files_in
 
 CONFIG = "config.json"
 
@@ -159,3 +161,17 @@ def test_a_file_url_is_decoded(clean, tmp_path):
     source = shutil.copytree(clean, tmp_path / "my model [é]")
     convert("bf16", source.as_uri(), (tmp_path / "my output").as_uri())
     assert (tmp_path / "my output" / CONFIG).exists()
+
+
+def test_a_tensor_file_needs_no_sound_tokenizer(clean, source):
+    (source / "tokenizer_config.json").write_text("")
+    found, expected = (streamq.plan(each, to="safetensors") for each in (source, clean))
+    assert found.fingerprint == expected.fingerprint
+
+
+def test_of_side_files_that_differ_only_in_case_the_usual_one_is_kept():
+    names = ["Tokenizer.json", "tokenizer.json", "license", "LICENSE", "A.py", "a.py", "B.py"]
+    names += ["\N{LATIN SMALL LETTER E WITH ACUTE}.txt", "e\N{COMBINING ACUTE ACCENT}.txt"]
+    for listing in (names, names[::-1]):
+        kept = side_files_in(dict.fromkeys(listing, Entry(1)))
+        assert kept.keys() == {"tokenizer.json", "LICENSE", "a.py", "B.py", names[-1]}

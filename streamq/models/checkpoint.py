@@ -1,5 +1,6 @@
 """A source's tensors and files, from its headers. Everything wrong with them is said at once."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,13 @@ from streamq.models.shard_index import (
     weight_map,
     with_sibling_shards,
 )
-from streamq.models.side_files import CONFIG, INDEX, JANG_CONFIGS, is_side_file, unusable_side_files
+from streamq.models.side_files import (
+    CONFIG,
+    INDEX,
+    JANG_CONFIGS,
+    side_files_in,
+    unusable_side_files,
+)
 from streamq.models.source import Source
 
 
@@ -45,6 +52,7 @@ class Checkpoint:
     gguf_metadata: dict[str, Value] | None = None
     jang_config: dict[str, Any] | None = None
     bare_files: frozenset[str] = frozenset()  # Those that --to safetensors wrote.
+    side_faults: tuple[str, ...] = ()  # They matter only where it is read as a model.
 
     @property
     def needed_files(self) -> list[str]:
@@ -109,12 +117,10 @@ def read_as_stored(source: Source) -> Checkpoint:
         reader.problems += index_mismatches(index, tensors, set(files) - entries.keys())
     config = reader.json_object(CONFIG, LARGEST_CONFIG)
     jang = next((reader.json_object(n, LARGEST_CONFIG) for n in JANG_CONFIGS if n in listing), None)
-    side_files = {name: entry for name, entry in listing.items() if is_side_file(name, entry)}
-    if problems := [*reader.problems, *unusable_side_files(source.folder, side_files)]:
-        raise InputError(
-            f"{source.locate()} cannot be used:{bulleted(problems, most=200)}"
-            "Mend these files or download them again, and remove any that do not belong."
-        )
+    side_files = side_files_in(listing)
+    side_faults = tuple(unusable_side_files(source.folder, side_files))
+    if reader.problems:
+        raise bad_files(source, [*reader.problems, *side_faults])
     if not tensors:
         raise InputError(f"{source.locate()} holds no tensors. Check the path.")
 
@@ -132,6 +138,14 @@ def read_as_stored(source: Source) -> Checkpoint:
         is_mlx,
         jang_config=jang,
         bare_files=bare,
+        side_faults=side_faults,
+    )
+
+
+def bad_files(source: Source, problems: Sequence[str]) -> InputError:
+    return InputError(
+        f"{source.locate()} cannot be used:{bulleted(problems, most=200)}"
+        "Mend these files or download them again, and remove any that do not belong."
     )
 
 

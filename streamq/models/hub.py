@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
@@ -14,7 +14,7 @@ import msgspec
 
 from streamq.containers.folder import Entry
 from streamq.errors import InputError, StreamqError
-from streamq.models.side_files import CONFIG, INDEX, TEMPLATE_FOLDERS, is_side_file
+from streamq.models.side_files import CONFIG, INDEX, TEMPLATE_FOLDERS, side_files_in
 
 _URL = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?(/.*)?")
 
@@ -104,13 +104,23 @@ def _needed(snapshot: Path, names: list[str]) -> list[str]:
     names = [name for name in names if name.rpartition("/")[0] in ("", *TEMPLATE_FOLDERS)]
     try:
         weights = [*json.loads((snapshot / INDEX).read_bytes())["weight_map"].values()]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         weights = [name for name in names if name.endswith(".safetensors")]
-    others = [name for name in names if name in (CONFIG, INDEX) or is_side_file(name, Entry(0))]
-    return [*map(str, weights), *others]
+    others = [name for name in names if name in (CONFIG, INDEX)]
+    return [*map(str, weights), *others, *side_files_in(dict.fromkeys(names, Entry(0)))]
 
 
-def download(model: str, revision: str | None, names: list[str]) -> tuple[Path, Commit]:
+def download(commit: Commit, revision: str | None, names: list[str]) -> Path:
+    """The commit that was planned, even if `revision` has moved on since."""
+    path = _fetch(commit.model, commit.commit, names)
+    # Offline, the cache finds a branch only if something was once fetched by its name.
+    with suppress(StreamqError):
+        if revision != commit.commit and _ask(commit.model, revision)[0] == commit:
+            _fetch(commit.model, revision, [CONFIG])
+    return path
+
+
+def _fetch(model: str, revision: str | None, names: list[str]) -> Path:
     from huggingface_hub import constants, snapshot_download
 
     # The Xet client buffers gigabytes, which would break the memory cap.
@@ -124,4 +134,4 @@ def download(model: str, revision: str | None, names: list[str]) -> tuple[Path, 
             )
     finally:
         constants.HF_HUB_DISABLE_XET = before
-    return Path(path), Commit(model, Path(path).name)
+    return Path(path)

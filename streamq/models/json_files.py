@@ -5,8 +5,7 @@ from typing import Any
 
 from streamq.containers.folder import Folder, Span
 from streamq.containers.limits import DEEPEST_JSON, nesting
-from streamq.containers.safetensors_file import BadFileError
-from streamq.models.side_files import lfs_problem
+from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
 from streamq.sizes import MiB
 
 LARGEST_CONFIG = 64 * MiB  # A quantized model's may have an entry for each expert.
@@ -22,8 +21,7 @@ def read_json_object(folder: Folder, name: str, size: int, largest: int) -> dict
     if size > largest:
         raise BadFileError(f"it is {size:,} bytes, and the limit is {largest // MiB} MiB")
     data = folder.read(Span(name, 0, size)).tobytes()
-    if problem := lfs_problem(data):
-        raise BadFileError(problem)
+    refuse_lfs_pointer(data[:256], size)
     try:
         value = json.loads(data)  # From bytes, json works out UTF-8, UTF-16 and a BOM by itself.
     except RecursionError:

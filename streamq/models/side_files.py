@@ -1,10 +1,11 @@
 """Which of a model's other files travel with its weights."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 from streamq.containers.folder import Entry, Folder, Span
-from streamq.containers.safetensors_file import LFS_POINTER
+from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
 from streamq.sizes import MiB
 
 CONFIG = "config.json"
@@ -53,7 +54,17 @@ _ABOUT_OLD_WEIGHTS = re.compile(
 )
 
 
-def is_side_file(name: str, entry: Entry) -> bool:
+def side_files_in(listing: dict[str, Entry]) -> dict[str, Entry]:
+    """Of names that are one file on a Mac, only one is kept: the one that loaders ask for."""
+    kept: dict[str, str] = {}
+    for name in sorted(listing, key=lambda n: (n not in USUAL_NAMES, not n.islower(), n)):
+        if _is_side_file(name, listing[name]):
+            kept.setdefault(unicodedata.normalize("NFD", name).casefold(), name)
+    names = set(kept.values())
+    return {name: entry for name, entry in listing.items() if name in names}
+
+
+def _is_side_file(name: str, entry: Entry) -> bool:
     return (
         not entry.is_folder
         and name.isprintable()  # Bytes that are not UTF-8 cannot go into a manifest.
@@ -66,31 +77,27 @@ def is_side_file(name: str, entry: Entry) -> bool:
 def unusable_side_files(folder: Folder, entries: dict[str, Entry]) -> Iterator[str]:
     """A model with a stand-in for its tokenizer would look finished, and not load."""
     for name, entry in entries.items():
-        is_small = entry.size < _LARGEST_POINTER
-        if (is_small or name in _ESSENTIAL) and (problem := _problem(folder, name, entry.size)):
-            yield f"{name}: {problem}"
+        if entry.size < _LARGEST_POINTER or name in _ESSENTIAL:
+            try:
+                _check(folder, name, entry.size)
+            except BadFileError as error:
+                yield f"{name}: {error}"
 
 
-def _problem(folder: Folder, name: str, size: int) -> str | None:
+def _check(folder: Folder, name: str, size: int) -> None:
     if not size:
         if folder.stat(name) is None:
-            return "it is a link to nothing"
-        return "it is empty" if name in _ESSENTIAL else None
+            raise BadFileError("it is a link to nothing")
+        if name in _ESSENTIAL:
+            raise BadFileError("it is empty")
+        return
     if size > _LARGEST:
-        return f"it is {size:,} bytes, over the limit of {_LARGEST // MiB} MiB"
+        raise BadFileError(f"it is {size:,} bytes, over the limit of {_LARGEST // MiB} MiB")
     start = max(0, size - _LARGEST_POINTER)
     ending = folder.read(Span(name, start, size - start)).tobytes()
-    if not start and (problem := lfs_problem(ending)):
-        return problem
+    if not start:
+        refuse_lfs_pointer(ending, size)
     if name in _ESSENTIAL and ending.rstrip(b" \t\r\n\0")[-1:] not in (b"}", b""):
-        return f"it is truncated or malformed: its {size:,} bytes do not end as JSON does"
-    return None
-
-
-def lfs_problem(data: bytes) -> str | None:
-    """Of a whole file."""
-    if not data.startswith(LFS_POINTER):
-        return None
-    stated = re.search(rb"\nsize ([0-9]{1,18})\b", data)
-    sizes = f": expected {int(stated[1]):,} bytes, found {len(data):,}" if stated else ""
-    return f"it is a Git LFS pointer (run `git lfs pull`){sizes}"
+        raise BadFileError(
+            f"it is truncated or malformed: its {size:,} bytes do not end as JSON does"
+        )

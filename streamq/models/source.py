@@ -83,8 +83,8 @@ def find_source(
 
 def download(source: Source, revision: str | None, names: list[str]) -> Source:
     assert source.hub_commit
-    path, commit = hub.download(source.hub_commit.model, revision, names)
-    return Source(LocalFolder(path), hub_commit=commit)
+    path = hub.download(source.hub_commit, revision, names)
+    return Source(LocalFolder(path), hub_commit=source.hub_commit)
 
 
 def _at_url(url: str, commit: hub.Commit | None) -> Source:

@@ -9,7 +9,7 @@ from typing import Any
 
 from streamq.errors import InputError
 from streamq.models.absences import why_absent
-from streamq.models.checkpoint import Checkpoint
+from streamq.models.checkpoint import Checkpoint, bad_files
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import family_of
 from streamq.models.module_roles import TOWER, number_in
@@ -24,6 +24,8 @@ _NOT_A_LAYER = re.compile(rf"{TOWER}|(model\.)?mtp[._]")
 
 def refuse_non_model(checkpoint: Checkpoint) -> None:
     """What only `--to safetensors` takes, as any tensors."""
+    if checkpoint.side_faults:
+        raise bad_files(checkpoint.source, checkpoint.side_faults)
     if adapter := next((name for name in _ADAPTERS if name in checkpoint.weight_files), None):
         raise InputError(
             f"{checkpoint.source.folder.locate(adapter)} is a LoRA adapter, not a model. Merge it "

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from streamq.containers.safetensors_file import LFS_POINTER
 from streamq.models.hand_written import TOML_STRING_OR_COMMENT
 from streamq.recipes.limits import LARGEST_FILE, MOST_VALUES
 from streamq.recipes.recipe import BadRecipeError
@@ -13,7 +14,7 @@ from streamq.sizes import MiB, format_size
 _HEAD = 4096
 _NOT_TEXT = "it is not text, but a binary file. Check the path, or save it as UTF-8"
 _OTHER_FILES = {
-    "version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
+    LFS_POINTER.decode(): "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
     "<!doctype html": "a web page. Download the raw file",
     "<html": "a web page. Download the raw file",
     "{\\rtf": "rich text. Save it as plain text",

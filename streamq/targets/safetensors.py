@@ -1,6 +1,7 @@
 """Any tensors, under their own names. Only the manifest says how to decode them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from streamq.models.checkpoint import Checkpoint
 from streamq.models.weights import Model, as_plain_tensors
@@ -13,7 +14,7 @@ class SafetensorsTarget(Target):
     copies_side_files = False  # Beside a config, a runtime would take the codes for weights.
 
     def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
-        return as_plain_tensors(checkpoint)
+        return as_plain_tensors(replace(checkpoint, side_faults=()))  # No side file is read.
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         ordered = sorted(model.weights, key=lambda weight: weight.stored.name)

@@ -9,7 +9,7 @@ import msgspec
 
 from streamq.containers.json_errors import JSON_ERRORS
 from streamq.containers.limits import excess
-from streamq.containers.safetensors_file import LFS_POINTER
+from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
 from streamq.errors import InputError
 
 _T = TypeVar("_T")
@@ -77,8 +77,10 @@ class TokenizerFiles:
         data = self._read(name)
         if not data:
             raise self.damaged(name, "it is gone" if data is None else "it is empty")
-        if data.startswith(LFS_POINTER):
-            raise self.damaged(name, "it is a Git LFS pointer (run `git lfs pull`)")
+        try:
+            refuse_lfs_pointer(data[:256], len(data))
+        except BadFileError as error:
+            raise self.damaged(name, str(error)) from None
         return data
 
     def text(self, name: str) -> str:
