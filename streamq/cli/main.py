@@ -8,12 +8,16 @@ from typing import Any
 
 import click
 
-from streamq.cli import options, quality
+from streamq.cli import options, quality, usage
 from streamq.cli.reporting import reporting
 from streamq.version import __version__
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=usage.Group,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="`streamq COMMAND --help` gives a command's options, and examples.",
+)
 @click.version_option(__version__, prog_name="streamq")
 def main() -> None:
     """Quantize language models larger than RAM.
@@ -26,7 +30,14 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
 
 
-@main.command()
+@main.command(
+    examples=[
+        "owner/model model-4bit/ --to mlx --bits 4",
+        "owner/model model.gguf --recipe Q4_K_M",
+        "owner/model model-w4a16/ --recipe W4A16",
+        "owner/model model-small/ --size 48GB",
+    ]
+)
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="OUT")
 @options.settings
@@ -46,7 +57,12 @@ def quantize(as_json: bool, **arguments: Any) -> None:
         report.show(api.quantize(**arguments, progress=report.progress))
 
 
-@main.command()
+@main.command(
+    examples=[
+        "owner/model --bits 4 --memory 2GiB",
+        "owner/model --recipe mixed_3_6 --explain down_proj",
+    ]
+)
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="[OUT]", required=False)
 @options.settings
@@ -55,21 +71,25 @@ def quantize(as_json: bool, **arguments: Any) -> None:
 @options.cluster
 @options.as_json
 def plan(as_json: bool, **arguments: Any) -> None:
-    """Show what quantize would do: from headers alone, unless there is a budget."""
+    """Show what quantize would do, and write no output.
+
+    SRC, OUT and the options are those of quantize. Only headers are read, unless --size or --bpw
+    is given.
+    """
     with reporting(as_json) as report:
         from streamq import api
 
         report.show(api.plan(**arguments, progress=report.progress))
 
 
-@main.command()
-@click.argument("source", metavar="SRC", required=False)
+@main.command(examples=["--list", "owner/model --size 48GB > mine.toml"])
+@click.argument("source", metavar="[SRC]", required=False)
 @click.option("--list", "list_presets", is_flag=True, help="List the presets that --recipe takes.")
 @options.settings
 @options.machine
 @options.as_json
 def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
-    """Print what the options come to for a model, as a short TOML recipe to edit."""
+    """List the presets, or print the options as a TOML recipe to edit."""
     if list_presets == (arguments["source"] is not None):
         raise click.UsageError("Give either SRC or --list.")
     with reporting(as_json) as report:
@@ -83,7 +103,7 @@ def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
             report.show(text)
 
 
-@main.command()
+@main.command(examples=["owner/model-fp8 model-bf16/"])
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="OUT")
 @options.shard_size
@@ -95,14 +115,14 @@ def recipe(as_json: bool, list_presets: bool, **arguments: Any) -> None:
 @options.cluster
 @options.as_json
 def dequantize(as_json: bool, **arguments: Any) -> None:
-    """Decode a quantized model into BF16 safetensors that transformers loads."""
+    """Decode a quantized model into BF16 safetensors for transformers."""
     with reporting(as_json) as report:
         from streamq import api
 
         report.show(api.dequantize(**arguments, progress=report.progress))
 
 
-@main.command()
+@main.command(examples=["owner/model", "model.gguf"])
 @click.argument("path")
 @options.revision
 @options.as_json
@@ -114,7 +134,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
         report.show(api.inspect(**arguments))
 
 
-@main.command()
+@main.command(examples=["model-4bit/"])
 @click.argument("output", metavar="OUT")
 @options.as_json
 def status(as_json: bool, output: str) -> None:
@@ -125,13 +145,13 @@ def status(as_json: bool, output: str) -> None:
         report.show(api.status(output))
 
 
-@main.command()
+@main.command(examples=["model-4bit/", "model-4bit/ --source owner/model --repair"])
 @click.argument("output", metavar="OUT")
 @click.option("--source", metavar="SRC", help="Also decode, and compare with this source.")
 @click.option(
     "--repair",
     is_flag=True,
-    help="Make what is damaged again, but for tuned weights. Needs --source.",
+    help="Rewrite what is damaged, except tuned weights. Needs --source.",
 )
 @options.imatrix
 @options.revision
@@ -147,7 +167,7 @@ def verify(as_json: bool, **arguments: Any) -> None:
     sys.exit(0 if verification.ok else 1)
 
 
-@main.command()
+@main.command(examples=["model-4bit.zarr model-4bit/"])
 @click.argument("store")
 @click.argument("output", metavar="OUT")
 @options.restart
@@ -162,12 +182,12 @@ def export(as_json: bool, **arguments: Any) -> None:
         report.show(api.export(**arguments, progress=report.progress))
 
 
-@main.command("report")
+@main.command("report", examples=["model-4bit/", "model.gguf --output page.html"])
 @click.argument("output", metavar="OUT")
 @click.option("--output", "file", metavar="FILE", help="The page.  [default: OUT.report.html]")
 @options.as_json
 def report_page(as_json: bool, output: str, file: str | None) -> None:
-    """Write one HTML page that shows where an output's bits and errors went."""
+    """Write an HTML page of where an output's bits and errors went."""
     with reporting(as_json) as report:
         from streamq.api.report import report as write_page
 

@@ -28,10 +28,19 @@ def _optional(name: str, default: object, metavar: str, text: str) -> Callable[[
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 revision = click.option("--revision", metavar="REF", help="A Hub model's branch, tag or commit.")
-restart = click.option("--restart", is_flag=True, help="Replace the job that OUT holds.")
+restart = click.option(
+    "--restart", is_flag=True, help="Discard the job in OUT, finished or not, and start again."
+)
 
-family = click.option("--family", metavar="FILE", help="Read the model as this file describes.")
-shard_size = _optional("--shard-size", defaults.SHARD_SIZE, "SIZE", "The size of each weight file.")
+family = click.option(
+    "--family", metavar="FILE", help="A TOML file that describes the model's family."
+)
+shard_size = _optional(
+    "--shard-size",
+    defaults.SHARD_SIZE,
+    "SIZE",
+    "The most in one weight file. A GGUF file is split only if this is given.",
+)
 replace_non_finite = click.option(
     "--replace-non-finite", is_flag=True, help="Make NaN and infinite weights zero, and go on."
 )
@@ -42,15 +51,22 @@ imatrix = click.option(
 
 _llama_cpp = _together(
     click.option(
-        "--tensor-type", multiple=True, metavar="REGEX=TYPE", help="GGUF: the first match wins."
+        "--tensor-type",
+        multiple=True,
+        metavar="REGEX=TYPE",
+        help="GGUF: the type of matching tensors. The first match wins.",
     ),
     click.option(
-        "--tensor-type-file", multiple=True, metavar="FILE", help="GGUF: a file of those."
+        "--tensor-type-file", multiple=True, metavar="FILE", help="GGUF: a file of REGEX=TYPE."
     ),
     click.option("--output-tensor-type", metavar="TYPE", help="GGUF: the type of the head."),
     click.option("--token-embedding-type", metavar="TYPE", help="GGUF: the type of the embedding."),
     click.option("--pure", is_flag=True, help="GGUF: only the preset's base type."),
-    click.option("--pre-tokenizer", metavar="NAME", help="GGUF: llama.cpp's name for it."),
+    click.option(
+        "--pre-tokenizer",
+        metavar="NAME",
+        help="GGUF: llama.cpp's name for a pre-tokenizer that streamq does not know.",
+    ),
 )
 
 settings = _together(
@@ -58,12 +74,13 @@ settings = _together(
         "--to",
         defaults.TARGET,
         "TARGET",
-        "mlx, gguf, compressed-tensors, auto-round, jang, safetensors or bf16.",
+        "mlx, gguf, compressed-tensors, auto-round, jang, safetensors or bf16. "
+        "A recipe may imply one; a .gguf name, or --imatrix alone, implies gguf.",
     ),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
     click.option("--size", metavar="SIZE", help="Mix codecs so that the output fits, as in 48GB."),
-    click.option("--bpw", metavar="N", help="The same, for bits per weight, as in 3.7."),
+    click.option("--bpw", metavar="N", help="Mix codecs to this many bits per weight, as in 3.7."),
     click.option(
         "--recipe",
         multiple=True,
@@ -78,14 +95,19 @@ settings = _together(
         help="Override the recipe, as in 'down_proj=affine-6-g64'. A later one wins.",
     ),
     family,
-    click.option("--strict", is_flag=True, help="Refuse a plan with a fallback or an idle rule."),
+    click.option(
+        "--strict",
+        is_flag=True,
+        help="Refuse fallbacks, unmatched rules, untested families, and settings that the "
+        "runtime ignores.",
+    ),
     revision,
     _optional(
         "--method",
         defaults.METHOD,
         "NAME",
-        "search: spare the important weights; rtn: the format's reference rounding; "
-        "tune: descend on each layer's error over --text; auto: search where it measures better.",
+        "rtn: the format's reference rounding, fastest; search: less loss at the same size; "
+        "tune: least loss, slowest, needs --text; auto: search where it has measured better.",
     ),
     imatrix,
     click.option("--text", metavar="FILE", help="Tune on this text."),

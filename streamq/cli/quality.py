@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from streamq import defaults
-from streamq.cli import options
+from streamq.cli import options, usage
 from streamq.cli.reporting import reporting
 
 
@@ -23,7 +23,7 @@ _workers = click.option(
 )
 
 
-@click.command()
+@click.command(cls=usage.Command, examples=["owner/model imatrix.gguf --text calibration.txt"])
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="IMATRIX.gguf")
 @click.option("--text", metavar="FILE", help="Text to run the model on.  [default: random tokens]")
@@ -46,7 +46,9 @@ def calibrate(as_json: bool, **arguments: Any) -> None:
         )
 
 
-@click.command("eval")
+@click.command(
+    "eval", cls=usage.Command, examples=["owner/model model-4bit/ model.gguf --text held-out.txt"]
+)
 @click.argument("source", metavar="SRC")
 @click.argument("outputs", metavar="OUT...", nargs=-1, required=True)
 @click.option("--text", metavar="FILE", required=True, help="Text to run the models on.")
