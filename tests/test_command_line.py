@@ -1,23 +1,62 @@
 import os
 import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 from generate_checkpoint import generate
 from support.commands import COMMAND, finish, run, run_json, start, wait_until
 from support.files import contents, edit_tensors, flip_bit, looks_finished
 from support.interrupting import pieces_done
 
 import streamq
+from streamq.cli.main import main
 
 
 def test_help_loads_nothing_heavy():
     ending = run("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "quantize" in ending.stdout
     assert not re.search(r"\b(numpy|numba|dask|rich)\b", ending.stderr)
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_examples_parse_and_follow_help_and_mistakes(name):
+    command = main.commands[name]
+    helped, mistaken = (CliRunner().invoke(main, [name, option]) for option in ("--help", "--jsno"))
+    assert mistaken.exit_code == 2
+    assert "--json" in mistaken.stderr
+    assert command.examples
+    for example in command.examples:
+        command.make_context(name, shlex.split(example.partition(">")[0]))
+        assert f"streamq {name} {example}\n" in helped.stdout
+        assert f"streamq {name} {example}\n" in mistaken.stderr
+
+
+def test_a_narrow_terminal_gets_whole_summaries():
+    shown = " ".join(CliRunner().invoke(main, ["-h"], terminal_width=50).stdout.split())
+    for name, command in main.commands.items():
+        assert f"{name} {command.help.splitlines()[0]}" in shown
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(shared_model, tmp_path):
+    command = ["dequantize", str(shared_model), str(tmp_path / "模型")]
+    ending = CliRunner(charset="latin-1").invoke(main, command, catch_exceptions=False)
+    assert r"\u6a21\u578b" in ending.stdout
+    assert "nothing quantized" in ending.stdout
+
+
+def test_a_log_that_takes_nothing_hides_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*COMMAND, "status", "/no/out", "--json"]
+    ending = subprocess.run(command, stdout=subprocess.PIPE, stderr=writer)
+    os.close(writer)
+    assert ending.returncode == 2
+    assert b"/no/out" in ending.stdout
 
 
 def test_a_fault_of_the_system_is_no_traceback(shared_model, tmp_path):

@@ -103,9 +103,12 @@ def _job(result: JobResult) -> Iterator[str]:
         kept = f", keeping {result.pieces_resumed:,} of {result.pieces:,} pieces from before"
         ending = kept if result.pieces_resumed else ""
         yield f"Wrote {result.output} in {duration(result.seconds)}{ending}."
+    size = f"{format_size(result.output_bytes)}, {result.bits_per_weight:.3f} bits per weight"
+    if not result.quantized_share and not result.relative_error:
+        yield f"{size}, nothing quantized"
+        return
     yield (
-        f"{format_size(result.output_bytes)}, {result.bits_per_weight:.3f} bits per weight, "
-        f"{result.quantized_share:.2%} quantized by {result.method}, "
+        f"{size}, {result.quantized_share:.2%} quantized by {result.method}, "
         f"relative error {result.relative_error:.4f}"
     )
 

@@ -1,6 +1,7 @@
 """How every command ends: its result on stdout, or its error on stderr, and its exit code."""
 
 import dataclasses
+import io
 import json
 import logging
 import os
@@ -35,12 +36,14 @@ class Report:
 
     def warn(self, warnings: list[str]) -> None:
         """For a command whose standard output is meant for a file."""
+        self.progress.close()
         for warning in [] if self.as_json else warnings:
             click.echo(printable(f"warning: {warning}"), err=True)
 
     def fail(self, message: str, exit_code: int) -> NoReturn:
         self.progress.close()
-        click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
+        with suppress(OSError):  # A full log must not hide the exit code, or the JSON.
+            click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
         if self.as_json:
             with suppress(OSError):  # Writing there may be what failed.
                 click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
@@ -56,6 +59,8 @@ def _stop_gently(_signal: int, _frame: object) -> NoReturn:
 
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Report]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of some name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     report = Report(as_json, progress_display())
     logging.disable(logging.ERROR)  # Libraries log tracebacks for faults that we explain ourselves.
     before = {number: signal.signal(number, _stop_gently) for number in _STOP_SIGNALS}
