@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 import recipe_models
 from generate_checkpoint import Tensor, generate, write_checkpoint
+from support.plans import plan_order
 from support.recipes import codecs_of, published, recipe_file
 
 import streamq
 from streamq import api
-from streamq.api.plans import plan_order
 from streamq.errors import InputError
 from streamq.models.module_roles import module_role
 from streamq.models.roles import Role
@@ -31,7 +31,7 @@ def moe(tmp_path_factory):
 
 
 def config_of(source, **options):
-    plan = plan_order(source, None, order_from(options), False)
+    plan = plan_order(source, order_from(options))
     return json.loads(plan.files.generated["config.json"])
 
 

@@ -3,8 +3,8 @@
 import pytest
 import tiny_moe_models
 from streamed import opened
+from support.plans import plan_order
 
-from streamq.api.plans import plan_order
 from streamq.planning.importance import is_searchable
 from streamq.planning.order import order_from
 from streamq.targets.gguf.imatrix_names import ImatrixNames
@@ -20,7 +20,7 @@ from streamq.targets.gguf.imatrix_names import ImatrixNames
 )
 def test_only_matrices_that_lie_as_measured_are_guided(case, to, left_out, shared_model, tmp_path):
     folder = tiny_moe_models.saved(tmp_path / "model", shared_model, case)[1]
-    plan = plan_order(folder, None, order_from({"to": to, "method": "search"}), False)
+    plan = plan_order(folder, order_from({"to": to, "method": "search"}))
     names = {d.tensor.name for d in plan.decisions if is_searchable(d)}
     unguided = {name for name in names if left_out and left_out in name}
     assert bool(unguided) == bool(left_out)

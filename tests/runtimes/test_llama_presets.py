@@ -7,10 +7,10 @@ import subprocess
 import pytest
 import recipe_models
 from support.gguf_sources import gguf_ready, write_imatrix
+from support.plans import plan_order
 from support.recipes import published
 
 import streamq
-from streamq.api.plans import plan_order
 from streamq.planning.order import order_from
 from streamq.recipes.presets.llama_cpp import DESCRIPTIONS
 
@@ -23,7 +23,7 @@ _LINE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+), .*?(?:\((\w+)\))?$"
 
 def hollow_gguf(source, path):
     """The header of a BF16 conversion, which is all that a dry run reads."""
-    [file] = plan_order(source, None, order_from({"recipe": "BF16"}), False).files.weights
+    [file] = plan_order(source, order_from({"recipe": "BF16"})).files.weights
     with path.open("wb") as stream:
         stream.write(file.header)
         stream.truncate(file.size)
@@ -40,7 +40,7 @@ def their_types(model, preset, *options):
 
 
 def our_types(source, **options):
-    plan = plan_order(source, None, order_from(options), False)
+    plan = plan_order(source, order_from(options))
     return {
         t.name: t.dtype if t.codec == "copy" else t.codec.removeprefix("ggml-").upper()
         for t in plan.layout.tensors

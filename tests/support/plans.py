@@ -1,0 +1,10 @@
+"""The whole plan behind a command, of which `streamq.plan` gives only a summary."""
+
+from streamq.models.checkpoint import read_checkpoint
+from streamq.models.source import find_source
+from streamq.planning.plan import make_plan
+
+
+def plan_order(source, order, strict=False):
+    order.settings.check()
+    return make_plan(read_checkpoint(find_source(source, None)), order, strict)
