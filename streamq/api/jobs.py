@@ -83,7 +83,8 @@ def quantize(
             work.estimate = chosen.estimate
             outcome = Job(work, new_store(folder, work), runner, restart, equipped.tuner).run()
     notes = [*chosen.notes, *source_notes(planned)]
-    return job_result(folder, work.layout, outcome, started, summary.warnings(planned), notes)
+    warnings = [*summary.warnings(planned), *equipped.warnings]
+    return job_result(folder, work.layout, outcome, started, warnings, notes)
 
 
 def dequantize(
@@ -171,4 +172,5 @@ def plan(
     budget = equipped.resources.budget(equipped.needs)
     found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
     files = list(map(folder.shown, found.files))
-    return replace(found, files=files, notes=[*chosen.notes, *found.notes])
+    notes, warnings = [*chosen.notes, *found.notes], [*found.warnings, *equipped.warnings]
+    return replace(found, files=files, notes=notes, warnings=warnings)

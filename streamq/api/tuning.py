@@ -1,5 +1,6 @@
 """Joins tuning, which needs the `quality` extra, to a job, which knows nothing of torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,7 @@ class Equipment(NamedTuple):
     tuner: "Tuner | None"
     resources: Resources
     needs: MemoryNeeds
+    warnings: Sequence[str] = ()
 
 
 def plan_with_text(checkpoint: Checkpoint, order: Order, strict: bool) -> Plan:
@@ -67,4 +69,4 @@ def equip(plan: Plan, resources: Resources, needs: MemoryNeeds, output: Folder) 
         resources = replace(resources, memory=cap)
     # torch stays in the driver while it writes, and its allocator may keep what tuning took.
     bookkeeping = needs.bookkeeping + tuner.peak - needs.peak(1)
-    return Equipment(tuner, resources, replace(needs, bookkeeping=bookkeeping))
+    return Equipment(tuner, resources, replace(needs, bookkeeping=bookkeeping), tuner.warnings)

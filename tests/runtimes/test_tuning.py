@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import tiny_moe_models
 from compressed_oracle import TOKENS, block_of, decoded, distance, logits
@@ -16,10 +17,10 @@ from peak_memory import measure
 from support import commands
 from support.files import contents, edit_tensors, flip_bit, looks_finished
 from support.interrupting import interrupt
+from support.plans import plan_order
 from support.recipes import published, recipe_file
 
 import streamq
-from streamq.api.plans import plan_order
 from streamq.planning.order import order_from
 from streamq.quality.tuning import descent, matrices
 from streamq.quality.tuning import model as tuning_model
@@ -261,6 +262,16 @@ def test_a_gpu_s_libraries_count_against_the_cap(source, quick, monkeypatch):
     assert peaks[1] - peaks[0] > 600 * MiB
 
 
+def test_a_cap_with_no_room_for_the_gpu_tunes_on_the_cpu(source, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning_model, "_best_device", partial(torch.device, "cuda"))
+    cap = psutil.Process().memory_info().rss + 900 * MiB
+    result = streamq.quantize(source, tmp_path / "out", memory=cap, **quick)
+    assert result.method == "tune"
+    [enough] = re.findall(r"To use the GPU, give --memory (\d+MiB)", " ".join(result.warnings))
+    assert "GPU" in " ".join(streamq.plan(source, memory=cap, **quick).warnings)
+    assert "GPU" not in " ".join(streamq.plan(source, memory=enough, **quick).warnings)
+
+
 def test_a_budget_s_mix_is_tuned_within_its_size(source, quick, tmp_path):
     options = {"size": 300_000, "group_size": 64, "rule": "experts=affine-4-g64"}
     assert streamq.quantize(source, tmp_path / "out", **options, **quick).method == "tune"
@@ -275,7 +286,7 @@ def test_a_manifest_without_its_recipe_s_iters_is_not_tuned_by_guess(source, tex
 
 def test_axquant_s_manifest_says_what_was_not_tuned(source, quick):
     order = order_from({"emit": "axquant", **quick})
-    files = plan_order(source, None, order, False).files.generated
+    files = plan_order(source, order).files.generated
     records = json.loads(files["axquant_quantizer_execution.json"])["records"]
     untuned = {record["module_path"] for record in records if record["note"] != "streamq, tune"}
     assert untuned == {"lm_head", "model.embed_tokens"}

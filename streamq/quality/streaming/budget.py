@@ -57,6 +57,12 @@ def _loading(weights: Iterable[Weight]) -> int:
     return sum(sizes) + 2 * max(sizes, default=0)
 
 
+class SmallCapError(InputError):
+    def __init__(self, message: str, smallest_mib: int = 0) -> None:
+        super().__init__(message)
+        self.smallest_mib = smallest_mib
+
+
 def choose_budget(
     cap: int | None,
     fixed: int,
@@ -71,10 +77,12 @@ def choose_budget(
     each = math.ceil(_FRAGMENTATION * needs.working)
     room = cap - program - _LIBRARIES - fixed - sequences * needs.kept
     if room < each:
-        raise InputError(
+        smallest = -(-(cap - room + each + _DRIFT) // MiB)
+        raise SmallCapError(
             f"This pass cannot run in {format_size(cap)} of memory, of which torch and the program "
             f"take {format_size(program)}. The smallest cap that it can keep is "
-            f"--memory {-(-(cap - room + each + _DRIFT) // MiB)}MiB."
+            f"--memory {smallest}MiB.",
+            smallest,
         )
     wanted = min(largest_batch, sequences)
     states = math.ceil(_FRAGMENTATION * state_sets * sequences * needs.state)

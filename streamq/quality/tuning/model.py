@@ -6,12 +6,14 @@ import torch
 
 from streamq.engine.tuned_stage import Ledger
 from streamq.planning.plan import Plan
+from streamq.quality.streaming.budget import SmallCapError
 from streamq.quality.streaming.runner import Runner
 from streamq.quality.tuning.layer import LayerTuner, Stream
 from streamq.quality.tuning.matrices import Matrices
 from streamq.quality.tuning.memory import tuning_budget
 
 _UNLIMITED = 2**62
+_CPU = torch.device("cpu")
 
 
 class ModelTuner:
@@ -24,9 +26,19 @@ class ModelTuner:
         model, tokens = plan.tuned.model, plan.tuned.tokens
         # One sequence at a time, so that the cap has no bearing on the result.
         self._runner = Runner(model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder)
-        self._device = _best_device()
-        layers = plan.tuned_layers
-        self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
+        self._device, layers = _best_device(), plan.tuned_layers
+        self.warnings: list[str] = []
+        try:
+            self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
+        except SmallCapError as refusal:
+            if self._device == _CPU:
+                raise
+            self._device = _CPU
+            self._runner.budget = tuning_budget(self._runner, layers, _CPU, cap, reserve)
+            self.warnings.append(
+                "Tuning runs on the CPU, since the GPU's libraries do not fit under the memory "
+                f"cap. To use the GPU, give --memory {refusal.smallest_mib}MiB."
+            )
         self.peak = cap - self._runner.budget.spare
 
     @torch.no_grad()
@@ -53,4 +65,4 @@ class ModelTuner:
 
 def _best_device() -> torch.device:
     gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return gpu or torch.device("cpu")
+    return gpu or _CPU
