@@ -3,6 +3,7 @@
 import json
 import sys
 
+import psutil
 import pytest
 from support.fuzzing import TooSlow, capped, fuzz, mutate_json
 
@@ -20,5 +21,6 @@ def test_an_endless_loop_is_stopped():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit")
 def test_a_large_allocation_is_stopped():
+    reusable = psutil.Process().memory_info().data  # Earlier tests leave free space in the heap.
     with pytest.raises(MemoryError), capped(memory=2**26):
-        bytearray(2**28)
+        bytearray(reusable + 2**28)

@@ -111,11 +111,10 @@ def test_too_many_tensors_in_a_file_or_in_all(tmp_path, monkeypatch):
     assert "a.safetensors: it has 2 tensors, over the limit" in refusal(inspect, tmp_path)
 
 
-def test_too_large_a_tokenizer_is_not_just_left_out(tmp_path):
-    (tmp_path / "a.safetensors").write_bytes(empty_tensors("a"))
-    with (tmp_path / "tokenizer.json").open("wb") as file:
+def test_too_large_a_tokenizer_is_not_just_left_out(model):
+    with (model / "tokenizer.json").open("wb") as file:
         file.truncate(2**27 + 1)
-    assert "over the limit of 128 MiB" in refusal(inspect, tmp_path)
+    assert "over the limit of 128 MiB" in refusal(streamq.plan, model)
 
 
 def test_a_long_empty_tensor_opens(tmp_path):

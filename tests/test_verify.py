@@ -87,7 +87,7 @@ def test_the_wrong_source_repairs_nothing(output, tmp_path):
 
 
 def test_a_repair_that_stops_leaves_no_loadable_file(output, shared_model, reference, monkeypatch):
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     os.truncate(output / "model.safetensors", 50_000)
