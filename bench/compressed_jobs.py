@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from disk import COPY, copy_command
+from disk import COPY, copy_command, settle
 from generate_checkpoint import generate
 from peak_memory import Usage, measure
 from tables import mebibytes, print_table
@@ -69,7 +69,7 @@ def run(folder: Path) -> None:
     def clear() -> None:
         for path in (output, f"{output}-kernels"):
             shutil.rmtree(path, ignore_errors=True)
-        os.sync()
+        settle()
 
     for command in (*short.values(), contenders["streamq"]):  # Fills every cache.
         clear()

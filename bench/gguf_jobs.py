@@ -6,7 +6,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from disk import COPY, copy_command
+from disk import COPY, copy_command, settle
 from huggingface_hub import snapshot_download
 from jobs import MODEL, STREAMQ
 from peak_memory import Usage, measure
@@ -28,7 +28,7 @@ def run(folder: Path) -> None:
     def timed(command: list[object], env: dict[str, str] | None = None) -> Usage:
         shutil.rmtree(outputs, ignore_errors=True)
         outputs.mkdir()
-        os.sync()
+        settle()
         return measure(command, env)
 
     rtn = [*ours, "--method", "rtn"]

@@ -1,12 +1,11 @@
 """The whole Granite job, beside mlx_lm.convert and beside copying the source."""
 
-import os
 import shutil
 import statistics
 import sys
 from pathlib import Path
 
-from disk import CAN_EVICT, COPY, READ, copy_command, evict, read_command
+from disk import CAN_EVICT, COPY, READ, copy_command, evict, read_command, settle
 from huggingface_hub import snapshot_download
 from peak_memory import Usage, measure
 from tables import mebibytes, print_table
@@ -45,9 +44,10 @@ def run(folder: Path) -> None:
         for name, (command, env) in contenders.items():
             for path in (output, store, cold):
                 shutil.rmtree(path, ignore_errors=True)
-            os.sync()
             if name in from_disk:
                 evict(source)
+            else:
+                settle()
             usages[name].append(measure(command, env))
 
     seconds = {name: [usage.seconds for usage in runs] for name, runs in usages.items()}

@@ -62,7 +62,6 @@ def _one_layer(folder: Path, whole: Path, axquant: Path) -> None:
     for _ in range(ROUNDS):
         for name, command in jobs.items():
             shutil.rmtree(output, ignore_errors=True)
-            os.sync()
             evict(layer)
             usages[name].append(measure(command))
     for name, runs in usages.items():
