@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamq.checkpoints.side_files import CONFIG, INDEX
 from streamq.containers.dtypes import (
     NUMPY_NAMES,
     QUANTIZABLE,
@@ -24,7 +25,6 @@ from streamq.models.config import read_config
 from streamq.models.family import load_family
 from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
-from streamq.models.side_files import CONFIG, INDEX
 from streamq.sizes import GiB, parse_size
 
 # Those whose whole config follows from the few sizes that `generate` takes.

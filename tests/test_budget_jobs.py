@@ -20,10 +20,10 @@ import streamq
 from streamq import api
 from streamq.budget import menus, samples
 from streamq.budget.units import Units
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
 from streamq.cli.main import main
 from streamq.codecs.ggml import GGML_CODECS
-from streamq.models.checkpoint import read_checkpoint
-from streamq.models.source import find_source
 from streamq.models.values import read_stored
 from streamq.planning.order import order_from
 from streamq.planning.plan import read_model

@@ -12,9 +12,9 @@ from support.quantized_sources import deepseek_v3, requantized
 from support.read_back import assert_near, opened, source_model
 
 import streamq
+from streamq.evaluation.outputs import open_output
 from streamq.models.roles import Role
 from streamq.models.values import read_values
-from streamq.quality.outputs import open_output
 
 SIZES = {"layers": 1, "experts": 2, "width": 128}
 

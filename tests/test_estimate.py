@@ -20,9 +20,11 @@ from streamq.containers.dtypes import narrow, widen
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import folder_at
 from streamq.errors import InputError
-from streamq.estimation import arithmetic, layer, layer_files, probing
-from streamq.estimation.coverage import driver_bytes, estimated_names
-from streamq.targets.gguf.imatrix_names import ImatrixNames
+from streamq.families.arithmetic import layer, probing
+from streamq.families.arithmetic import numerics as arithmetic
+from streamq.importance import layer_files
+from streamq.importance.coverage import driver_bytes, estimated_names
+from streamq.importance.imatrix_names import ImatrixNames
 
 
 def all_rows(model, estimate):
@@ -245,7 +247,7 @@ def test_what_it_cannot_compute_it_leaves_out(tmp_path, change):
 
 
 def test_planning_needs_no_kernel():
-    code = "import sys, streamq.estimation.coverage; sys.exit('numba' in sys.modules)"
+    code = "import sys, streamq.families.arithmetic.blocks; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

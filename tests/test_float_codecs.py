@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support.numbers import encode, noise, rows_for
 
 import streamq
+from streamq.checkpoints.cuts import Cut
 from streamq.codecs import CODECS
 from streamq.codecs.codec import UnencodableError, VanishingError, measure_error
 from streamq.codecs.microscaled import MODES
@@ -15,7 +16,6 @@ from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.locations import folder_at
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.makers import Encode
-from streamq.models.cuts import Cut
 
 FLOATS = [CODECS[mode] for mode in MODES]
 NVFP4 = CODECS["nvfp4"]

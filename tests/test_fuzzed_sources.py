@@ -18,7 +18,7 @@ from streamq.containers.dtypes import ITEM_SIZES
 from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_values import array, scalar
 from streamq.containers.local_folder import LocalFolder
-from streamq.models.imatrix import read_imatrix
+from streamq.importance.imatrix import read_imatrix
 
 STORED = Path(__file__).parent / "stored/version-1"
 LARGEST_FILE = 2**24

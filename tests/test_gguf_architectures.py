@@ -13,13 +13,13 @@ from support.files import edit_json
 from support.tokenizer_keys import metadata_of
 
 from streamq import InputError
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
 from streamq.codecs.copy import COPY
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.models.checkpoint import read_checkpoint
 from streamq.models.family import WeightSpec
 from streamq.models.recognition import recognize
 from streamq.models.roles import Role
-from streamq.models.source import find_source
 from streamq.models.weights import Weight
 from streamq.planning import pieces
 from streamq.targets.gguf.architectures import convert

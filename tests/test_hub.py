@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from streamq.checkpoints.hub import Commit
+from streamq.checkpoints.source import Source, download
 from streamq.containers.local_folder import LocalFolder
-from streamq.models.hub import Commit
-from streamq.models.source import Source, download
 
 PLANNED, LATER = "a" * 40, "b" * 40
 

@@ -10,7 +10,7 @@ import pytest
 from support.fuzzing import fuzz, mutate_bytes
 
 from streamq.errors import InputError
-from streamq.models.imatrix import ImatrixRow, read_imatrix
+from streamq.importance.imatrix import ImatrixRow, read_imatrix
 
 DENSE, EXPERTS = "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"
 CHUNK = 16

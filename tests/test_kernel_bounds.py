@@ -17,7 +17,7 @@ from streamq.codecs.ggml import repack_mxfp4
 from streamq.codecs.kernels.machine_code import NativeKernel
 from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE
-from streamq.estimation.arithmetic import times_stored
+from streamq.families.arithmetic.numerics import times_stored
 
 MARGIN = 16 * mmap.PAGESIZE
 # Rows, and groups in a row: one of each, and either side of tiles of 16, 32 and 64.

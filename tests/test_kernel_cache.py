@@ -16,7 +16,7 @@ CODE = MachineCode(b"not really an object file", "kernel", [], [])
 
 MULTIPLY = """
 import sys, numpy as np
-from streamq.estimation.arithmetic import times
+from streamq.families.arithmetic.numerics import times
 print(times(np.ones((1, 16), "f4"), np.full((1, 16), 2, "f4")).item(), "numba" in sys.modules)
 """
 

@@ -12,20 +12,19 @@ from support.tokenizer_keys import metadata_of
 
 import streamq
 from streamq.api import inspect
-from streamq.containers import folder, gguf_cursor, gguf_file, limits, safetensors_file
-from streamq.containers.gguf_values import Kind, Value, string
-from streamq.models import (
+from streamq.checkpoints import (
     checkpoint,
     hand_written,
-    imatrix_formats,
     json_files,
     name_search,
     regexes,
-    respelling,
     side_files,
-    user_family,
 )
-from streamq.models.imatrix import read_imatrix
+from streamq.containers import folder, gguf_cursor, gguf_file, limits, safetensors_file
+from streamq.containers.gguf_values import Kind, Value, string
+from streamq.importance import imatrix_formats
+from streamq.importance.imatrix import read_imatrix
+from streamq.models import respelling, user_family
 from streamq.recipes import limits as recipe_limits
 from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, vocabulary
 

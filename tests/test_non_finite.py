@@ -23,11 +23,11 @@ from support.number_jobs import (
 from support.targets import TARGETS
 
 import streamq
+from streamq.checkpoints.cuts import Cut
 from streamq.cli.main import main
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.makers import Encode
 from streamq.engine.state.manifest import MANIFEST
-from streamq.models.cuts import Cut
 
 __all__ = ["options", "plain"]
 

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import streamq
+from streamq.checkpoints.packings.detection import unpack_tensors
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.packings.detection import unpack_tensors
 
 FP8 = {"quant_method": "fp8", "expert_dtype": "fp4"}
 NVFP4 = {"mode": "nvfp4", "bits": 4, "group_size": 16}

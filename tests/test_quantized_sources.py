@@ -20,8 +20,8 @@ from support.interrupting import interrupt
 from support.quantized_sources import requantized
 
 import streamq
+from streamq.checkpoints.cuts import cut_of
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.models.cuts import cut_of
 from streamq.planning import pieces
 
 DOWN = "model.layers.0.mlp.experts.2.down_proj.weight"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.recipes import axquant, codecs_of, recipe_file
 
 import streamq
-from streamq.models.name_search import NameSearch
+from streamq.checkpoints.name_search import NameSearch
 from streamq.recipes import number_sets
 from streamq.recipes.patterns import names_matching
 

@@ -17,11 +17,11 @@ from support.recipes import recipe_file
 from support.targets import tiny_model
 
 import streamq
-from streamq.models import name_search
-from streamq.models.name_search import NameSearch
-from streamq.models.packings.compressed import _Group, _targeting
-from streamq.models.packings.pairing import UnreadableError
-from streamq.models.regexes import BadRegexError, compile_regex
+from streamq.checkpoints import name_search
+from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.packings.compressed import _Group, _targeting
+from streamq.checkpoints.packings.pairing import UnreadableError
+from streamq.checkpoints.regexes import BadRegexError, compile_regex
 from streamq.planning.order import order_from
 from streamq.recipes import limits, pasted_text
 

@@ -12,11 +12,11 @@ from support.number_jobs import EXPERT, small_model
 from support.read_back import opened
 
 import streamq
+from streamq.checkpoints.packings.grouped import Grouped, SymmetricIntegers
 from streamq.codecs import CODECS
 from streamq.codecs.affine import Centered
 from streamq.codecs.codec import UnencodableError
 from streamq.containers.dtypes import narrow
-from streamq.models.packings.grouped import Grouped, SymmetricIntegers
 
 INT4, MXFP4 = sources.kimi_int4, sources.deepseek_v4
 HELD = [

@@ -10,9 +10,9 @@ from support.files import INDEX, contents, edit_json
 from support.targets import TARGETS, convert, every_target, plan_for, tiny_model
 
 import streamq
+from streamq.checkpoints import json_files
+from streamq.checkpoints.side_files import side_files_in
 from streamq.containers.folder import Entry
-from streamq.models import json_files
-from streamq.models.side_files import side_files_in
 
 CONFIG = "config.json"
 

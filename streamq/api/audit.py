@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored, read_checkpoint
+from streamq.checkpoints.packings.as_affine import integers_as_affine
+from streamq.checkpoints.source import Source, find_source
 from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.inspection import inspect_output, inspect_source
 from streamq.engine.audit.status import job_status
@@ -13,9 +16,6 @@ from streamq.engine.lazy_arrays import output_arrays, source_arrays
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
 from streamq.errors import InputError, explained_os_errors
-from streamq.models.checkpoint import Checkpoint, read_as_stored, read_checkpoint
-from streamq.models.packings.as_affine import integers_as_affine
-from streamq.models.source import Source, find_source
 from streamq.planning.order import repeated_order
 from streamq.planning.plan import Plan, make_plan
 from streamq.planning.settings import Settings

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from streamq.api.tuning import with_tokens
 from streamq.budget.fitting import Fitted, Fitting
 from streamq.budget.limits import limit_from
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.source import Source, download
 from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
 from streamq.engine.earlier import earlier_method
@@ -12,8 +14,6 @@ from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stores.new_store import new_store
-from streamq.models.checkpoint import Checkpoint
-from streamq.models.source import Source, download
 from streamq.planning.given_options import Options
 from streamq.planning.order import Order
 

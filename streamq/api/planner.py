@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamq.api.tuning import plan_with_text
+from streamq.checkpoints.checkpoint import Checkpoint, read_checkpoint
+from streamq.checkpoints.packings.as_affine import (
+    MOVES_INTEGERS,
+    has_symmetric_integers,
+    integers_as_affine,
+)
+from streamq.checkpoints.source import Source, download, find_source
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.earlier import earlier_identity, earlier_method
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint, read_checkpoint
-from streamq.models.packings.as_affine import (
-    MOVES_INTEGERS,
-    has_symmetric_integers,
-    integers_as_affine,
-)
-from streamq.models.source import Source, download, find_source
 from streamq.planning.given_options import Options
 from streamq.planning.memory import MemoryNeeds
 from streamq.planning.order import Order, order_from

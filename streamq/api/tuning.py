@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace as changed
 
 from streamq import defaults
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import local_path
 from streamq.engine.runners.resources import Resources
-from streamq.models.checkpoint import Checkpoint
 from streamq.planning.memory import PROGRAM, MemoryNeeds
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan
@@ -42,7 +42,7 @@ def with_tokens(order: Order, plan: Plan) -> Order:
 
     assert plan.tuned and order.settings.tuning and order.text is not None
     check_requirements(order.text)
-    from streamq.quality.tokens import text_sequences
+    from streamq.forward.tokens import text_sequences
 
     tuning, path = order.settings.tuning, local_path(order.text)
     tokens, warnings = text_sequences(plan.tuned.model, path, tuning.tokens, defaults.CONTEXT)
@@ -55,7 +55,7 @@ def equip(plan: Plan, resources: Resources, needs: MemoryNeeds, output: Folder) 
     """Refuses a model that cannot be run, or a cap that is too small, before any weight is read."""
     if not plan.tuned:
         return Equipment(None, resources, needs)
-    from streamq.quality.tuning.model import ModelTuner
+    from streamq.methods.tune.model import ModelTuner
 
     cap = resources.cap()
     tuner = ModelTuner(

@@ -11,13 +11,13 @@ from streamq.budget.limits import Limit
 from streamq.budget.measuring import Measurements
 from streamq.budget.sensitivity import Sensitivity
 from streamq.budget.units import Unit, Units
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.estimate import Estimate
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
-from streamq.estimation.coverage import driver_bytes
-from streamq.models.checkpoint import Checkpoint
+from streamq.importance.coverage import driver_bytes
 from streamq.planning.order import Order
 from streamq.planning.plan import Plan, make_plan, read_model
 from streamq.planning.settings import AUTO

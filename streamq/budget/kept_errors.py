@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import msgspec
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.checksums import checksum
 from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.known_sources import user_cache
-from streamq.estimation import coverage
-from streamq.models.checkpoint import Checkpoint
+from streamq.importance import coverage
 from streamq.planning.settings import Settings
 from streamq.version import __version__
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import ClassVar
 
+from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import checksum
 from streamq.engine.manifest_records import build_manifest
 from streamq.engine.state.manifest import FileRecord
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.errors import InputError
-from streamq.models.packings.packing import stored_parts
 from streamq.planning.plan import Plan
 from streamq.sizes import format_size, parse_size
 

@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamq.budget.units import Stack
+from streamq.checkpoints.cuts import Cut, cut_of
 from streamq.codecs.codec import Codec, UnencodableError
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Encode, ImportanceRow
-from streamq.models.cuts import Cut, cut_of
 from streamq.targets.target import TargetTensor
 
 _RUNS = 16  # Of adjacent rows. Each is one read.

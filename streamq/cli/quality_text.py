@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from streamq.cli.text import duration, table
-from streamq.quality.results import Calibration, Evaluation, OutputQuality
+from streamq.evaluation.results import Calibration, Evaluation, OutputQuality
 from streamq.sizes import format_size
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
@@ -17,7 +18,6 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
-from streamq.models.packings.packing import stored_parts
 from streamq.models.weights import Weight
 from streamq.planning.plan import Plan
 

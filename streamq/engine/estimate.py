@@ -15,9 +15,11 @@ from streamq.containers.dtypes import Floats, widen
 from streamq.containers.folder import Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
-from streamq.estimation.coverage import MOST_THREADS, blocks_of
-from streamq.estimation.layer_files import LayerFile, pack, unpack
-from streamq.estimation.threads import Threads
+from streamq.families.arithmetic.blocks import blocks_of
+from streamq.families.arithmetic.threads import Threads
+from streamq.importance.coverage import MOST_THREADS, slots_of
+from streamq.importance.imatrix_names import ImatrixNames
+from streamq.importance.layer_files import LayerFile, pack, unpack
 from streamq.models.weights import Model
 
 _CACHED_ROWS = 32
@@ -92,14 +94,15 @@ def _estimate(
     threads: Threads,
     on_layer: Callable[[int, int], None],
 ) -> Estimate:
-    from streamq.estimation import probing
-    from streamq.estimation.layer import Layer
+    from streamq.families.arithmetic import probing
+    from streamq.families.arithmetic.layer import Layer
 
     estimate, blocks = Estimate(folder), blocks_of(model)
     if not blocks:
         return estimate
     layers = {n: Layer(model.checkpoint.source.folder, b, threads) for n, b in blocks.items()}
     source, total = _source_identity(model), len(layers)
+    names = ImatrixNames(model)
     on_layer(0, total)
     state = probing.enter(layers[None])
     for done, number in enumerate([*range(total - 1), None], 1):
@@ -109,7 +112,7 @@ def _estimate(
         stored = folder.read_whole(name)
         if not (file := unpack(stored, origin) if stored else None):
             state = (probing.leave if number is None else probing.cross)(layer, state)
-            data = pack(origin, layer.block.slots, layer.importance, state)
+            data = pack(origin, slots_of(layer.block, names), layer.importance, state)
             if stored is not None:
                 folder.remove([name])
             folder.create(name, data)

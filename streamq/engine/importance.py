@@ -9,7 +9,7 @@ from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder
 from streamq.engine.makers import ImportanceRow
 from streamq.engine.runners.runner import Runner
-from streamq.models.imatrix import ImatrixRow
+from streamq.importance.imatrix import ImatrixRow
 from streamq.models.weights import Model
 from streamq.planning.importance import EstimatedRow
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.cuts import Cut
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.containers.checksums import checksum
@@ -16,8 +18,6 @@ from streamq.containers.folder import Folder, Span
 from streamq.engine.makers import damaged
 from streamq.engine.stores.finished import Finished
 from streamq.errors import explained_os_errors
-from streamq.models.checkpoint import Checkpoint
-from streamq.models.cuts import Cut
 from streamq.planning.layout import OutputTensor
 from streamq.planning.pieces import choose_piece_shape
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import msgspec
 import numpy as np
 
+from streamq.checkpoints.cuts import Cut
+from streamq.checkpoints.packings.packing import PackedTensor, stored_parts
 from streamq.codecs import CODECS
 from streamq.codecs.codec import (
     Codec,
@@ -22,8 +24,6 @@ from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
 from streamq.containers.folder import Folder, Span
 from streamq.engine.unencodable import explain
 from streamq.errors import InputError
-from streamq.models.cuts import Cut
-from streamq.models.packings.packing import PackedTensor, stored_parts
 
 _Result = TypeVar("_Result")
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
+from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.state.manifest import (
@@ -19,7 +20,6 @@ from streamq.engine.state.manifest import (
     encode_manifest,
 )
 from streamq.engine.state.receipt import Receipts
-from streamq.models.packings.packing import stored_parts
 from streamq.planning.plan import Plan
 from streamq.targets.target import Decision
 from streamq.version import __version__

@@ -2,11 +2,11 @@
 
 import math
 
+from streamq.checkpoints.cuts import Cut
+from streamq.checkpoints.packings.packing import stored_parts
 from streamq.codecs.codec import Codec, UnencodableError, VanishingError
 from streamq.containers.folder import Folder
 from streamq.errors import InputError
-from streamq.models.cuts import Cut
-from streamq.models.packings.packing import stored_parts
 
 
 def explain(

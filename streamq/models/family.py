@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.regexes import BadRegexError
 from streamq.errors import InputError
 from streamq.models.family_logic import FamilyLogic
-from streamq.models.name_search import NameSearch
-from streamq.models.regexes import BadRegexError
 from streamq.models.roles import Role
 
-_FOLDER = Path(__file__).parent / "families"
+_FOLDER = Path(__file__).parents[1] / "families"
 
 
 class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -97,12 +97,12 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def _logic(module: str | None) -> FamilyLogic:
     if module is None:
         return FamilyLogic()
-    logic: FamilyLogic = importlib.import_module(f"streamq.models.families.{module}").Logic()
+    logic: FamilyLogic = importlib.import_module(f"streamq.families.{module}.config").Logic()
     return logic
 
 
 def family_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("[!_.]*.toml"))
+    return sorted(path.parent.name for path in _FOLDER.glob("*/family.toml"))
 
 
 def family_of(model_type: object) -> Family | None:
@@ -118,12 +118,14 @@ def load_family(name: str) -> Family:
 
 
 def _read(name: str) -> dict[str, Any]:
-    return with_bases(tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8")))
+    file = f"parts/{name[1:]}.toml" if name.startswith("_") else f"{name}/family.toml"
+    return with_bases(tomllib.loads((_FOLDER / file).read_text(encoding="utf-8")))
 
 
 def base_names() -> list[str]:
     """What `extends` may name: the families, and the parts that they share."""
-    return sorted(path.stem for path in _FOLDER.glob("[!.]*.toml"))
+    parts = (path.stem for path in _FOLDER.glob("parts/[!.]*.toml"))
+    return sorted([*(f"_{part}" for part in parts if part != "decoder_gguf"), *family_names()])
 
 
 def with_bases(own: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import Family, WeightSpec, family_names, load_family
 from streamq.models.generic_limits import REFUSED, UNQUANTIZED

@@ -4,10 +4,10 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.gguf import ARCHITECTURE, stacked_experts
 from streamq.containers.gguf_values import Value
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.family import WeightSpec
-from streamq.models.gguf_checkpoint import ARCHITECTURE, stacked_experts
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 

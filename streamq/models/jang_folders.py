@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streamq.models.checkpoint import Checkpoint
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.models.config import text_model
 
 SHIFTED_MARK = "jang_norms_pre_shifted"

@@ -8,17 +8,17 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.side_files import CONFIG
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.family import Family, WeightSpec
 from streamq.models.jang_folders import has_unshifted_norms
-from streamq.models.name_search import NameSearch
 from streamq.models.placement import Placement, Spelling, place
 from streamq.models.roles import Role
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model, Weight
 
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,8})(?=\.)")

@@ -1,7 +1,7 @@
 """The refusal of a config that mlx-lm cannot follow, where `[mlx] requires` cannot state it."""
 
+from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
-from streamq.models.side_files import CONFIG
 
 
 def beyond_mlx(family: str, setting: str) -> InputError:

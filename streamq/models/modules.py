@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import text_model
 from streamq.models.expert_stacks import NUMBERED_NAMES, is_stack, slices
 from streamq.models.family import WeightSpec

@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import read_config, text_model
 from streamq.models.family import family_of
 from streamq.models.generic import read_generic
 from streamq.models.matching import match_family
 from streamq.models.roles import Role
-from streamq.models.side_files import CONFIG
 from streamq.models.user_family import parse_family
 from streamq.models.weights import Model
 from streamq.models.whole_model import refuse_single_shard, required_config

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
+from streamq.checkpoints.hand_written import BadTextError, load_toml
+from streamq.checkpoints.regexes import BadRegexError, compile_regex
 from streamq.errors import InputError, bulleted
 from streamq.models.family import Family, WeightSpec, base_names, with_bases
-from streamq.models.hand_written import BadTextError, load_toml
-from streamq.models.regexes import BadRegexError, compile_regex
 from streamq.sizes import MiB, format_size
 
 VERSION = 1

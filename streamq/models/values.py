@@ -3,9 +3,9 @@
 import math
 from typing import Protocol
 
+from streamq.checkpoints.cuts import cut_of
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
-from streamq.models.cuts import cut_of
 from streamq.models.weights import Weight
 
 

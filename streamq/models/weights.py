@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.cuts import Cut, cut_of
+from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
-from streamq.models.cuts import Cut, cut_of
 from streamq.models.family import WeightSpec
-from streamq.models.packings.packing import PackedTensor
 from streamq.models.roles import Role, conventional_role
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.")

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from streamq.checkpoints.checkpoint import Checkpoint, bad_files
+from streamq.checkpoints.missing_files import why_absent
+from streamq.checkpoints.packings.bare_codes import refuse_integer_weights
+from streamq.checkpoints.shard_index import with_sibling_shards
+from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
-from streamq.models.absences import why_absent
-from streamq.models.checkpoint import Checkpoint, bad_files
 from streamq.models.config import ModelConfig, read_config, text_model
 from streamq.models.family import family_of
 from streamq.models.module_roles import TOWER, number_in
-from streamq.models.packings.bare_codes import refuse_integer_weights
-from streamq.models.shard_index import with_sibling_shards
-from streamq.models.side_files import CONFIG
 
 _ADAPTERS = ("adapter_model.safetensors", "adapters.safetensors")  # PEFT's, and mlx-lm's.
 _ADAPTER_CONFIG = "adapter_config.json"

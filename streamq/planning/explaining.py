@@ -1,8 +1,8 @@
 """`plan --explain`: which rule won for a tensor, and which lost."""
 
+from streamq.checkpoints.name_search import NameSearch
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
-from streamq.models.name_search import NameSearch
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe, report_unmatched
 from streamq.recipes.dialects import native

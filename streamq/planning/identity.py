@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from streamq.checkpoints.packings.as_affine import MOVES_INTEGERS
+from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.side_files import CONFIG
 from streamq.codecs.affine import Centered
 from streamq.containers.checksums import checksum, combined_checksum
-from streamq.estimation import coverage
-from streamq.models.packings.as_affine import MOVES_INTEGERS
-from streamq.models.packings.packing import PackedTensor
-from streamq.models.side_files import CONFIG
+from streamq.importance import coverage
 from streamq.planning import tuning
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from streamq.errors import InputError
-from streamq.estimation.coverage import estimated_names
-from streamq.models.imatrix import Imatrix, ImatrixRow
+from streamq.importance.coverage import estimated_names
+from streamq.importance.imatrix import Imatrix, ImatrixRow
+from streamq.importance.imatrix_names import ImatrixNames, Slot
 from streamq.models.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.settings import RTN, SEARCH, Settings
 from streamq.recipes.number_sets import fold
-from streamq.targets.gguf.imatrix_names import ImatrixNames, Slot
 from streamq.targets.target import Decision, TargetTensor
 
 _Row = TypeVar("_Row")

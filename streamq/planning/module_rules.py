@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from streamq.checkpoints.name_search import NameSearch
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
-from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.recipes.dialects import auto_round, compressed_config
 from streamq.recipes.number_sets import expand

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from streamq.models.name_search import NameSearch
+from streamq.checkpoints.name_search import NameSearch
 from streamq.models.weights import Model, Weight
 from streamq.recipes.patterns import names_matching
 from streamq.targets.target import TargetTensor

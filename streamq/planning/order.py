@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from streamq.containers.locations import Location
 from streamq.errors import InputError
-from streamq.models.imatrix import Imatrix, read_imatrix
+from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.planning.given_options import Options
 from streamq.planning.options import settings_from
 from streamq.planning.settings import AUTO, RTN, Settings

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs import CODECS
 from streamq.codecs.packed import Packed
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.estimation import coverage
-from streamq.models.checkpoint import Checkpoint
+from streamq.importance import coverage
 from streamq.models.weights import Model, Weight
 from streamq.planning import tuning
 from streamq.planning.decisions import decide

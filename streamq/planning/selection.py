@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from streamq.checkpoints.name_search import NameSearch
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
-from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.module_rules import MODULE_DIALECTS, entry_reason, match_modules

@@ -5,8 +5,8 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from streamq.checkpoints.name_search import NameSearch
 from streamq.errors import InputError, bulleted
-from streamq.models.name_search import NameSearch
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.module_rules import MODULE_DIALECTS

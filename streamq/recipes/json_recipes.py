@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from streamq.models.hand_written import load_json
+from streamq.checkpoints.hand_written import load_json
 from streamq.recipes.dialects import auto_round, axquant, compressed_config, jang_config, mlx_block
 from streamq.recipes.limits import checked
 from streamq.recipes.recipe import BadRecipeError, Recipe

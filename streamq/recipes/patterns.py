@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Collection
 
-from streamq.models.name_search import NameSearch
+from streamq.checkpoints.name_search import NameSearch
 from streamq.recipes.number_sets import expand
 
 _WILDCARD = re.compile(r"[*?]|\[.*\]")

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import msgspec
 
+from streamq.checkpoints.hand_written import JSON_COMMENT, BadTextError, load_toml
+from streamq.checkpoints.regexes import BadRegexError
 from streamq.containers.locations import Location, local_path
 from streamq.errors import InputError
-from streamq.models.hand_written import JSON_COMMENT, BadTextError, load_toml
-from streamq.models.regexes import BadRegexError
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.json_recipes import KINDS, read_json
 from streamq.recipes.json_recipes import StoredRun as StoredRun

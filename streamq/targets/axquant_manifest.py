@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
+from streamq.checkpoints.side_files import AXQUANT_MANIFEST
 from streamq.codecs.affine import Affine
 from streamq.codecs.copy import COPY
 from streamq.codecs.packed import Packed
 from streamq.errors import InputError
-from streamq.models.side_files import AXQUANT_MANIFEST
 from streamq.recipes.dialects.axquant import SCHEMA
 from streamq.targets.mlx import module_of
 from streamq.targets.target import Decision, Files, Request

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace as changed
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig, text_model
 from streamq.models.dropped_parts import without_dropped_parts
 from streamq.models.family import family_of
 from streamq.models.jang_folders import SHIFTED_MARK
-from streamq.models.packings.packing import PackedTensor
 from streamq.models.recognition import recognize
 from streamq.models.weights import Model, Weight, as_plain_tensors
 from streamq.models.whole_model import refuse_non_model, shortfalls

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from streamq.models.side_files import CONFIG
+from streamq.checkpoints.side_files import CONFIG
 from streamq.targets.target import Files
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from streamq.checkpoints.side_files import JANG_CONFIG
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
@@ -12,7 +13,6 @@ from streamq.errors import InputError, bulleted
 from streamq.models.dropped_parts import has_prediction_layers
 from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
 from streamq.models.roles import Role
-from streamq.models.side_files import JANG_CONFIG
 from streamq.models.weights import Model
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.presets import jang_profiles

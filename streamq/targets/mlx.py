@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.config import ModelConfig
 from streamq.models.dropped_parts import without_dropped_parts
 from streamq.models.recognition import recognize

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from streamq.models.checkpoint import Checkpoint
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.models.weights import Model, as_plain_tensors
 from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from streamq.checkpoints.side_files import INDEX
 from streamq.containers.dtypes import Shape, byte_size
 from streamq.containers.safetensors_file import StoredTensor, lay_out
 from streamq.errors import InputError
-from streamq.models.side_files import INDEX
 from streamq.targets.target import Decision, Files, WeightFile
 
 

@@ -9,13 +9,13 @@ from types import MappingProxyType
 import msgspec
 
 from streamq import defaults
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.recipes.codec_names import codec_of

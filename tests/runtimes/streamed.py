@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 from oracles import torch
 
-from streamq.models.checkpoint import read_checkpoint
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
+from streamq.forward.runner import Runner
 from streamq.models.recognition import recognize
-from streamq.models.source import find_source
 from streamq.models.values import read_values
-from streamq.quality.streaming.runner import Runner
 
 
 def opened(folder):

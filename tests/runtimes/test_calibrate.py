@@ -21,12 +21,12 @@ from support.tokenizer_files import TEXTS
 import streamq
 from streamq.api.quality import calibrate
 from streamq.cli.main import main
-from streamq.models.imatrix import read_imatrix
+from streamq.forward import runner
+from streamq.forward.budget import Budget
+from streamq.importance.imatrix import read_imatrix
+from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.roles import Role
-from streamq.quality.streaming import runner
-from streamq.quality.streaming.budget import Budget
 from streamq.sizes import MiB
-from streamq.targets.gguf.imatrix_names import ImatrixNames
 
 SMALL = {"tokens": 96, "context": 32}
 UNDER_THE_SMALLEST_CAP = """

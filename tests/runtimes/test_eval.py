@@ -13,9 +13,9 @@ from support.files import edit_json, edit_tensors
 import streamq
 from streamq.api.quality import evaluate, quality_of, reference_pass
 from streamq.cli.main import main
-from streamq.quality import evaluation
-from streamq.quality.streaming import ends, runner
-from streamq.quality.streaming.budget import Budget
+from streamq.evaluation import evaluation
+from streamq.forward import ends, runner
+from streamq.forward.budget import Budget
 
 TOKENS = np.random.default_rng(0).integers(1, 256, (5, 24))
 SIZES = {"tokens": TOKENS.size, "context": 24}

@@ -9,11 +9,11 @@ from streamed import opened, some_tokens, streamed_logits
 from support.files import edit_json, edit_tensors
 
 import streamq
+from streamq.forward import ends
+from streamq.forward.parameters import as_tensor
+from streamq.forward.runner import Runner
+from streamq.forward.states import States
 from streamq.models.family import family_names
-from streamq.quality.streaming import ends
-from streamq.quality.streaming.parameters import as_tensor
-from streamq.quality.streaming.runner import Runner
-from streamq.quality.streaming.states import States
 
 TOKENS = some_tokens()
 CASES = (

@@ -5,9 +5,9 @@ import tiny_moe_models
 from streamed import opened
 from support.plans import plan_order
 
+from streamq.importance.imatrix_names import ImatrixNames
 from streamq.planning.importance import is_searchable
 from streamq.planning.order import order_from
-from streamq.targets.gguf.imatrix_names import ImatrixNames
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.tokenizer_keys import metadata_of
 
 from streamq.containers.gguf_file import lay_out
 from streamq.containers.gguf_values import f32, string, u32
-from streamq.models.imatrix import read_imatrix
+from streamq.importance.imatrix import read_imatrix
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-imatrix"), reason="needs llama.cpp")
 

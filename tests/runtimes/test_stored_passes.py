@@ -8,8 +8,8 @@ from support.stored import copy_of_samples, never_moved
 
 import streamq
 from streamq.api.quality import calibrate
-from streamq.quality import calibration
-from streamq.quality.tuning import descent, matrices
+from streamq.importance import calibration
+from streamq.methods.tune import descent, matrices
 
 
 @pytest.fixture

@@ -21,9 +21,9 @@ from support.plans import plan_order
 from support.recipes import published, recipe_file
 
 import streamq
+from streamq.methods.tune import descent, matrices
+from streamq.methods.tune import model as tuning_model
 from streamq.planning.order import order_from
-from streamq.quality.tuning import descent, matrices
-from streamq.quality.tuning import model as tuning_model
 from streamq.sizes import MiB
 
 WORDS = np.random.default_rng(0).integers(3, 100, 256)

@@ -7,8 +7,8 @@ from oracles import torch
 from streamq.codecs import CODECS
 from streamq.codecs.chosen_codes import _bit_stream, pack, read_scales
 from streamq.containers.dtypes import byte_size, narrow, widen
-from streamq.quality.tuning.descent import _draws, descend
-from streamq.quality.tuning.grids import grid_for
+from streamq.methods.tune.descent import _draws, descend
+from streamq.methods.tune.grids import grid_for
 
 SHAPE = (13, 128)  # Zero points leave a word part filled.
 

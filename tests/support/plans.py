@@ -1,7 +1,7 @@
 """The whole plan behind a command, of which `streamq.plan` gives only a summary."""
 
-from streamq.models.checkpoint import read_checkpoint
-from streamq.models.source import find_source
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
 from streamq.planning.plan import make_plan
 
 

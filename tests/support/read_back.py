@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from streamq.models.checkpoint import read_checkpoint
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
+from streamq.evaluation.outputs import open_output
 from streamq.models.recognition import recognize
-from streamq.models.source import find_source
 from streamq.models.values import read_values
-from streamq.quality.outputs import open_output
 
 
 def source_model(source):

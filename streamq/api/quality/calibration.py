@@ -11,8 +11,8 @@ from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.engine.state.lock import locked
 from streamq.errors import InputError, explained_os_errors
+from streamq.evaluation.results import Calibration
 from streamq.models.weights import Model
-from streamq.quality.results import Calibration
 from streamq.results import Progress
 
 
@@ -36,9 +36,9 @@ def calibrate(
     if not isinstance(destination, GgufOutput):
         raise InputError(f"{output} is not a local file whose name ends in .gguf. Give one.")
     job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
-    from streamq.quality import calibration
-    from streamq.quality.calibration_work import CalibrationWork, refuse_other_file
-    from streamq.quality.streaming.runner import Runner
+    from streamq.forward.runner import Runner
+    from streamq.importance import calibration
+    from streamq.importance.calibration_work import CalibrationWork, refuse_other_file
 
     model, (ids, warnings) = job.model, job.sequences
     _refuse_within_source(destination, model)

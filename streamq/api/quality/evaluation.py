@@ -10,12 +10,12 @@ from streamq import defaults
 from streamq.api.quality.model_pass import ModelPass, prepare_pass
 from streamq.containers.locations import Location
 from streamq.errors import explained_os_errors
-from streamq.quality.outputs import DecodedOutput, open_output
-from streamq.quality.results import Evaluation, OutputQuality
+from streamq.evaluation.outputs import DecodedOutput, open_output
+from streamq.evaluation.results import Evaluation, OutputQuality
 from streamq.results import Progress
 
 if TYPE_CHECKING:
-    from streamq.quality.evaluation import Reference
+    from streamq.evaluation.evaluation import Reference
 
 
 def evaluate(
@@ -77,8 +77,8 @@ def quality_of(reference: "Reference", output: Location) -> OutputQuality:
 def _reference(
     job: ModelPass, progress: Progress | None, outputs: Sequence[DecodedOutput] = ()
 ) -> "Reference":
-    from streamq.quality.evaluation import STATE_SETS, Reference
-    from streamq.quality.streaming.runner import Runner
+    from streamq.evaluation.evaluation import STATE_SETS, Reference
+    from streamq.forward.runner import Runner
 
     outer = [weight for weight in job.model.weights if weight.layer is None]
     sliced = outer + [held for output in outputs for own in outer for held in output.held_as(own)]

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.side_files import CONFIG
+from streamq.checkpoints.source import download, find_source
 from streamq.containers.locations import Location, is_url, local_path
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError, explained_os_errors
 from streamq.extras import require_quality
-from streamq.models.checkpoint import read_checkpoint
 from streamq.models.recognition import recognize
-from streamq.models.side_files import CONFIG
-from streamq.models.source import download, find_source
 from streamq.models.values import WeightValues, read_values
 from streamq.models.weights import Model
 from streamq.planning.options import read_family
 from streamq.sizes import parse_size
 
 if TYPE_CHECKING:
-    from streamq.quality.tokens import Sequences
+    from streamq.forward.tokens import Sequences
 
 _MOST_TOKENS = 2**24  # An imatrix counts them in float32.
 
@@ -57,7 +57,7 @@ def prepare_pass(
         model = _read_model(source, family, revision)
         import torch
 
-        from streamq.quality.tokens import random_sequences, text_sequences
+        from streamq.forward.tokens import random_sequences, text_sequences
 
         if workers:
             torch.set_num_threads(workers)
@@ -80,7 +80,7 @@ def _read_model(source: Location, family: Location | None, revision: str | None)
         )
     model = recognize(checkpoint, family_text)
     if checkpoint.source.needs_download:
-        from streamq.quality.streaming.skeleton import build_skeleton
+        from streamq.forward.skeleton import build_skeleton
 
         build_skeleton(model)  # It refuses what transformers cannot run.
         local = download(checkpoint.source, revision, checkpoint.needed_files)

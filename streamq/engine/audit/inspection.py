@@ -2,8 +2,8 @@
 
 import math
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.engine.stores.finished import Finished
-from streamq.models.checkpoint import Checkpoint
 from streamq.planning.summary import Row, fold, totals
 from streamq.results import Inspection
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from streamq.checkpoints.packings.as_affine import MOVES_INTEGERS
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.audit.comparison import Comparison, compare, conversion_behind
@@ -25,7 +26,6 @@ from streamq.engine.stores.finished import (
     with_manifest,
 )
 from streamq.errors import InputError, StreamqError, bulleted
-from streamq.models.packings.as_affine import MOVES_INTEGERS
 from streamq.planning.plan import Plan
 from streamq.planning.settings import Settings
 from streamq.results import Damage, Verification

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from streamq.checkpoints.hub import Commit
 from streamq.codecs import CODECS
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Shape
@@ -13,7 +14,6 @@ from streamq.containers.folder import Folder
 from streamq.containers.json_errors import JSON_ERRORS
 from streamq.engine.state.manifest_checks import contradiction
 from streamq.errors import InputError
-from streamq.models.hub import Commit
 from streamq.planning.layout import OutputTensor
 from streamq.planning.settings import Settings
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
+from streamq.checkpoints.packings.detection import quantization_block
 from streamq.codecs.copy import COPY
-from streamq.models.packings.detection import quantization_block
 from streamq.recipes.number_sets import fold
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 

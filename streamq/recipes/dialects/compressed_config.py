@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from streamq.checkpoints.packings.compressed import EVERY_LINEAR as EVERY_LINEAR
+from streamq.checkpoints.packings.compressed import REGEX as REGEX
+from streamq.checkpoints.packings.detection import quantization_block
 from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
-from streamq.models.packings.compressed import EVERY_LINEAR as EVERY_LINEAR
-from streamq.models.packings.compressed import REGEX as REGEX
-from streamq.models.packings.detection import quantization_block
 from streamq.recipes.dialects.records import rules_from
 from streamq.recipes.number_sets import fold
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule

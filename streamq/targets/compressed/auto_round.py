@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.modules import ExpertLoading, ModuleModel
 from streamq.models.weights import Model
 from streamq.recipes.dialects.auto_round import PACKING, TARGET

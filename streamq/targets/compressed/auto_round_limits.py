@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.compressed import CompressedCodec
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.modules import ExpertLoading, ModuleModel, model_type_of
 from streamq.models.roles import Role
 from streamq.models.weights import Model

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.modules import ExpertLoading, ModuleModel
 from streamq.models.weights import Model
 from streamq.recipes import schemes

@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import CompressedCodec
 from streamq.errors import InputError
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.module_roles import EXPERT
 from streamq.models.modules import ExpertLoading, ModuleModel, read_modules
 from streamq.models.weights import Model

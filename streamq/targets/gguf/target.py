@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
 from streamq.containers.dtypes import Floats
-from streamq.models.checkpoint import Checkpoint
 from streamq.models.gguf_model import GgufModel, read_gguf_model
 from streamq.models.recognition import recognize
 from streamq.models.weights import Model, Weight

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
+from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.models.config import text_model
 from streamq.models.family import family_of, load_family
-from streamq.models.side_files import CONFIG
 from streamq.models.weights import Model
 
-_FOLDER = Path(__file__).parent / "families"
+_FOLDER = Path(__file__).parents[3] / "families"
 
 
 class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,7 +32,7 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def architecture_of(model: Model) -> Architecture:
-    known = sorted(path.stem for path in _FOLDER.glob("[!_.]*.toml"))
+    known = sorted(path.parent.name for path in _FOLDER.glob("*/gguf.toml"))
     name, source = model.family_name, model.checkpoint.source
     if model.config and name in known and model.config.family == load_family(name):
         return _load(name)
@@ -53,7 +53,8 @@ def _load(family: str) -> Architecture:
 
 def _read(name: str) -> dict[str, Any]:
     """A file's tables add to those of the files that it extends; its other values replace."""
-    own = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    file = f"parts/{name[1:]}_gguf.toml" if name.startswith("_") else f"{name}/gguf.toml"
+    own = tomllib.loads((_FOLDER / file).read_text(encoding="utf-8"))
     merged: dict[str, Any] = {}
     for layer in (*map(_read, own.pop("extends", [])), own):
         for key, value in layer.items():

@@ -47,7 +47,7 @@ def _describe(sheet: Sheet, architecture: Architecture) -> None:
         sheet.put_real(key, sheet.real(setting))
     describe_rope(sheet, architecture.rope_scalings)
     if architecture.module:
-        importlib.import_module(f"{__package__}.families.{architecture.module}").describe(sheet)
+        importlib.import_module(f"streamq.families.{architecture.module}.gguf").describe(sheet)
     # Only now, as the key for it may come from the family's module.
     if (used := sheet.keys.get("expert_used_count")) and used.value > sheet.config.experts:
         raise sheet.refusal(f"{used.value} experts for each token, out of {sheet.config.experts}")

@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
+from streamq.checkpoints.side_files import TEMPLATE_FOLDERS
 from streamq.containers.gguf_values import Value, string, strings
-from streamq.models.side_files import TEMPLATE_FOLDERS
 from streamq.targets.gguf.tokenizer.files import NamedTemplate, TokenizerFiles
 
 _KEY = "tokenizer.chat_template"

@@ -1,0 +1,1 @@
+"""A source as it is stored: its files, shards, tensors and packings."""

@@ -1,0 +1,215 @@
+"""A source's tensors and files, from its headers. Everything wrong with them is said at once."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamq.checkpoints.gguf import gguf_files, read_gguf
+from streamq.checkpoints.json_files import LARGEST_CONFIG, LARGEST_INDEX, read_json_object
+from streamq.checkpoints.missing_files import no_weights, why_absent
+from streamq.checkpoints.packings.bare_codes import refuse_own_codes
+from streamq.checkpoints.packings.detection import (
+    is_mlx_block,
+    quantization_block,
+    unpack_tensors,
+    without_quantization,
+)
+from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.shard_index import (
+    index_mismatches,
+    is_weight_file,
+    weight_map,
+    with_sibling_shards,
+)
+from streamq.checkpoints.side_files import (
+    CONFIG,
+    INDEX,
+    JANG_CONFIGS,
+    side_files_in,
+    unusable_side_files,
+)
+from streamq.checkpoints.source import Source
+from streamq.containers.dtypes import numpy_dtype
+from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.gguf_values import Value
+from streamq.containers.limits import MOST_TENSORS, excess
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
+from streamq.errors import InputError, bulleted
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    tensors: dict[str, StoredTensor]
+    weight_files: dict[str, Entry]
+    side_files: dict[str, Entry]
+    ignored_files: list[str]
+    config: dict[str, Any] | None
+    is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
+    unneeded: tuple[StoredTensor, ...] = ()  # Stored tensors that only a quantized runtime reads.
+    gguf_metadata: dict[str, Value] | None = None
+    jang_config: dict[str, Any] | None = None
+    bare_files: frozenset[str] = frozenset()  # Those that --to safetensors wrote.
+    side_faults: tuple[str, ...] = ()  # They matter only where it is read as a model.
+
+    @property
+    def needed_files(self) -> list[str]:
+        jang = [name for name in JANG_CONFIGS if name in self.ignored_files]  # Read, not copied.
+        return [CONFIG, INDEX, *jang, *self.weight_files, *self.side_files]
+
+
+def read_checkpoint(source: Source) -> Checkpoint:
+    """Quantized tensors appear as BF16 ones, and the config as that of the unquantized model."""
+    stored = read_as_stored(source)
+    if stored.gguf_metadata:
+        return stored
+    refuse_own_codes(stored.tensors, stored.bare_files, source.locate())
+    block = quantization_block(stored.config or {})
+    tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
+    _refuse_padding(source, tensors, unneeded)
+    return replace(
+        stored,
+        tensors=tensors,
+        config=without_quantization(stored.config) if block and stored.config else stored.config,
+        is_mlx=stored.is_mlx or is_mlx_block(block),
+        unneeded=tuple(unneeded),
+    )
+
+
+def _refuse_padding(
+    source: Source, tensors: dict[str, StoredTensor], unneeded: list[StoredTensor]
+) -> None:
+    """With one scale for a row, only `weight_shape` shows that its last word is not full."""
+    for stated in unneeded:
+        tensor = tensors.get(stated.name.removesuffix("_shape"))
+        if not isinstance(tensor, PackedTensor) or tensor.parts[1].shape[-1:] != (1,):
+            continue
+        if stated.dtype in ("I32", "I64") and stated.shape == (len(tensor.shape),):
+            data = source.folder.read(Span(stated.file, stated.offset, stated.size))
+            if (shape := data.view(numpy_dtype(stated.dtype)).tolist()) != list(tensor.shape):
+                raise InputError(
+                    f"{source.locate()} has {tensor.name} as {shape}, in rows padded to "
+                    f"{tensor.shape[-1]}, which streamq cannot read. Start from its BF16 weights."
+                )
+
+
+def read_as_stored(source: Source) -> Checkpoint:
+    listing = source.listing()
+    has_safetensors = INDEX in listing or any(map(is_weight_file, listing))
+    if files := gguf_files(source, () if has_safetensors else listing):
+        entries, tensors, metadata = read_gguf(source, files)
+        return Checkpoint(source, tensors, entries, {}, [], None, gguf_metadata=metadata)
+
+    reader = _Reader(source.folder, listing)
+    index = None if source.only_file else reader.index()
+    if source.only_file:
+        files = [source.only_file]
+    else:
+        files = with_sibling_shards(
+            set(index.values() if index else filter(is_weight_file, listing))
+        )
+    if not reader.problems and not (files and files[0].endswith(".safetensors")):
+        raise no_weights(source, files or list(listing))
+    entries, tensors, notes = reader.headers(files)
+    if index:
+        reader.problems += index_mismatches(index, tensors, set(files) - entries.keys())
+    config = reader.json_object(CONFIG, LARGEST_CONFIG)
+    jang = next((reader.json_object(n, LARGEST_CONFIG) for n in JANG_CONFIGS if n in listing), None)
+    side_files = side_files_in(listing)
+    side_faults = tuple(unusable_side_files(source.folder, side_files))
+    if reader.problems:
+        raise bad_files(source, [*reader.problems, *side_faults])
+    if not tensors:
+        raise InputError(f"{source.locate()} holds no tensors. Check the path.")
+
+    used = {*entries, *side_files, CONFIG, INDEX}
+    ignored = [name for name in listing if name not in used and not name.startswith(".")]
+    is_mlx = any(own.get("format") == "mlx" for own in notes.values())
+    bare = frozenset(file for file, own in notes.items() if own.keys() == {"streamq"})
+    return Checkpoint(
+        source,
+        tensors,
+        entries,
+        side_files,
+        ignored,
+        config,
+        is_mlx,
+        jang_config=jang,
+        bare_files=bare,
+        side_faults=side_faults,
+    )
+
+
+def bad_files(source: Source, problems: Sequence[str]) -> InputError:
+    return InputError(
+        f"{source.locate()} cannot be used:{bulleted(problems, most=200)}"
+        "Mend these files or download them again, and remove any that do not belong."
+    )
+
+
+class _Reader:
+    """Goes on past a bad file, and keeps what was wrong with it."""
+
+    def __init__(self, folder: Folder, listing: dict[str, Entry]) -> None:
+        self.folder, self.listing = folder, listing
+        self.problems: list[str] = []
+
+    def _entry(self, name: str) -> Entry:
+        entry = self.folder.stat(name)
+        if cause := why_absent(name, entry, self.listing):
+            raise BadFileError(cause)
+        assert entry
+        return entry
+
+    def json_object(self, name: str, largest: int) -> dict[str, Any] | None:
+        if name not in self.listing:
+            return None
+        try:
+            return read_json_object(self.folder, name, self._entry(name).size, largest)
+        except BadFileError as error:
+            self.problems.append(f"{name}: {error}")
+            return None
+
+    def index(self) -> dict[str, str] | None:
+        if (index := self.json_object(INDEX, LARGEST_INDEX)) is None:
+            return None
+        try:
+            return weight_map(index)
+        except BadFileError as error:
+            self.problems.append(f"{INDEX}: {error}")
+            return None
+
+    def _header(self, file: str) -> tuple[Entry, Header] | str:
+        try:
+            entry = self._entry(file)
+            return entry, read_header(self.folder, file, entry.size)
+        except BadFileError as error:
+            return f"{file}: {error}"
+
+    def headers(
+        self, files: list[str]
+    ) -> tuple[dict[str, Entry], dict[str, StoredTensor], dict[str, dict[str, str]]]:
+        """The files that could be read, their tensors, and the metadata of each."""
+        entries: dict[str, Entry] = {}
+        tensors: dict[str, StoredTensor] = {}
+        notes = {}
+        with ThreadPoolExecutor(1 if isinstance(self.folder, LocalFolder) else 8) as pool:
+            for file, result in zip(files, pool.map(self._header, files), strict=True):
+                if isinstance(result, str):
+                    self.problems.append(result)
+                    continue
+                entries[file], header = result
+                found = header.tensors
+                notes[file] = header.metadata
+                if twice := [tensors[tensor.name] for tensor in found if tensor.name in tensors]:
+                    self.problems.append(
+                        f"{file}: {len(twice):,} of its tensors are also in another file, "
+                        f"such as {twice[0].name} in {twice[0].file}"
+                    )
+                tensors |= {tensor.name: tensor for tensor in found}
+                if fault := excess(len(tensors), MOST_TENSORS, "tensors"):
+                    pool.shutdown(cancel_futures=True)
+                    raise InputError(f"{self.folder.locate()} has {fault}. Check the path.")
+        return entries, tensors, notes

@@ -1,0 +1,151 @@
+"""Pairs a quantized checkpoint's codes with their scales, by what its config declares."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from streamq.checkpoints.packings.auto_round import AUTO_ROUND, auto_round_tensors
+from streamq.checkpoints.packings.compressed import compressed_tensors
+from streamq.checkpoints.packings.grouped import Grouped
+from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.packings.pairing import (
+    Tensors,
+    UnreadableError,
+    fp4_tensor,
+    fp8_tensor,
+    grouped_tensor,
+    with_columns,
+)
+from streamq.codecs import CODECS
+from streamq.containers.dtypes import QUANTIZABLE
+from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError
+
+_BLOCKS = ("quantization", "quantization_config")
+_SCALE_ENDINGS = (".weight_scale", ".scale", ".scales", "_scales", "_scale_inv")
+_CODE_ENDINGS = ("", ".weight", ".weight_packed", ".packed", "_blocks")
+# They serve activations or restate a shape, so the weights decode without them.
+_UNNEEDED = (".weight_shape", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key == "text_config" and type(value) is dict else value
+        for key, value in config.items()
+        if key not in (*_BLOCKS, "expert_dtype")
+    }
+
+
+def quantization_block(config: dict[str, Any]) -> dict[str, Any]:
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    blocks = (level.get(key) for key in _BLOCKS for level in levels)
+    block: dict[str, Any] = next((each for each in blocks if each and isinstance(each, dict)), {})
+    stated = {
+        key: value for level in levels for key, value in level.items() if key == "expert_dtype"
+    }
+    return stated | block if block else {}
+
+
+def is_mlx_block(block: dict[str, Any]) -> bool:
+    return "bits" in block and "quant_method" not in block
+
+
+def unpack_tensors(
+    tensors: Tensors, block: dict[str, Any], place: str, as_source: bool = True
+) -> tuple[Tensors, list[StoredTensor]]:
+    """The logical tensors, and the stored ones that no decoder needs."""
+    try:
+        found = list(_finder(block, as_source)(tensors, block))
+        used = {part.name for tensor in found for part in tensor.parts}
+        rest = {name: tensor for name, tensor in tensors.items() if name not in used}
+        unneeded = [rest.pop(name) for name in list(rest) if found and name.endswith(_UNNEEDED)]
+        _refuse_leftovers(rest, bool(block))
+        if twice := [tensor.name for tensor in found if tensor.name in rest]:
+            raise UnreadableError(f"{twice[0]} is there both quantized and plain")
+    except UnreadableError as error:
+        raise InputError(
+            f"{place} is quantized in a way that streamq cannot read: {error}. Check that "
+            "config.json is the model's own, or start from its BF16 weights."
+        ) from None
+    return rest | {tensor.name: tensor for tensor in found}, unneeded
+
+
+def _finder(
+    block: dict[str, Any], as_source: bool
+) -> Callable[[Tensors, dict[str, Any]], Iterator[PackedTensor]]:
+    if not block:
+        return lambda *_: iter(())
+    if is_mlx_block(block):
+        return _mlx
+    finders = {"fp8": _fp8, "mxfp4": _mxfp4_blocks, "compressed-tensors": compressed_tensors}
+    # It renames and cuts experts in a way that only its own loader undoes, and packs integers
+    # down the columns, where no piece of rows can be read alone.
+    if not as_source:
+        finders[AUTO_ROUND] = auto_round_tensors
+    method = str(block.get("quant_method"))
+    if method not in finders:
+        raise UnreadableError(f"its quant_method is {method}, not {' or '.join(finders)}")
+    return finders[method]
+
+
+def _refuse_leftovers(rest: Tensors, declared: bool) -> None:
+    """Codes or scales that were taken for weights would give a model of noise."""
+    for name, tensor in rest.items():
+        is_packed = tensor.dtype in ("U8", "U32") and name.endswith(".weight")
+        is_fp8 = tensor.dtype in ("F8_E4M3", "F8_E5M2")
+        if declared and (is_packed or is_fp8 or name.endswith(("_packed", ".qweight"))):
+            raise UnreadableError(f"{name} has no scales that the config explains")
+        for ending in filter(name.endswith, _SCALE_ENDINGS):
+            stem = name.removesuffix(ending)
+            codes = [rest.get(stem + e) for e in _CODE_ENDINGS]
+            if any(each and each.dtype not in QUANTIZABLE for each in codes):
+                raise UnreadableError(f"no quantization block in its config explains {name}")
+
+
+def _first(tensors: Tensors, *names: str) -> StoredTensor | None:
+    return next((tensors[name] for name in names if name in tensors), None)
+
+
+def _fp8(tensors: Tensors, block: dict[str, Any]) -> Iterator[PackedTensor]:
+    size, powers_of_two = block.get("weight_block_size"), block.get("scale_fmt") == "ue8m0"
+    for name, codes in tensors.items():
+        if codes.dtype not in ("F8_E4M3", "I8", "U8"):
+            continue
+        stem = name.removesuffix(".weight")
+        if not (scales := _first(tensors, f"{name}_scale_inv", f"{stem}.scale", f"{name}_scale")):
+            if codes.dtype == "I8":
+                raise UnreadableError(f"{name} has no scales")
+        elif codes.dtype == "F8_E4M3":
+            yield fp8_tensor(codes, scales, size, powers_of_two)
+        elif block.get("expert_dtype", "fp4") == "fp4":  # DeepSeek-V4's first config omits it.
+            yield fp4_tensor(name, codes, scales)
+        else:
+            raise UnreadableError(f"{name} is {codes.dtype}, but expert_dtype is not fp4")
+
+
+def _mxfp4_blocks(tensors: Tensors, _block: dict[str, Any]) -> Iterator[PackedTensor]:
+    for name, codes in tensors.items():
+        if name.endswith("_blocks") and codes.dtype == "U8":
+            scales = tensors.get(name.removesuffix("_blocks") + "_scales")
+            if scales is None or len(codes.shape) < 3:
+                raise UnreadableError(f"{name} has no scales, or no blocks")
+            shape = (*codes.shape[:-2], 2 * codes.shape[-2] * codes.shape[-1])
+            yield grouped_tensor(name, shape, Grouped("mxfp4"), codes, scales)
+
+
+def _mlx(tensors: Tensors, block: dict[str, Any]) -> Iterator[PackedTensor]:
+    for name, codes in tensors.items():
+        module = name.removesuffix(".weight")
+        if codes.dtype != "U32" or f"{module}.scales" not in tensors:
+            continue
+        own = block[module] if isinstance(block.get(module), dict) else block
+        # What is left out, or null as in mlx-lm's mixed presets, is MLX's default for the mode.
+        own = {key: own[key] for key in ("mode", "bits", "group_size") if own.get(key) is not None}
+        mode = own.get("mode", "affine")
+        bits, group = own.get("bits", 8 if mode == "mxfp8" else 4), own.get("group_size", 64)
+        codec = f"affine-{bits}-g{group}" if mode == "affine" else str(mode)
+        if codec not in CODECS or type(bits) is not int or bits < 1:
+            raise UnreadableError(f"{module} is stored as {codec}")
+        if f"{module}.global_scale" in tensors:
+            raise UnreadableError(f"{module} has a global scale")
+        grid = [tensors[n] for n in (f"{module}.scales", f"{module}.biases") if n in tensors]
+        yield grouped_tensor(name, with_columns(codes, bits), Grouped(codec), codes, *grid)

@@ -1,0 +1,44 @@
+"""Packings with a scale for each group of a row, whose codes lie as one of our codecs has them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamq.checkpoints.packings.packing import PackedTensor, Packing
+from streamq.codecs import CODECS
+from streamq.codecs.affine import Affine, Centered
+from streamq.codecs.codec import Codec
+from streamq.codecs.unpacking import unpack_with
+from streamq.containers.dtypes import Bytes, narrow, widen
+
+
+class Grouped(Packing, frozen=True):
+    codec: str
+
+    def lossless_codec(self, tensor: PackedTensor) -> Codec:
+        return CODECS[self.codec]
+
+    def repacked_dtype(self, tensor: PackedTensor) -> str:
+        return tensor.parts[1].dtype if isinstance(CODECS[self.codec], Affine) else tensor.dtype
+
+    def repack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Sequence[Bytes]:
+        return data
+
+    def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
+        parts = self.repack(tensor, rows, data)
+        return unpack_with(CODECS[self.codec], parts, self.repacked_dtype(tensor), tensor.dtype)
+
+
+class SymmetricIntegers(Grouped, frozen=True):
+    """(code - zero) * scale is affine, and its bias is exact because zero is a power of two."""
+
+    zero: int
+
+    def lossless_codec(self, tensor: PackedTensor) -> Codec:
+        return Centered(self.zero.bit_length(), CODECS[self.codec].block)
+
+    def repack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Sequence[Bytes]:
+        codes, scales = data
+        dtype = tensor.parts[1].dtype
+        with np.errstate(over="ignore", invalid="ignore"):  # The caller finds what is not finite.
+            return codes, scales, narrow(widen(scales, dtype) * np.float32(-self.zero), dtype)

@@ -1,0 +1,70 @@
+"""Recurrent layers. Among so few probes they are cheapest as attention with a decaying mask."""
+
+import math
+
+import numpy as np
+
+from streamq.containers.dtypes import Floats
+from streamq.families.arithmetic.layer import Layer
+from streamq.families.arithmetic.numerics import exp, normalized, sigmoid, silu, softplus, times
+
+
+def mamba(layer: Layer, inputs: Floats) -> Floats:
+    """Mamba-2, as in Nemotron-H."""
+    count, groups = len(inputs), layer.settings.mixer_groups
+    inner, heads = layer.weight("mixer_out").shape[1], layer.weight("skip").shape[0]
+    gates, mixed, steps = np.split(layer.project("mixer_in", inputs), [inner, -heads], -1)
+    mixed = _convolved(layer, "convolution", mixed)
+    values = mixed[:, :inner].reshape(count, heads, -1)
+    keys, queries = np.split(mixed[:, inner:].reshape(count, 2 * groups, -1), 2, 1)
+    steps = softplus(steps + layer.values("time_step_bias"))
+    odds = _overlaps(queries, keys, _decays(steps * exp(layer.values("decay"))))
+    outputs = _mixed(odds, values * steps[..., None]) + values * layer.values("skip")[:, None]
+    grouped = (outputs.reshape(count, -1) * silu(gates)).reshape(count, groups, -1)
+    gated = normalized(grouped, layer.settings.epsilon).reshape(count, -1)
+    return layer.project("mixer_out", gated * layer.values("mixer_norm"))
+
+
+def delta_net(layer: Layer, inputs: Floats) -> Floats:
+    """Gated DeltaNet, as in Qwen3.5."""
+    count, groups = len(inputs), layer.settings.mixer_groups
+    inner, heads = layer.weight("mixer_out").shape[1], layer.weight("mixer_decay").shape[0]
+    mixed = _convolved(layer, "mixer_conv", layer.project("mixer_qkv", inputs))
+    both = mixed[:, :-inner].reshape(count, 2 * groups, -1)
+    size = both.shape[-1]
+    queries, keys = np.split(normalized(both, 1e-6 / size) / math.sqrt(size), 2, 1)
+    steps = softplus(layer.project("mixer_a", inputs) + layer.values("mixer_step_bias"))
+    decays = _decays(steps * exp(layer.values("mixer_decay")))
+    rates, recalls = sigmoid(layer.project("mixer_b", inputs)), _overlaps(keys, keys, decays)
+    # Each probe writes only the part of its value that its key does not already recall.
+    written = mixed[:, -inner:].reshape(count, heads, -1)
+    for at in range(count):
+        recalled = (recalls[at, :at, :, None] * written[:at]).sum(axis=0)
+        written[at] = (written[at] - recalled) * rates[at, :, None]
+    outputs = _mixed(_overlaps(queries / math.sqrt(size), keys, decays), written)
+    outputs = layer.norm("mixer_norm", outputs).reshape(count, -1)
+    return layer.project("mixer_out", outputs * silu(layer.project("mixer_z", inputs)))
+
+
+def _convolved(layer: Layer, key: str, inputs: Floats) -> Floats:
+    taps, outputs = layer.values(key)[..., 0], np.zeros_like(inputs)
+    for back in range(min(taps.shape[1], len(inputs))):
+        outputs[back:] += inputs[: len(inputs) - back] * taps[:, -1 - back]
+    return silu(outputs + layer.values(f"{key}_bias") if f"{key}_bias" in layer else outputs)
+
+
+def _decays(rates: Floats) -> Floats:
+    """[probe, earlier probe, head]: how much is left of what the earlier one wrote."""
+    elapsed = np.cumsum(rates, axis=0, dtype=np.float64)
+    left = exp((elapsed[None] - elapsed[:, None]).astype(np.float32))
+    return np.where(np.tri(len(rates), dtype=np.bool)[..., None], left, np.float32(0))
+
+
+def _overlaps(queries: Floats, keys: Floats, decays: Floats) -> Floats:
+    groups = keys.shape[1]
+    products = np.stack([times(queries[:, n], keys[:, n]) for n in range(groups)], -1)
+    return np.repeat(products, decays.shape[-1] // groups, -1) * decays
+
+
+def _mixed(odds: Floats, values: Floats) -> Floats:
+    return np.stack([times(odds[..., n], values[:, n].T) for n in range(values.shape[1])], 1)

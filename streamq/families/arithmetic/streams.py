@@ -1,0 +1,96 @@
+"""DeepSeek-V4's layers: several residual streams, and attention to pooled runs of tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from streamq.containers.dtypes import Floats
+from streamq.families.arithmetic.attention import attend, turned
+from streamq.families.arithmetic.feedforward import feedforward
+from streamq.families.arithmetic.layer import Layer, State
+from streamq.families.arithmetic.numerics import normalized, shares, sigmoid, softmax
+
+_SINKHORN_ROUNDS = 20
+_INDEXER_INPUTS = ("index_compressor_kv", "index_compressor_gate", "index_weights")
+
+
+def cross_streams(layer: Layer, state: State) -> State:
+    streams = _through(layer, "attention", _attention, state["hidden"])
+    return {"hidden": _through(layer, "mlp", feedforward, streams)}
+
+
+def merged(outer: Layer, streams: Floats) -> Floats:
+    mixes = _mixes(outer, "head", streams) * outer.values("head_mixing_scale")
+    return _summed(sigmoid(mixes + outer.values("head_mixing_base")), streams)
+
+
+def _mixes(layer: Layer, kind: str, streams: Floats) -> Floats:
+    flat = normalized(streams.reshape(len(streams), -1), layer.settings.epsilon)
+    return layer.linear(f"{kind}_mixing_fn", flat)
+
+
+def _summed(weights: Floats, streams: Floats) -> Floats:
+    total: Floats = (weights[..., None] * streams).sum(axis=1)
+    return total
+
+
+def _through(
+    layer: Layer, kind: str, block: Callable[[Layer, Floats], Floats], streams: Floats
+) -> Floats:
+    count, ways, _ = streams.shape
+    scales = np.repeat(layer.values(f"{kind}_mixing_scale"), [ways, ways, ways * ways])
+    mixes = _mixes(layer, kind, streams) * scales + layer.values(f"{kind}_mixing_base")
+    reading, writing, carrying = np.split(mixes, [ways, 2 * ways], -1)
+    carried = softmax(carrying.reshape(count, ways, ways))
+    for _ in range(2 * _SINKHORN_ROUNDS - 1):  # An odd count, which leaves it as [to, from].
+        carried = shares(np.ascontiguousarray(carried.swapaxes(1, 2)))
+    outputs = block(layer, layer.norm(f"{kind}_norm", _summed(sigmoid(reading), streams)))
+    result = 2 * sigmoid(writing)[..., None] * outputs[:, None]
+    for way in range(ways):
+        result[:, way] += _summed(carried[:, way], streams)
+    return result
+
+
+def _attention(layer: Layer, inputs: Floats) -> Floats:
+    settings, count = layer.settings, len(inputs)
+    reduced = layer.norm("attention_q_norm", layer.project("attention_q_a", inputs))
+    queries = layer.project("attention_q", reduced).reshape(count, settings.heads, -1)
+    queries = _turned(layer, normalized(queries, settings.epsilon))
+    entries = layer.norm("attention_kv_norm", layer.project("attention_kv", inputs))
+    entries, known_from = _turned(layer, entries[:, None]), np.arange(count)
+    if "compressor_kv" in layer:
+        rate = layer.weight("compressor_positions").shape[0]
+        pooled = _pooled(layer, inputs, rate)
+        entries = np.concatenate([entries, _turned(layer, pooled[:, None], rate)])
+        known_from = np.concatenate([known_from, np.arange(rate - 1, count, rate)])
+    if "index_q" in layer:  # The indexer would choose all of so few entries.
+        layer.note("index_q", reduced)
+        for key in _INDEXER_INPUTS:
+            layer.note(key, inputs)
+    mixed = _turned(layer, attend(layer, queries, entries, entries, known_from), -1)
+    grouped = mixed.reshape(count, layer.weight("attention_o_a").shape[0], -1)
+    return layer.project("attention_o", layer.project("attention_o_a", grouped).reshape(count, -1))
+
+
+def _turned(layer: Layer, heads: Floats, step: int = 1) -> Floats:
+    """In place, on the last channels."""
+    last = heads[..., -layer.settings.rotary :]
+    last[...] = turned(last, layer.settings, step)
+    return heads
+
+
+def _pooled(layer: Layer, inputs: Floats, rate: int) -> Floats:
+    runs, size = len(inputs) // rate, layer.settings.head_size
+    values, gates = (
+        layer.project(key, inputs)[: runs * rate].reshape(runs, rate, layer.weight(key).shape[0])
+        for key in ("compressor_kv", "compressor_gate")
+    )
+    gates = gates + layer.values("compressor_positions")
+    if values.shape[-1] > size:  # A run's first channels go to the entry of the next run.
+        values, gates = (
+            np.concatenate([np.roll(each[..., :size], 1, 0), each[..., size:]], 1)
+            for each in (values, gates)
+        )
+        gates[:1, :rate] = -np.inf
+    pooled = (softmax(gates.swapaxes(1, 2)).swapaxes(1, 2) * values).sum(axis=1)
+    return layer.norm("compressor_norm", pooled)

@@ -1,0 +1,174 @@
+"""Measures the mean square of every matrix's input, and writes it as an importance matrix."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import transformers
+from torch import Tensor
+
+from streamq.containers.checksums import checksum
+from streamq.engine.changed_source import refuse_changed_source
+from streamq.errors import InputError
+from streamq.evaluation.results import ExpertCoverage
+from streamq.forward.progress import PassProgress
+from streamq.forward.runner import Runner, Tokens
+from streamq.importance.calibration_work import CalibrationWork
+from streamq.importance.imatrix_names import ImatrixNames
+from streamq.importance.imatrix_writer import Entry, write_imatrix
+from streamq.models.placement import Spelling, place
+from streamq.models.roles import Role
+from streamq.models.values import WeightValues
+from streamq.models.weights import Model, Weight
+from streamq.results import Progress
+
+_OUTER = "outer"
+
+
+@dataclass
+class Outcome:
+    layers_resumed: int = 0
+    entries: int = 0
+    coverage: ExpertCoverage | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Sums:
+    """An observer of the matrices of one layer, or of those outside the layers."""
+
+    def __init__(self, model: Model, names: ImatrixNames) -> None:
+        self._model, self._names = model, names
+        self._entries: dict[str, Entry] = {}
+
+    def __call__(self, weight: Weight, inputs: Tensor) -> None:
+        if not (slot := self._names.slot_of(weight)):
+            return
+        if slot.name not in self._entries:
+            empty = np.zeros((slot.matrices, slot.columns), np.float32)
+            self._entries[slot.name] = Entry(slot.name, empty, empty[:, 0].copy())
+        # A stack of matrices has an input for each; the strided parts of one matrix share its own.
+        matrices = math.prod(weight.shape[:-2])
+        inputs = inputs.reshape(-1, 1 if self._is_part(weight) else matrices, slot.columns)
+        entry, own = self._entries[slot.name], slice(slot.first, slot.first + matrices)
+        entry.sums[own] += inputs.square().sum(0).numpy()
+        entry.counts[own] += len(inputs)
+
+    def _is_part(self, weight: Weight) -> bool:
+        """In transformers' layout, which an MLX source does not have."""
+        config, spec = self._model.config, weight.spec
+        assert config
+        return bool(spec.view and place(config, spec, Spelling.OWN, weight.layer).strides)
+
+    def checked(self) -> Iterator[Entry]:
+        checkpoint = self._model.checkpoint
+        cure = "Run the same command again, with --restart."
+        refuse_changed_source(checkpoint.source.folder, checkpoint.weight_files, cure)
+        for entry in self._entries.values():
+            if not np.isfinite(entry.sums).all():
+                raise InputError(
+                    f"{checkpoint.source.locate()} gives {entry.name} inputs that are "
+                    "NaN or infinite. Check its weights and its config."
+                )
+            yield entry
+
+
+def fingerprint(model: Model, tokens: Tokens) -> str:
+    checkpoint = model.checkpoint
+    facts = [
+        checkpoint.config,
+        {name: entry.stamp for name, entry in checkpoint.weight_files.items()},
+        [model.family_name, len(model.weights), transformers.__version__],
+        [tokens.shape, checksum(tokens.tobytes())],
+    ]
+    return checksum(json.dumps(facts, sort_keys=True).encode())
+
+
+def sums_bytes(model: Model) -> int:
+    """Of the largest layer, with room to save them."""
+    columns: Counter[int | None] = Counter()
+    for weight in model.weights:
+        columns[weight.layer] += math.prod(weight.shape[:-2]) * weight.shape[-1]
+    return 2 * 4 * max(columns.values())
+
+
+def calibrate(
+    runner: Runner,
+    values: WeightValues,
+    work: CalibrationWork,
+    dataset: str,
+    progress: Progress | None,
+) -> Outcome:
+    names, outcome = ImatrixNames(runner.model), Outcome()
+    outer = _Sums(runner.model, names)
+    states, calls = runner.start(values, outer)
+    done = work.restore_states(runner, states)
+    if done is None:
+        outcome.warnings.append("The saved progress was damaged, so the pass began again.")
+    outcome.layers_resumed = done or 0
+    shown = PassProgress(runner, "calibrate", progress, outcome.layers_resumed)
+    shared_at_first = calls[0][-1].shared_entries
+    for layer in runner.layers[outcome.layers_resumed :]:
+        sums = _Sums(runner.model, names)
+        runner.advance(layer, values, states, calls, sums)
+        work.save_sums(str(layer.index), sums.checked())
+        # Once a layer has left its keys for later ones, hidden states are not enough to resume.
+        if calls[0][-1].shared_entries == shared_at_first:
+            work.save_states(layer.index + 1, states)
+        shown.after(layer)
+    runner.finish(values, states)
+    for inputs in states:
+        outer(runner.ends.head, inputs)
+    work.save_sums(_OUTER, outer.checked())
+    _publish(runner, names, work, dataset, outcome)
+    shown.finish()
+    return outcome
+
+
+def _publish(
+    runner: Runner, names: ImatrixNames, work: CalibrationWork, dataset: str, outcome: Outcome
+) -> None:
+    def entries() -> Iterator[Entry]:
+        for stage in (_OUTER, *(str(layer.index) for layer in runner.layers)):
+            yield from work.sums(stage)
+
+    shapes, counts = {}, {}
+    for entry in entries():
+        shapes[entry.name], counts[entry.name] = entry.sums.shape, entry.counts.astype(int)
+    with work.publishing() as stream:
+        write_imatrix(stream, shapes, entries(), dataset, runner.tokens.shape)
+    outcome.entries = len(shapes)
+    routed = {w.layer or 0: slot for w, slot in names.weights if w.spec.role is Role.EXPERT_DOWN}
+    outcome.coverage = _coverage({layer: counts[slot.name] for layer, slot in routed.items()})
+    if outcome.coverage and outcome.coverage.unreached:
+        idle = outcome.coverage.experts - outcome.coverage.reached
+        outcome.warnings.append(
+            f"{idle:,} expert(s) got no token, so all their columns count alike. "
+            "More --tokens, or a more varied text, may reach them."
+        )
+    unmeasured = {
+        slot.name: None
+        for weight, slot in names.weights
+        if slot.name not in shapes and weight.spec.role not in (Role.EMBEDDING, Role.PARAMETER)
+    }
+    if unmeasured:
+        outcome.warnings.append(
+            f"{len(unmeasured):,} tensor(s), such as {next(iter(unmeasured))}, have no entry: "
+            "transformers does not multiply by them in that form."
+        )
+
+
+def _coverage(by_layer: dict[int, np.ndarray]) -> ExpertCoverage | None:
+    if not by_layer:
+        return None
+    counts = np.concatenate(list(by_layer.values()))
+    idle = {layer: np.flatnonzero(own == 0).tolist() for layer, own in by_layer.items()}
+    return ExpertCoverage(
+        experts=len(counts),
+        reached=int(np.count_nonzero(counts)),
+        fewest_tokens=int(counts.min()),
+        median_tokens=int(np.median(counts)),
+        unreached={layer: experts for layer, experts in idle.items() if experts},
+    )

@@ -1,0 +1,94 @@
+"""One file for each layer: its importance, and the probes as they left it.
+
+A file is a checksum of the rest, the header's length, a JSON header, rows of BF16 and then the
+probes in F32.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
+from streamq.containers.json_errors import JSON_ERRORS
+from streamq.importance.coverage import VERSION
+from streamq.importance.imatrix_names import Slot
+
+_CHECKSUM, _PREFIX = 16, 24
+_SMALLEST, _LARGEST = 1e-20, 1e20
+_FLOOR = 1e-4  # Of a row's median. A channel that no probe woke is rare, not dead.
+
+
+class Table(msgspec.Struct, frozen=True, array_like=True):
+    offset: int  # From the end of the header.
+    matrices: int
+    columns: int
+
+
+class _Header(msgspec.Struct, frozen=True):
+    version: int
+    origin: str  # Of all that the layer was computed from.
+    tables: dict[str, Table]
+    state: dict[str, tuple[int, Shape]]
+
+
+class LayerFile(NamedTuple):
+    start: int  # Of the body.
+    body: Bytes
+    tables: dict[str, Table]
+    state: dict[str, Floats]
+
+
+def pack(
+    origin: str,
+    slots: Mapping[str, Slot],
+    importance: Mapping[str, Floats],
+    state: Mapping[str, Floats],
+) -> bytearray:
+    body, tables, offsets = bytearray(), {}, {}
+    for key, slot in slots.items():
+        rows = importance[key]
+        assert rows.shape == (slot.matrices, slot.columns)
+        if id(rows) not in offsets:  # The experts' gates and ups share theirs.
+            offsets[id(rows)] = len(body)
+            for row in rows:
+                body += narrow(_usable(row), "BF16").data
+        tables[slot.name] = Table(offsets[id(rows)], slot.matrices, slot.columns)
+    places = {}
+    for name, values in state.items():
+        places[name] = len(body), values.shape
+        body += values.astype("<f4", copy=False).tobytes()
+    header = msgspec.json.encode(_Header(VERSION, origin, tables, places))
+    header += b" " * (-len(header) % 8)
+    body[:0] = bytes(_CHECKSUM) + len(header).to_bytes(_PREFIX - _CHECKSUM, "little") + header
+    body[:_CHECKSUM] = checksum(memoryview(body)[_CHECKSUM:]).encode()
+    return body
+
+
+def _usable(row: Floats) -> Floats:
+    row = np.fmin(np.fmax(row, _SMALLEST), _LARGEST)
+    middle = len(row) // 2
+    floored: Floats = np.maximum(row, _FLOOR * np.partition(row, middle)[middle])
+    return floored
+
+
+def unpack(data: bytes | bytearray, origin: str) -> LayerFile | None:
+    """None if it is torn or damaged, or is of other weights or another version."""
+    if data[:_CHECKSUM] != checksum(memoryview(data)[_CHECKSUM:]).encode():
+        return None
+    start = _PREFIX + int.from_bytes(data[_CHECKSUM:_PREFIX], "little")
+    try:
+        header = msgspec.json.decode(data[_PREFIX:start], type=_Header)
+    except JSON_ERRORS:
+        return None
+    if (header.version, header.origin) != (VERSION, origin):
+        return None
+    body = np.frombuffer(data, np.uint8, offset=start)
+    state = {
+        name: np.frombuffer(data, "<f4", math.prod(shape), start + offset).reshape(shape).copy()
+        for name, (offset, shape) in header.state.items()
+    }
+    return LayerFile(start, body, header.tables, state)

@@ -1,0 +1,120 @@
+"""Takes matrices from the source, through the search and the descent, to the ledger."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from streamq.codecs.chosen_codes import pack, read_scales
+from streamq.codecs.codec import UnencodableError
+from streamq.containers.dtypes import Bytes, Floats, widen
+from streamq.containers.folder import Folder
+from streamq.engine.tuned_stage import Ledger
+from streamq.errors import InputError
+from streamq.forward.parameters import WeightTensors, as_tensor
+from streamq.methods.tune.descent import descend
+from streamq.methods.tune.grids import Grid, grid_for
+from streamq.models.values import read_stored, read_values
+from streamq.models.weights import Weight
+from streamq.planning.tuning import Place, TunedMatrix, place_of
+
+
+class InputSquares:
+    """An observer that sums the square of each input channel, for the search."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Place, Tensor] = {}
+
+    def __call__(self, weight: Weight, inputs: Tensor) -> None:
+        sums = inputs.reshape(-1, inputs.shape[-1]).square().sum(0)
+        self._sums[place_of(weight)] = sums + self._sums.get(place_of(weight), 0)
+
+    def of(self, weight: Weight) -> Floats | None:
+        sums = self._sums.get(place_of(weight))
+        return sums.cpu().numpy() if sums is not None and sums.isfinite().all() else None
+
+
+@dataclass(frozen=True)
+class Matrices:
+    source: Folder
+    ledger: Ledger
+    iters: int
+    device: torch.device
+
+    def original(self, weight: Weight, rows: range | None = None) -> Floats:
+        return read_values(self.source, weight, rows)
+
+    def as_tuned(self, matrices: Sequence[TunedMatrix]) -> WeightTensors:
+        """These decoded from their stored bytes, and all other weights from the source."""
+        by_place = {place_of(matrix.weight): matrix for matrix in matrices}
+
+        def tensor(weight: Weight) -> Tensor:
+            if (matrix := by_place.get(place_of(weight))) is None:
+                return as_tensor(self.original(weight))
+            values = matrix.codec.decode(self.ledger.read(matrix), weight.stored.dtype)
+            return as_tensor(values.reshape(weight.shape))
+
+        return tensor
+
+    def tune(
+        self,
+        matrices: Sequence[TunedMatrix],
+        squares: InputSquares,
+        loss: Callable[[int, WeightTensors], Tensor],
+        batches: int,
+    ) -> None:
+        """`loss` gets a batch's number, and any weight on the device."""
+        places = [place_of(matrix.weight) for matrix in matrices]
+        fixed: dict[Place, Tensor] = {}
+        # Products in BF16 take half the time, but their rounding would drown that of wide codes.
+        in_bf16 = _multiplies_bf16(self.device) and all(
+            matrix.codec.bits <= 4 and matrix.weight.stored.dtype == "BF16" for matrix in matrices
+        )
+
+        def loss_of_values(batch: int, values: Sequence[Tensor]) -> Tensor:
+            moving = dict(zip(places, values, strict=True))
+
+            def tensor(weight: Weight) -> Tensor:
+                if (place := place_of(weight)) in moving:
+                    return moving[place].view(weight.shape)
+                if place not in fixed:
+                    fixed[place] = as_tensor(self.original(weight)).to(self.device)
+                return fixed[place]
+
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=in_bf16):
+                return loss(batch, tensor)
+
+        grids = [self._start(matrix, squares.of(matrix.weight)) for matrix in matrices]
+        descend(grids, loss_of_values, batches, self.iters)
+        for matrix, grid in zip(matrices, grids, strict=True):
+            parts = _empty_parts(matrix)
+            pack(matrix.codec, *grid.kept(), matrix.weight.stored.dtype, parts)
+            self.ledger.write(matrix, parts)
+
+    def _start(self, matrix: TunedMatrix, importance: Floats | None) -> Grid:
+        weight, codec, dtype = matrix.weight, matrix.codec, matrix.weight.stored.dtype
+        data, parts = read_stored(self.source, weight), _empty_parts(matrix)
+        try:
+            if importance is None:
+                codec.encode(data, dtype, parts)
+            else:
+                codec.encode_weighted(data, dtype, parts, importance)
+        except UnencodableError as fault:
+            raise InputError(
+                f"{self.source.locate(weight.stored.file)}: {weight.stored.name} holds "
+                f"{fault.value:g}, which the scales of {codec.name} cannot reach. Give this tensor "
+                "another codec with --rule, and add --restart."
+            ) from None
+        values = as_tensor(widen(data, dtype)).to(self.device)
+        return grid_for(codec, dtype, values, read_scales(codec, parts, dtype))
+
+
+def _multiplies_bf16(device: torch.device) -> bool:
+    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _empty_parts(matrix: TunedMatrix) -> list[Bytes]:
+    return matrix.codec.empty_parts(matrix.weight.stored.dtype, matrix.weight.shape)

@@ -1,0 +1,63 @@
+"""What tuning needs beside the forward pass, from shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from streamq.containers.dtypes import Floats
+from streamq.forward.budget import Budget, choose_budget, weight_bytes
+from streamq.forward.rehearsal import rehearse
+from streamq.forward.runner import Runner
+from streamq.methods.tune.experts import BATCH_TOKENS, MOST_TOKENS
+from streamq.models.weights import Weight
+from streamq.planning.tuning import TunedMatrix
+from streamq.sizes import MiB
+
+# Beside a weight's value: its place, its gradient, two codes, a BF16 copy, and the allocator's.
+_EACH_TUNED_WEIGHT = 18
+_EACH_OF_THE_LARGEST = 16  # Temporary copies, of one matrix at a time.
+_BACKWARD_KERNELS = 48 * MiB
+_GPU_LIBRARIES = 1024 * MiB  # What the driver and its kernels take of the host's memory.
+
+
+def tuning_budget(
+    runner: Runner,
+    layers: Mapping[int, Sequence[TunedMatrix]],
+    device: torch.device,
+    cap: int,
+    reserve: int,
+) -> Budget:
+    fixed = reserve + _BACKWARD_KERNELS + weight_bytes(runner.layers, runner.ends)
+    fixed += max(map(_matrix_bytes, layers.values()))
+    fixed += 0 if device.type == "cpu" else _GPU_LIBRARIES
+    # Both streams have arguments of their own, and gradients double the saved activations.
+    needs = replace(runner.needs, working=2 * _saved_bytes(runner), kept=2 * runner.needs.kept)
+    state_sets = 5 if any(layer.experts for layer in runner.layers) else 2
+    return choose_budget(cap, fixed, needs, len(runner.tokens), state_sets, largest_batch=1)
+
+
+def _matrix_bytes(matrices: Sequence[TunedMatrix]) -> int:
+    """The most for one expert, or for the rest of the layer."""
+    units: Counter[int | None] = Counter()
+    for weight in (matrix.weight for matrix in matrices):
+        units[weight.expert] += _EACH_TUNED_WEIGHT * math.prod(weight.shape)
+        if weight.expert is not None:  # Its tokens, and a batch's activations.
+            units[weight.expert] += 4 * (MOST_TOKENS + 4 * BATCH_TOKENS) * max(weight.shape)
+    largest = max(math.prod(matrix.weight.shape) for matrix in matrices)
+    return max(units.values()) + _EACH_OF_THE_LARGEST * largest
+
+
+def _saved_bytes(runner: Runner) -> int:
+    """For one sequence, by a forward pass that holds no data and keeps what gradients need."""
+    with torch.no_grad(), runner.ends.loaded(_ones):
+        hidden, calls = runner.ends.enter(runner.batches[0], _ones)
+    with torch.enable_grad():
+        return rehearse(runner.layers, hidden.detach().requires_grad_(), calls, 0).working
+
+
+def _ones(weight: Weight, rows: range | None = None) -> Floats:
+    return np.ones(weight.shape if rows is None else (len(rows), *weight.shape[1:]), np.float32)

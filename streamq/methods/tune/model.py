@@ -1,0 +1,68 @@
+"""Takes two streams of hidden states through the model: the source's, and the tuned model's."""
+
+from pathlib import Path
+
+import torch
+
+from streamq.engine.tuned_stage import Ledger
+from streamq.forward.budget import SmallCapError
+from streamq.forward.runner import Runner
+from streamq.methods.tune.layer import LayerTuner, Stream
+from streamq.methods.tune.matrices import Matrices
+from streamq.methods.tune.memory import tuning_budget
+from streamq.planning.plan import Plan
+
+_UNLIMITED = 2**62
+_CPU = torch.device("cpu")
+
+
+class ModelTuner:
+    def __init__(
+        self, plan: Plan, cap: int, reserve: int, threads: int | None, spill_folder: Path | None
+    ) -> None:
+        """Reads no weights. `cap` is for the whole process, in which the job takes `reserve`."""
+        assert plan.tuned and plan.tuned.tokens is not None and plan.settings.tuning
+        self._settings, self._threads = plan.settings.tuning, threads
+        model, tokens = plan.tuned.model, plan.tuned.tokens
+        # One sequence at a time, so that the cap has no bearing on the result.
+        self._runner = Runner(model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder)
+        self._device, layers = _best_device(), plan.tuned_layers
+        self.warnings: list[str] = []
+        try:
+            self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
+        except SmallCapError as refusal:
+            if self._device == _CPU:
+                raise
+            self._device = _CPU
+            self._runner.budget = tuning_budget(self._runner, layers, _CPU, cap, reserve)
+            self.warnings.append(
+                "Tuning runs on the CPU, since the GPU's libraries do not fit under the memory "
+                f"cap. To use the GPU, give --memory {refusal.smallest_mib}MiB."
+            )
+        self.peak = cap - self._runner.budget.spare
+
+    @torch.no_grad()
+    def __call__(self, ledger: Ledger) -> None:
+        """Layers that an earlier run tuned are only run, which brings both streams up to date."""
+        if self._threads:
+            torch.set_num_threads(self._threads)
+        runner, source = self._runner, self._runner.model.checkpoint.source.folder
+        matrices = Matrices(source, ledger, self._settings.iters, self._device)
+        reference, inputs = (Stream(*runner.start(matrices.original)) for _ in range(2))
+        for layer in runner.layers:
+            own = ledger.layers.get(layer.index, [])
+            if layer.index in ledger.remaining:
+                LayerTuner(runner, matrices, layer, reference, inputs).tune(own)
+                ledger.commit(layer.index)
+            else:
+                runner.advance(layer, matrices.original, *reference)
+            if layer.index == ledger.remaining[-1]:
+                return
+            with layer.loaded(matrices.as_tuned(own if self._settings.quantized_inputs else [])):
+                for batch, calls in enumerate(inputs.calls):
+                    inputs.states[batch] = layer(inputs.states[batch], calls[layer.index])
+
+
+def _best_device() -> torch.device:
+    gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return gpu or _CPU
