@@ -3,17 +3,16 @@
 import functools
 import struct
 
-import gguf
 import msgspec
 import numpy as np
 import pytest
 from support.fuzzing import fuzz, mutate_bytes
+from support.imatrices import CHUNK, write_gguf
 
 from streamq.errors import InputError
 from streamq.importance.imatrix import ImatrixRow, read_imatrix
 
 DENSE, EXPERTS = "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"
-CHUNK = 16
 
 
 def measurements():
@@ -22,21 +21,6 @@ def measurements():
     sums[2:4] = 0
     counts = np.array([[112], [37], [0], [5], [70]], np.float32)
     return {DENSE: (sums[:1], counts[:1]), EXPERTS: (sums[1:], counts[1:])}
-
-
-def write_gguf(path, measured):
-    writer = gguf.GGUFWriter(path, "none")
-    writer.add_array("imatrix.datasets", ["wiki.txt"])
-    writer.add_uint32("imatrix.chunk_count", 7)
-    writer.add_uint32("imatrix.chunk_size", CHUNK)
-    for name, (sums, counts) in measured.items():
-        writer.add_tensor(f"{name}.in_sum2", sums)
-        writer.add_tensor(f"{name}.counts", counts)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def write_legacy(path, measured):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.files import edit_tensors, load_tensors, looks_finished, manifest_of
 from support.gguf_sources import write_imatrix
+from support.imatrices import write_gguf
 from support.number_jobs import (
     EXPERT,
     JOBS,
@@ -20,7 +21,6 @@ from support.number_jobs import (
 )
 from support.read_back import opened
 from support.targets import every_quantizing_target
-from test_imatrix import write_gguf
 
 import streamq
 

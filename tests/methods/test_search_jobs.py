@@ -8,8 +8,8 @@ import pytest
 from generate_checkpoint import generate
 from support.files import contents, edit_tensors, flip_bit, load_tensors, raw_tensors
 from support.gguf_sources import gguf_ready
+from support.imatrices import write_gguf
 from support.interrupting import interrupt
-from test_imatrix import write_gguf
 
 import streamq
 from streamq.engine.state.manifest import MANIFEST
