@@ -20,7 +20,7 @@ from streamq.containers.gguf_values import array, scalar
 from streamq.containers.local_folder import LocalFolder
 from streamq.importance.imatrix import read_imatrix
 
-STORED = Path(__file__).parent / "stored/version-1"
+STORED = Path(__file__).parents[1] / "stored/version-1"
 LARGEST_FILE = 2**24
 LENGTHS = [0, 0, 1, 2, 3, 32, 256, 2**31, 2**45, 2**62]
 

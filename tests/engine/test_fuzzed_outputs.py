@@ -22,7 +22,7 @@ from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.stores.finished import open_finished
 from streamq.engine.tuned_parts import TunedParts
 
-STORED = Path(__file__).parent / "stored/version-1"
+STORED = Path(__file__).parents[1] / "stored/version-1"
 SOURCE = STORED / "source"
 OPTIONS = {"bits": 3, "group_size": 32, "method": "rtn", "workers": 1}
 NVFP4 = {"recipe": STORED / "global-scales" / MANIFEST, "workers": 1}
