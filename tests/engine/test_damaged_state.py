@@ -22,7 +22,7 @@ from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.state.manifest_checks import _is_grid
 from streamq.planning import pieces
 
-STORED = Path(__file__).parent / "stored/version-1"
+STORED = Path(__file__).parents[1] / "stored/version-1"
 SOURCE = STORED / "source"
 OPTIONS = {"bits": 3, "group_size": 32, "method": "rtn"}
 DEEP = b"[" * 100_000 + b"]" * 100_000

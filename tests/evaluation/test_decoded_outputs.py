@@ -81,7 +81,7 @@ def test_a_source_that_is_quantized_itself(to, tmp_path):
 
 
 def test_an_unfinished_output_is_refused():
-    stored = Path(__file__).parent / "stored/version-1"
+    stored = Path(__file__).parents[1] / "stored/version-1"
     with pytest.raises(streamq.StreamqError, match="unfinished"):
         opened(stored / "source", stored / "interrupted")
 

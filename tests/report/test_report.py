@@ -20,7 +20,7 @@ from streamq.recipes.number_sets import expand
 from streamq.report.entries import entries_of, total
 from streamq.report.page import page
 
-STORED = Path(__file__).parent / "stored/version-1"
+STORED = Path(__file__).parents[1] / "stored/version-1"
 TAG = "<img src=x onerror=\"document.body.remove()\"></table><h1 title='&amp;'>"
 in_a_browser = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
