@@ -1,7 +1,10 @@
 """A model's weights and settings by layer, from headers alone. It imports no kernel."""
 
+import importlib
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 
 from streamq.errors import InputError
 from streamq.families.arithmetic.settings import Settings, is_known, settings_of
@@ -28,6 +31,20 @@ class Block:
     def measured(self) -> dict[str, Weight]:
         """The weights whose inputs the pass notes. The first expert stands for all."""
         return {key: own[0] for key, own in self.weights.items() if key not in _LOOKED_UP}
+
+
+def estimated_types() -> list[str]:
+    return sorted(path.parent.name for path in Path(__file__).parents[1].glob("*/arithmetic.py"))
+
+
+def _arithmetic(name: object) -> ModuleType | None:
+    known = name in estimated_types()
+    return importlib.import_module(f"streamq.families.{name}.arithmetic") if known else None
+
+
+def search_is_default(model_type: object) -> bool:
+    """By the text config's own model_type: a family also covers types that share its layout."""
+    return getattr(_arithmetic(model_type), "SEARCH_IS_DEFAULT", False)
 
 
 def blocks_of(model: Model) -> dict[int | None, Block]:
