@@ -56,7 +56,7 @@ class Measurements:
                 return None
             return readable(rows[matrix], self.estimate)
 
-        stage = runner.stage("measuring errors", sum(_source_bytes(stack) for stack, _ in missing))
+        stage = runner.meter("measuring errors", sum(_source_bytes(stack) for stack, _ in missing))
 
         def collect(measured: tuple[Stack, Errors]) -> None:
             stack, errors = measured

@@ -119,7 +119,7 @@ class Conversion(Work):
         read: dict[int, Sequence[str | None]] = {}
         runner.admit(self.source, self.source_files, None)
         runner.hash_pieces(
-            runner.stage("checking the source", self.source_bytes),
+            runner.meter("checking the source", self.source_bytes),
             self.source,
             ((number, self.recipe_for(number)[0]) for number in self.reading_order()),
             read.__setitem__,

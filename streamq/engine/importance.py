@@ -51,7 +51,7 @@ def estimate(
     from streamq.engine.estimate import estimate_importance
 
     size = sum(entry.size for entry in model.checkpoint.weight_files.values())
-    stage, shown = runner.stage("estimating importance", size), 0
+    stage, shown = runner.meter("estimating importance", size), 0
 
     def on_layer(done: int, total: int) -> None:
         nonlocal shown

@@ -185,7 +185,7 @@ class Job:
     ) -> None:
         work, runner = self.work, self.runner
         done = sum(receipt.source_bytes for receipt in receipts.values())
-        stage = runner.stage("writing", work.source_bytes, done)
+        stage = runner.meter("writing", work.source_bytes, done)
         pieces: Iterable[Piece] = (
             Piece(number, *work.recipe_for(number), draft.slots(number))
             for number in work.reading_order()

@@ -29,7 +29,7 @@ def measure_peaks(
         return Piece(number, reads, FindPeak(maker), ())
 
     remaining = [n for n in work.reading_order() if n in tensor_of and n not in receipts]
-    stage = runner.stage("measuring", sum(piece(number).size for number in remaining))
+    stage = runner.meter("measuring", sum(piece(number).size for number in remaining))
     scan(work.source, map(piece, remaining), receipts, runner, stage, fence, record)
     peaks: dict[int, float] = defaultdict(float)
     for number, index in tensor_of.items():

@@ -40,7 +40,7 @@ def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Ru
         if found != receipts[number].read:
             changed.add(work.recipe_for(number)[1].name)
 
-    stage = runner.stage("checking the source", sum(receipts[n].source_bytes for n in numbers))
+    stage = runner.meter("checking the source", sum(receipts[n].source_bytes for n in numbers))
     runner.hash_pieces(stage, work.source, ((n, work.recipe_for(n)[0]) for n in numbers), compare)
     return [changed_tensor(name) for name in sorted(changed)]
 
@@ -77,6 +77,6 @@ def drop_lost_pieces(store: Store, draft: Draft, receipts: Receipts, runner: Run
             del receipts[number]
 
     total = sum(slot.size for number in receipts for slot in draft.slots(number))
-    stage = runner.stage("checking earlier work", total)
+    stage = runner.meter("checking earlier work", total)
     pieces = ((number, places(number)) for number in sorted(receipts))
     runner.hash_pieces(stage, store.folder, pieces, compare, store.has_file_per_part)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Piece
-from streamq.engine.runners.runner import Runner, Stage
+from streamq.engine.runners.runner import Meter, Runner
 from streamq.engine.sinks import Discard, Sink
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
@@ -16,7 +16,7 @@ def scan(
     pieces: Iterable[Piece],
     receipts: Receipts,
     runner: Runner,
-    stage: Stage,
+    stage: Meter,
     fence: Fence | None = None,
     record: Callable[[Made], None] = lambda _: None,
     sink: Sink | None = None,

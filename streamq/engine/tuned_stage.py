@@ -32,7 +32,7 @@ class Ledger:
         )
         sizes = {n: sum(map(self._source_bytes, own)) for n, own in self.layers.items()}
         total = sum(sizes.values())
-        self._stage = runner.stage("tuning", total, total - sum(sizes[n] for n in self.remaining))
+        self._stage = runner.meter("tuning", total, total - sum(sizes[n] for n in self.remaining))
 
     def write(self, matrix: TunedMatrix, parts: Sequence[Bytes]) -> None:
         self._parts.write(matrix, parts)
@@ -79,7 +79,7 @@ def tune(
     unread = (number for number in work.reading_order() if number not in receipts)
     pieces = (Piece(n, r, _CheckValues(m), ()) for n in unread for r, m in [work.recipe_for(n)])
     done = sum(receipt.source_bytes for receipt in receipts.values())
-    stage = runner.stage("checking the weights", work.source_bytes, done)
+    stage = runner.meter("checking the weights", work.source_bytes, done)
     with Journal(fence.folder, folder, refuse_changed_source) as journal:
 
         def record(made: Made) -> None:

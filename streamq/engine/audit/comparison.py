@@ -93,7 +93,7 @@ def compare(
     manifest, store = finished.manifest, finished.store
     read: dict[int, Sequence[str | None]] = {}
     sums: dict[int, ErrorSums] = {}
-    stage = runner.stage("comparing", conversion.source_bytes)
+    stage = runner.meter("comparing", conversion.source_bytes)
 
     def collect(results: list[_Compared]) -> None:
         for piece, checksums, error in results:

@@ -64,7 +64,7 @@ def find_damage(finished: Finished, runner: Runner) -> Findings:
         if found != expected:
             findings.pieces[number] = [i for i, own in enumerate(found) if own != expected[i]]
 
-    stage = runner.stage("verifying", sum(tensor.size for tensor in store.layout.tensors))
+    stage = runner.meter("verifying", sum(tensor.size for tensor in store.layout.tensors))
     pieces = ((number, store.slots(number)) for number in range(store.layout.piece_count))
     runner.hash_pieces(stage, folder, pieces, compare, store.has_file_per_part)
     return findings

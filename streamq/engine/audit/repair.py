@@ -84,7 +84,7 @@ def repair(
             _open_for_patching(folder, file, is_framed=file.name not in findings.files)
 
     checked = _OnlyExpected(sink, {p.writes: finished.checksums(p.number) for p in pieces}, folder)
-    stage = runner.stage("repairing", sum(piece.size for piece in pieces))
+    stage = runner.meter("repairing", sum(piece.size for piece in pieces))
     scan(work.source, pieces, Receipts(), runner, stage, fence, sink=checked)
     for file, data in files.items():
         if file in in_place and isinstance(folder, LocalFolder):
@@ -139,7 +139,7 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
         slots = tuple(Slot(span.file, span.offset, span.size) for span in spans)
         return Piece(number, *work.recipe_for(number), slots)
 
-    receipts, stage = Receipts(), runner.stage("remaking the manifest", work.source_bytes)
+    receipts, stage = Receipts(), runner.meter("remaking the manifest", work.source_bytes)
     scan(work.source, map(piece, work.reading_order()), receipts, runner, stage)
     files = work.weight_file_records()
     for _ in work.recorded_files(files):

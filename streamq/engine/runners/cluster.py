@@ -77,7 +77,7 @@ class ClusterRunner(Runner):
         )
         with _explained():
             while not self._count_threads():
-                self.stage("waiting for workers", 1)
+                self.meter("waiting for workers", 1)
                 time.sleep(_POLL_SECONDS / 2)
             problems = self._unlike_builds() or self._unfit_workers()
         if problems:
@@ -148,7 +148,7 @@ class ClusterRunner(Runner):
 
     def _gather(self, futures: list[Any]) -> Iterator[Any]:
         if not self._threads:
-            self.stage("waiting for workers", 1)
+            self.meter("waiting for workers", 1)
         with _explained():
             outcomes = self.client.gather(futures)
         for future in futures:

@@ -13,7 +13,7 @@ from streamq.results import Progress
 Result = TypeVar("Result")
 
 
-class Stage:
+class Meter:
     """Counts the bytes of one stage for the progress callback."""
 
     def __init__(self, progress: Progress | None, name: str, total: int, done: int = 0) -> None:
@@ -42,12 +42,12 @@ class Runner(ABC):
     def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
         """Tasks are drawn lazily. `collect` may be called from several threads."""
 
-    def stage(self, name: str, total: int, done: int = 0) -> Stage:
-        return Stage(self.progress, name, total, done)
+    def meter(self, name: str, total: int, done: int = 0) -> Meter:
+        return Meter(self.progress, name, total, done)
 
     def hash_pieces(
         self,
-        stage: Stage,
+        stage: Meter,
         folder: Folder,
         pieces: Iterator[tuple[int, Sequence[Span]]],
         collect: Callable[[int, tuple[str | None, ...]], None],

@@ -100,7 +100,7 @@ class _Draft(Draft):
             FinishFile(self.folder, self.fence, self.work_names[f.name], f.header, staged[f.name])
             for f in self.weights
         )
-        runner.run(tasks, runner.stage("assembling", total).advance)
+        runner.run(tasks, runner.meter("assembling", total).advance)
 
     def _by_weight_file(self, name: str, receipts: Iterable[Receipt]) -> dict[str, StagedFile]:
         found: dict[str, StagedFile] = defaultdict(lambda: StagedFile(name, []))
