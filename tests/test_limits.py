@@ -1,4 +1,4 @@
-"""Each limit refuses from the claim alone, and docs/limits.md states it."""
+"""Each limit refuses from the claim alone, and docs/reference/limits.md states it."""
 
 import base64
 import json
@@ -47,7 +47,7 @@ STATED = [
 
 
 def test_the_manual_states_the_limits():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/reference/limits.md").read_text()
     rows = re.findall(r"\| ([\d,]+) ?(\w*) \|$", page, re.MULTILINE)
     units = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
     assert [int(count.replace(",", "")) * units[unit] for count, unit in rows] == STATED

@@ -9,7 +9,7 @@ import pytest
 from streamq.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -47,8 +47,16 @@ def test_commands_parse(page):
 
 
 def test_every_command_and_option_is_described():
-    page = (ROOT / "docs/command-line.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/command-line.md").read_text("utf-8")
     for name, command in main.commands.items():
         assert f"`streamq {name} " in page
         for option in (o for each in command.params for o in each.opts if o.startswith("--")):
             assert re.search(rf"{option}(?![\w-])", page), option
+
+
+def test_pages_named_in_the_source_exist():
+    files = [*(ROOT / "streamq").rglob("*.py"), *(ROOT / "streamq").rglob("*.toml")]
+    source = "\n".join(file.read_text("utf-8") for file in files)
+    named = {ROOT / path for path in re.findall(r"docs/[\w/-]+\.md", source)}
+    assert named
+    assert named <= set(PAGES)

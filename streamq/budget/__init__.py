@@ -1,1 +1,1 @@
-"""Resolves --size and --bpw to a plain recipe. docs/budgets.md is its manual."""
+"""Resolves --size and --bpw to a plain recipe. docs/reference/budgets.md is its manual."""

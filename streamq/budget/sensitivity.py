@@ -2,7 +2,7 @@
 
 A normalized network cares for a signal's noise in proportion to the signal, so the figure depends
 on what a matrix does, and hardly on its size or scale. The constants follow the diagonal Fisher
-information of two real models; docs/budgets.md has the method.
+information of two real models; docs/reference/budgets.md has the method.
 """
 
 from collections.abc import Sequence

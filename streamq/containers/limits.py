@@ -1,4 +1,4 @@
-"""Limits on what a file may claim, all far above real models. docs/limits.md lists them."""
+"""Limits on what a file may claim, far above real models. docs/reference/limits.md lists them."""
 
 import math
 from typing import Any

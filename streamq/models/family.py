@@ -1,4 +1,4 @@
-"""A model family as data: the files in families/. docs/families.md describes their keys."""
+"""A model family as data. docs/reference/family-files.md describes the keys of its file."""
 
 import functools
 import importlib

@@ -20,7 +20,7 @@ MOST_BASES = MOST_DROPS = 200
 LONGEST_SHAPE = 200  # In characters.
 _EXPERT_DIGITS = 5
 _LARGEST_ADD = 65504  # Beyond it, every sum overflows in F16.
-_CURE = "Mend it; docs/families.md describes the keys."
+_CURE = "Mend it; docs/reference/family-files.md describes the keys."
 
 
 def parse_family(text: str, place: str) -> Family:

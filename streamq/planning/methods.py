@@ -23,7 +23,7 @@ from streamq.planning.tuning import Tuned
 from streamq.recipes.number_sets import fold
 from streamq.targets.target import Decision
 
-# Where docs/quality.md has measured that the estimate helps, on a real model.
+# Where docs/reference/quality.md has measured that the estimate helps, on a real model.
 _MEASURED_TYPES = ("granitemoe", "llama")
 _ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}
 

@@ -66,7 +66,9 @@ def explained(place: str) -> Iterator[None]:
     except BadRegexError as error:
         raise InputError(f"{place}: {error}") from None
     except msgspec.ValidationError as error:
-        raise InputError(f"{place}: {error}. Mend that; docs/recipes.md has the keys.") from None
+        raise InputError(
+            f"{place}: {error}. Mend that; docs/reference/recipes.md has the keys."
+        ) from None
 
 
 def _parse(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:

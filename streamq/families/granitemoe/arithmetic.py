@@ -1,1 +1,1 @@
-SEARCH_IS_DEFAULT = True  # docs/quality.md has measured that it helps, on a real model.
+SEARCH_IS_DEFAULT = True  # docs/reference/quality.md has measured that it helps, on a real model.

@@ -1,4 +1,4 @@
-"""streamq's own recipes: a TOML file, and the --rule option. docs/recipes.md is their manual."""
+"""streamq's own recipes: a TOML file, and the --rule option. See docs/reference/recipes.md."""
 
 import json
 from collections.abc import Iterator
