@@ -20,7 +20,7 @@ from streamq.checkpoints import (
     regexes,
     side_files,
 )
-from streamq.containers import folder, gguf_cursor, gguf_file, limits, safetensors_file
+from streamq.containers import folder, gguf_file, limits, safetensors_file
 from streamq.containers.gguf_values import Kind, Value, string
 from streamq.importance import imatrix_formats
 from streamq.importance.imatrix import read_imatrix
@@ -31,8 +31,8 @@ from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, voc
 STATED = [
     *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, respelling._MOST_LAYERS),
     *(safetensors_file.LARGEST_HEADER, limits.MOST_DIMENSIONS),
-    *(gguf_cursor.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
-    *(gguf_cursor.MOST_ITEMS, gguf_cursor.MOST_ARRAYS, gguf_cursor.DEEPEST_ARRAY),
+    *(gguf_file.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
+    *(gguf_file.MOST_ITEMS, gguf_file.MOST_ARRAYS, gguf_file.DEEPEST_ARRAY),
     *(imatrix_formats.LARGEST_FILE, imatrix_formats.LONGEST_ENTRY),
     *(json_files.LARGEST_CONFIG, json_files.LARGEST_INDEX, limits.DEEPEST_JSON),
     *(side_files._LARGEST, vocabulary.MOST_TOKENS, plain_lists.LONGEST_TIKTOKEN),

@@ -18,7 +18,7 @@ from support.interrupting import interrupt
 from support.like_macos import litter
 
 import streamq
-from streamq.containers import file_calls, local_folder
+from streamq.containers import local_folder
 from streamq.containers.folder import Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners import worker_check
@@ -119,7 +119,7 @@ def test_no_transfer_is_larger_than_macos_allows(tmp_path, monkeypatch):
 
         return checked
 
-    monkeypatch.setattr(file_calls, "LARGEST_TRANSFER", 100)
+    monkeypatch.setattr(local_folder, "LARGEST_TRANSFER", 100)
     monkeypatch.setattr(os, "pwrite", limited(os.pwrite, len))
     monkeypatch.setattr(os, "preadv", limited(os.preadv, lambda views: len(views[0])))
     folder, data = LocalFolder(tmp_path), bytes(range(256))

@@ -13,7 +13,7 @@ from streamq.engine.earlier import earlier_method
 from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
-from streamq.engine.stores.new_store import new_store
+from streamq.engine.stores.finished import new_store
 from streamq.planning.given_options import Options
 from streamq.planning.order import Order
 

@@ -9,8 +9,7 @@ from streamq.containers.locations import Location, output_at
 from streamq.engine.export import Export
 from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
-from streamq.engine.stores.finished import open_finished
-from streamq.engine.stores.new_store import new_store, writable_folder
+from streamq.engine.stores.finished import new_store, open_finished, writable_folder
 from streamq.errors import explained_os_errors
 from streamq.results import (
     JobResult,

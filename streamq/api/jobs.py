@@ -15,7 +15,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.disk import disk_needed
 from streamq.engine.job import Job
 from streamq.engine.runners.resources import Resources
-from streamq.engine.stores.new_store import new_store, writable_folder
+from streamq.engine.stores.finished import new_store, writable_folder
 from streamq.errors import explained_os_errors
 from streamq.planning import summary
 from streamq.planning.remarks import source_notes

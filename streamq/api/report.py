@@ -5,8 +5,7 @@ from streamq.engine.stores.finished import open_finished
 from streamq.errors import explained_os_errors
 from streamq.report.destination import destination, name_of, write
 from streamq.report.entries import entries_of
-from streamq.report.page import page
-from streamq.report.result import WrittenReport
+from streamq.report.page import WrittenReport, page
 
 
 def report(output: Location, file: Location | None = None) -> WrittenReport:

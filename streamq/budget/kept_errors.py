@@ -7,7 +7,7 @@ import msgspec
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.checksums import checksum
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.known_sources import user_cache
 from streamq.importance import coverage
 from streamq.planning.settings import Settings

@@ -1,5 +1,6 @@
 """A source's tensors and files, from its headers. Everything wrong with them is said at once."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -8,20 +9,14 @@ from typing import Any
 from streamq.checkpoints.gguf import gguf_files, read_gguf
 from streamq.checkpoints.json_files import LARGEST_CONFIG, LARGEST_INDEX, read_json_object
 from streamq.checkpoints.missing_files import no_weights, why_absent
-from streamq.checkpoints.packings.bare_codes import refuse_own_codes
 from streamq.checkpoints.packings.detection import (
     is_mlx_block,
     quantization_block,
+    refuse_own_codes,
     unpack_tensors,
     without_quantization,
 )
 from streamq.checkpoints.packings.packing import PackedTensor
-from streamq.checkpoints.shard_index import (
-    index_mismatches,
-    is_weight_file,
-    weight_map,
-    with_sibling_shards,
-)
 from streamq.checkpoints.side_files import (
     CONFIG,
     INDEX,
@@ -31,20 +26,29 @@ from streamq.checkpoints.side_files import (
 )
 from streamq.checkpoints.source import Source
 from streamq.containers.dtypes import numpy_dtype
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span, is_safe_name
 from streamq.containers.gguf_values import Value
 from streamq.containers.limits import MOST_TENSORS, excess
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.safetensors_file import BadFileError, Header, StoredTensor, read_header
+from streamq.containers.safetensors_file import (
+    BadFileError,
+    SafetensorsHeader,
+    StoredTensor,
+    read_header,
+)
 from streamq.errors import InputError, bulleted
+
+_SHARD = re.compile(r"(.*-)([0-9]{1,5})(-of-0*([0-9]{1,5})\.safetensors)")
+_LEADING_DOTS = re.compile(r"^(\./)+")
+_DRIVE = re.compile(r"[A-Za-z]:/")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
     tensors: dict[str, StoredTensor]
-    weight_files: dict[str, Entry]
-    side_files: dict[str, Entry]
+    weight_files: dict[str, FileStat]
+    side_files: dict[str, FileStat]
     ignored_files: list[str]
     config: dict[str, Any] | None
     is_mlx: bool = False  # Whether its names and layout are mlx-lm's.
@@ -102,7 +106,7 @@ def read_as_stored(source: Source) -> Checkpoint:
         entries, tensors, metadata = read_gguf(source, files)
         return Checkpoint(source, tensors, entries, {}, [], None, gguf_metadata=metadata)
 
-    reader = _Reader(source.folder, listing)
+    reader = _CheckpointReader(source.folder, listing)
     index = None if source.only_file else reader.index()
     if source.only_file:
         files = [source.only_file]
@@ -149,14 +153,14 @@ def bad_files(source: Source, problems: Sequence[str]) -> InputError:
     )
 
 
-class _Reader:
+class _CheckpointReader:
     """Goes on past a bad file, and keeps what was wrong with it."""
 
-    def __init__(self, folder: Folder, listing: dict[str, Entry]) -> None:
+    def __init__(self, folder: Folder, listing: dict[str, FileStat]) -> None:
         self.folder, self.listing = folder, listing
         self.problems: list[str] = []
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> FileStat:
         entry = self.folder.stat(name)
         if cause := why_absent(name, entry, self.listing):
             raise BadFileError(cause)
@@ -181,7 +185,7 @@ class _Reader:
             self.problems.append(f"{INDEX}: {error}")
             return None
 
-    def _header(self, file: str) -> tuple[Entry, Header] | str:
+    def _header(self, file: str) -> tuple[FileStat, SafetensorsHeader] | str:
         try:
             entry = self._entry(file)
             return entry, read_header(self.folder, file, entry.size)
@@ -190,9 +194,9 @@ class _Reader:
 
     def headers(
         self, files: list[str]
-    ) -> tuple[dict[str, Entry], dict[str, StoredTensor], dict[str, dict[str, str]]]:
+    ) -> tuple[dict[str, FileStat], dict[str, StoredTensor], dict[str, dict[str, str]]]:
         """The files that could be read, their tensors, and the metadata of each."""
-        entries: dict[str, Entry] = {}
+        entries: dict[str, FileStat] = {}
         tensors: dict[str, StoredTensor] = {}
         notes = {}
         with ThreadPoolExecutor(1 if isinstance(self.folder, LocalFolder) else 8) as pool:
@@ -213,3 +217,49 @@ class _Reader:
                     pool.shutdown(cancel_futures=True)
                     raise InputError(f"{self.folder.locate()} has {fault}. Check the path.")
         return entries, tensors, notes
+
+
+def is_weight_file(name: str) -> bool:
+    return name.endswith(".safetensors") and not name.startswith(".")
+
+
+def weight_map(index: dict[str, Any]) -> dict[str, str]:
+    """From each tensor to its file."""
+    given = index.get("weight_map")
+    if not (given and type(given) is dict and all(type(file) is str for file in given.values())):
+        raise BadFileError("it has no weight_map from tensors to files")
+    # An index that was written on Windows has its backslashes.
+    files = {file: _LEADING_DOTS.sub("", file.replace("\\", "/")) for file in set(given.values())}
+    for written, file in sorted(files.items()):
+        if not is_safe_name(file) or _DRIVE.match(file):
+            raise BadFileError(f"it names {written!r:.200}, which is outside the model's folder")
+    return {name: files[file] for name, file in given.items()}
+
+
+def with_sibling_shards(files: set[str]) -> list[str]:
+    """Shard 1 of 3 implies the other two, even if the index or the folder lacks them."""
+    implied = set()
+    numbered = [match for file in files if (match := _SHARD.fullmatch(file))]
+    # Some publishers count from zero, and then the highest number may or may not be used.
+    from_zero = {(match[1], match[3]) for match in numbered if int(match[2]) == 0}
+    for stem, digits, ending, count in {(m[1], len(m[2]), m[3], int(m[4])) for m in numbered}:
+        last = count - 1 if (stem, ending) in from_zero else count
+        implied |= {f"{stem}{number:0{digits}}{ending}" for number in range(1, last + 1)}
+    return sorted(files | implied)
+
+
+def index_mismatches(
+    index: dict[str, str], tensors: dict[str, StoredTensor], unread: set[str]
+) -> list[str]:
+    """What the `unread` files hold is not known, and they have been reported already."""
+    absent = [
+        f"{file}: it lacks {name}, which the index puts there"
+        for name, file in index.items()
+        if file not in unread and (name not in tensors or tensors[name].file != file)
+    ]
+    unlisted = [
+        f"{tensor.file}: it holds {name}, which the index does not list"
+        for name, tensor in tensors.items()
+        if name not in index
+    ]
+    return absent + unlisted

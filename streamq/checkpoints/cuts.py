@@ -8,10 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from streamq.checkpoints.packings.packing import PackedTensor
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Shape, narrow, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Shape, narrow, unravel, widen
 from streamq.containers.folder import Span
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.containers.shapes import unravel
 
 
 class Cut(msgspec.Struct, frozen=True, gc=False):

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable
 
-from streamq.checkpoints.packings.ggml_blocks import GgmlBlocks
+from streamq.checkpoints.packings.grouped import GgmlBlocks
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.checkpoints.source import Source
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.containers.dtypes import ITEM_SIZES, Shape
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 from streamq.containers.ggml_types import GGML_TYPES
-from streamq.containers.gguf_file import Header, TensorInfo, read_header
+from streamq.containers.gguf_file import GgufHeader, TensorInfo, read_header
 from streamq.containers.gguf_output import SPLIT, is_gguf_name, split_name
 from streamq.containers.gguf_values import Kind, Value
 from streamq.containers.limits import MOST_TENSORS
@@ -44,9 +44,9 @@ def _parts(name: str) -> list[str]:
 
 def read_gguf(
     source: Source, files: list[str]
-) -> tuple[dict[str, Entry], dict[str, StoredTensor], dict[str, Value]]:
-    entries: dict[str, Entry] = {}
-    headers: dict[str, Header] = {}
+) -> tuple[dict[str, FileStat], dict[str, StoredTensor], dict[str, Value]]:
+    entries: dict[str, FileStat] = {}
+    headers: dict[str, GgufHeader] = {}
     problems, count = [], 0
     for file in files:
         try:
@@ -86,7 +86,7 @@ def stacked_experts(name: str, shape: Shape) -> int:
     return shape[0] if "_exps." in name and len(shape) == 3 and 0 not in shape else 0
 
 
-def _mismatches(headers: dict[str, Header]) -> list[str]:
+def _mismatches(headers: dict[str, GgufHeader]) -> list[str]:
     names = [tensor.name for header in headers.values() for tensor in header.tensors]
     problems = ["a tensor is in two of its parts"] * (len(set(names)) < len(names))
     for number, (file, header) in enumerate(headers.items()):

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import msgspec
 
 from streamq.checkpoints.side_files import CONFIG, INDEX, TEMPLATE_FOLDERS, side_files_in
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 from streamq.errors import InputError, StreamqError
 
 _URL = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?(/.*)?")
@@ -107,7 +107,7 @@ def _needed(snapshot: Path, names: list[str]) -> list[str]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         weights = [name for name in names if name.endswith(".safetensors")]
     others = [name for name in names if name in (CONFIG, INDEX)]
-    return [*map(str, weights), *others, *side_files_in(dict.fromkeys(names, Entry(0)))]
+    return [*map(str, weights), *others, *side_files_in(dict.fromkeys(names, FileStat(0)))]
 
 
 def download(commit: Commit, revision: str | None, names: list[str]) -> Path:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from streamq.checkpoints.source import Source
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 from streamq.containers.remote_folder import RemoteFolder
 from streamq.errors import InputError
 
@@ -15,7 +15,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _MOST_SEARCHED, _MOST_NAMED = 20, 3
 
 
-def why_absent(name: str, entry: Entry | None, listing: Collection[str]) -> str | None:
+def why_absent(name: str, entry: FileStat | None, listing: Collection[str]) -> str | None:
     """None where the file is there. `entry` is what the name itself leads to."""
     if entry is None:
         return "it is a link to nothing" if name in listing else _why_unlisted(name, listing)

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
 from streamq.sizes import MiB
 
@@ -54,7 +54,7 @@ _ABOUT_OLD_WEIGHTS = re.compile(
 )
 
 
-def side_files_in(listing: dict[str, Entry]) -> dict[str, Entry]:
+def side_files_in(listing: dict[str, FileStat]) -> dict[str, FileStat]:
     """Of names that are one file on a Mac, only one is kept: the one that loaders ask for."""
     kept: dict[str, str] = {}
     for name in sorted(listing, key=lambda n: (n not in USUAL_NAMES, not n.islower(), n)):
@@ -64,7 +64,7 @@ def side_files_in(listing: dict[str, Entry]) -> dict[str, Entry]:
     return {name: entry for name, entry in listing.items() if name in names}
 
 
-def _is_side_file(name: str, entry: Entry) -> bool:
+def _is_side_file(name: str, entry: FileStat) -> bool:
     return (
         not entry.is_folder
         and name.isprintable()  # Bytes that are not UTF-8 cannot go into a manifest.
@@ -74,7 +74,7 @@ def _is_side_file(name: str, entry: Entry) -> bool:
     )
 
 
-def unusable_side_files(folder: Folder, entries: dict[str, Entry]) -> Iterator[str]:
+def unusable_side_files(folder: Folder, entries: dict[str, FileStat]) -> Iterator[str]:
     """A model with a stand-in for its tokenizer would look finished, and not load."""
     for name, entry in entries.items():
         if entry.size < _LARGEST_POINTER or name in _ESSENTIAL:

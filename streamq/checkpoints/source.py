@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from streamq.checkpoints import hub
 from streamq.checkpoints.side_files import TEMPLATE_FOLDERS, USUAL_NAMES
-from streamq.containers.folder import Entry, Folder
+from streamq.containers.folder import FileStat, Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, is_url, local_path
 from streamq.containers.remote_folder import RefusedError, RemoteFolder
@@ -30,7 +30,7 @@ class Source:
             return self.hub_commit.model
         return self.folder.locate(self.only_file or "")
 
-    def listing(self) -> dict[str, Entry]:
+    def listing(self) -> dict[str, FileStat]:
         if isinstance(self.folder, RemoteFolder) and self.folder.is_http:
             return self._probe()
         entries = self.folder.list()
@@ -40,7 +40,7 @@ class Source:
                 entries |= {f"{subfolder}/{name}": entry for name, entry in inside.items()}
         return entries
 
-    def _probe(self) -> dict[str, Entry]:
+    def _probe(self) -> dict[str, FileStat]:
         entries, refusals = {}, []
         for name in USUAL_NAMES:
             try:

@@ -14,7 +14,7 @@ from streamq.version import __version__
 
 
 @click.group(
-    cls=usage.Group,
+    cls=usage.Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="`streamq COMMAND --help` gives a command's options, and examples.",
 )

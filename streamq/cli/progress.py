@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from streamq.cli.text import duration
+from streamq.cli.rendering import duration
 from streamq.sizes import format_size
 
 _SECONDS_BETWEEN_LINES = 10.0

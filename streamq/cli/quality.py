@@ -1,13 +1,18 @@
-"""The commands that run the model."""
+"""The commands that run the model, and their results as text."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from streamq import defaults
 from streamq.cli import options, usage
+from streamq.cli.rendering import duration, table
 from streamq.cli.reporting import reporting
+from streamq.sizes import format_size
+
+if TYPE_CHECKING:
+    from streamq.evaluation.results import Calibration, Evaluation, OutputQuality
 
 
 def _count(name: str, default: int, text: str) -> Callable[[Any], Any]:
@@ -39,11 +44,8 @@ def calibrate(as_json: bool, **arguments: Any) -> None:
     """Measure an importance matrix for --imatrix, one layer at a time."""
     with reporting(as_json) as report:
         from streamq.api import quality
-        from streamq.cli import quality_text
 
-        report.show(
-            quality.calibrate(**arguments, progress=report.progress), quality_text.calibration
-        )
+        report.show(quality.calibrate(**arguments, progress=report.progress), _calibration)
 
 
 @click.command(
@@ -63,8 +65,41 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
     """Measure how far each output's predictions are from its source's."""
     with reporting(as_json) as report:
         from streamq.api import quality
-        from streamq.cli import quality_text
 
-        report.show(
-            quality.evaluate(**arguments, progress=report.progress), quality_text.evaluation
+        report.show(quality.evaluate(**arguments, progress=report.progress), _evaluation)
+
+
+def _calibration(result: "Calibration") -> Iterator[str]:
+    yield f"Wrote {result.output}: {result.entries:,} entries, in {duration(result.seconds)}."
+    origin = f"tokens of {result.text}" if result.text else "random tokens"
+    yield f"Measured on {result.tokens:,} {origin}, in {result.sequences:,} sequence(s)."
+    if result.layers_resumed:
+        yield f"An earlier run had done {result.layers_resumed} of {result.layers} layers."
+    if found := result.coverage:
+        yield (
+            f"Reached {found.reached:,} of {found.experts:,} experts. The median one saw "
+            f"{found.median_tokens:,} tokens, and the least used {found.fewest_tokens:,}."
         )
+    yield from (f"warning: {warning}" for warning in result.warnings)
+
+
+def _row(found: "OutputQuality") -> tuple[str, ...]:
+    size = found.output, found.kind, format_size(found.weight_bytes), f"{found.bits_per_weight:.2f}"
+    if not (scores := found.scores):
+        return (*size, "", "", "", "")
+    error = "" if scores.kl_standard_error is None else f"{scores.kl_standard_error:.5f}"
+    agreement = f"{scores.top1_agreement:.1%}"
+    return (*size, f"{scores.kl_divergence:.5f}", error, agreement, f"{scores.perplexity:.3f}")
+
+
+def _evaluation(result: "Evaluation") -> Iterator[str]:
+    heading = ("model", "kind", "size", "bits", "KL", "std. error", "top-1", "perplexity")
+    size, perplexity = format_size(result.source_bytes), f"{result.source_perplexity:.3f}"
+    source = ("source", "", size, "", "", "", "", perplexity)
+    yield from table([heading, source, *map(_row, result.outputs)], right_aligned=range(2, 8))
+    yield (
+        f"Measured on {result.tokens:,} tokens of {result.text}, in {result.sequences:,} "
+        f"sequence(s), in {duration(result.seconds)}."
+    )
+    yield from (f"note: {found.output}: {note}" for found in result.outputs for note in found.notes)
+    yield from (f"warning: {warning}" for warning in result.warnings)

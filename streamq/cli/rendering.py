@@ -1,9 +1,8 @@
-"""Each result as lines of text."""
+"""Each result as lines of text for a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import singledispatch
 
-from streamq.cli.text import duration, table
 from streamq.results import (
     Damage,
     Explanation,
@@ -19,6 +18,27 @@ from streamq.results import (
 from streamq.sizes import format_size
 
 _MOST_ROWS = 40
+
+
+def printable(line: str) -> str:
+    """Names come from strangers' files, so none may act as a control code."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def table(rows: Sequence[Sequence[str]], right_aligned: Sequence[int] = ()) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(
+            cell.rjust(width) if number in right_aligned else cell.ljust(width)
+            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {rest} s"
 
 
 @singledispatch
@@ -42,7 +62,7 @@ def _groups(groups: list[TensorGroup]) -> Iterator[str]:
     return _capped(list(table([heading, *rows], right_aligned=(1, 5))))
 
 
-def _remarks(result: PlanSummary | JobResult) -> Iterator[str]:
+def _notes_and_warnings(result: PlanSummary | JobResult) -> Iterator[str]:
     yield from (f"note: {note}" for note in result.notes)
     yield from (f"warning: {warning}" for warning in result.warnings)
 
@@ -64,7 +84,7 @@ def _explanation(found: Explanation) -> Iterator[str]:
 def _plan(plan: PlanSummary) -> Iterator[str]:
     if plan.explanations:
         yield from _capped([line for found in plan.explanations for line in _explanation(found)])
-        yield from _remarks(plan)
+        yield from _notes_and_warnings(plan)
         return
     yield from _groups(plan.groups)
     yield ""
@@ -81,7 +101,7 @@ def _plan(plan: PlanSummary) -> Iterator[str]:
         "left out": ", ".join(_capped(plan.ignored_files)) or "no files",
     }
     yield from table(list(facts.items()))
-    yield from _remarks(plan)
+    yield from _notes_and_warnings(plan)
 
 
 @render.register
@@ -96,7 +116,7 @@ def _presets(found: Presets) -> Iterator[str]:
 
 @render.register
 def _job(result: JobResult) -> Iterator[str]:
-    yield from _remarks(result)
+    yield from _notes_and_warnings(result)
     if result.already_finished:
         yield f"{result.output} is finished already; nothing to do."
     else:

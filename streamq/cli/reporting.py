@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 import click
 
 from streamq.cli.progress import ProgressDisplay, progress_display
-from streamq.cli.rendering import render
-from streamq.cli.text import printable
+from streamq.cli.rendering import printable, render
 from streamq.errors import StreamqError
 
 INTERRUPTED = 130

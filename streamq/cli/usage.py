@@ -29,7 +29,7 @@ class Command(click.Command):
             raise click.UsageError(message, ctx) from None
 
 
-class Group(click.Group):
+class Commands(click.Group):
     command_class = Command
 
     def list_commands(self, ctx: click.Context) -> list[str]:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums, Part
+from streamq.codecs.codec import ErrorSums, Part, refuse_lost_groups
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import E4M3_ALONE, KINDS, POWER_ABOVE
-from streamq.codecs.losses import refuse_lost_groups
 from streamq.codecs.minifloats import E2M1, E4M3, E8M0
 from streamq.codecs.packed import Packed
 from streamq.codecs.search import search_floats

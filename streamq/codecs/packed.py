@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_finite
-from streamq.codecs.losses import refuse_overflow
+from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_finite, refuse_overflow
 from streamq.codecs.search import check_importance
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, byte_size
 

@@ -61,3 +61,11 @@ def narrow(values: Floats, dtype: str) -> Bytes:
         bits = values.view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).view(np.uint8)
     return values.astype(numpy_dtype(dtype), copy=False).view(np.uint8)
+
+
+def unravel(index: int, shape: Shape) -> Shape:
+    position = []
+    for length in reversed(shape):
+        index, place = divmod(index, length)
+        position.append(place)
+    return tuple(reversed(position))

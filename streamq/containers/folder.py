@@ -21,7 +21,7 @@ class Span(msgspec.Struct, frozen=True, array_like=True, gc=False, order=True):
     size: int
 
 
-class Entry(msgspec.Struct, frozen=True, gc=False):
+class FileStat(msgspec.Struct, frozen=True, gc=False):
     size: int
     stamp: str = ""  # Changes whenever the contents may have.
     modified: str = ""  # The part of the stamp that all hosts agree on.
@@ -42,10 +42,10 @@ class Folder(ABC):
         """The path or URL of a file, for messages."""
 
     @abstractmethod
-    def stat(self, name: str) -> Entry | None: ...
+    def stat(self, name: str) -> FileStat | None: ...
 
     @abstractmethod
-    def list(self, subfolder: str = "") -> dict[str, Entry]:
+    def list(self, subfolder: str = "") -> dict[str, FileStat]:
         """One level of entries, by bare name. A folder that does not exist is empty."""
 
     @abstractmethod

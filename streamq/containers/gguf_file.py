@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from streamq.containers.dtypes import Shape
-from streamq.containers.folder import Folder
+from streamq.containers.folder import Folder, Span
 from streamq.containers.ggml_types import GGML_TYPES, fills_blocks, tensor_bytes
-from streamq.containers.gguf_cursor import Cursor
-from streamq.containers.gguf_values import Kind, Value, string, u32
-from streamq.containers.limits import MOST_TENSORS, shape_excess
+from streamq.containers.gguf_values import FIXED_SIZES, LENGTH, Kind, Value, string, u32
+from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS, shape_excess
 from streamq.containers.safetensors_file import BadFileError, refuse_excess, refuse_lfs_pointer
 from streamq.errors import InputError
+from streamq.sizes import MiB, format_size
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -20,6 +20,11 @@ ALIGNMENT_KEY = "general.alignment"
 LONGEST_TENSOR_NAME = 63
 MOST_DIMENSIONS = 4
 MOST_KEYS = 2**16
+LARGEST_HEADER = 256 * MiB  # The largest vocabularies take about 16 MiB.
+MOST_ITEMS = 2**24  # In all arrays together. The largest vocabularies have about 1.3 million.
+MOST_ARRAYS = 2**16
+DEEPEST_ARRAY = 8
+_FIRST_READ = 2**16
 
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
@@ -34,12 +39,105 @@ class TensorInfo(msgspec.Struct, frozen=True, gc=False):
         return tensor_bytes(self.type_id, self.shape)
 
 
-class Header(msgspec.Struct):
+class GgufHeader(msgspec.Struct):
     metadata: dict[str, Value]
     tensors: list[TensorInfo]  # In the header's order.
     version: int
     alignment: int
     data_start: int
+
+
+class _Cursor:
+    """Walks the fields of a header, whose length is known only once it has all been read."""
+
+    def __init__(self, folder: Folder, file: str, size: int) -> None:
+        self._folder, self._file, self._size = folder, file, size
+        self._data = bytearray()
+        self._items = self._arrays = 0
+        self.at = 0
+
+    def _check_room(self, count: int, what: str) -> None:
+        """Refuse a claim on `count` more bytes before spending time or memory on it."""
+        end = self.at + count
+        if end > LARGEST_HEADER:
+            raise BadFileError(
+                f"its header is damaged: {what} would take it past {format_size(LARGEST_HEADER)}"
+            )
+        if end > self._size:
+            raise BadFileError(
+                f"it is truncated in {what}: expected at least {end:,} bytes, found {self._size:,}"
+            )
+
+    def peek(self, count: int, what: str) -> bytes:
+        self._load(count, what)
+        return bytes(self._data[self.at : self.at + count])
+
+    def take(self, count: int, what: str) -> bytes:
+        data = self.peek(count, what)
+        self.at += count
+        return data
+
+    def number(self, width: int, what: str) -> int:
+        return int.from_bytes(self.take(width, what), "little")
+
+    def name(self, what: str) -> str:
+        length = self.number(8, what)
+        refuse_excess(what, length, LONGEST_NAME, "bytes")
+        try:
+            return self.take(length, what).decode()
+        except UnicodeDecodeError:
+            raise BadFileError(f"its header is damaged: {what} is not UTF-8") from None
+
+    def value(self, key: str) -> Value:
+        kind = self._kind(key)
+        start = self.at
+        self._skip(kind, 1, key, depth=0)
+        return Value(kind, bytes(self._data[start : self.at]))
+
+    def _load(self, count: int, what: str) -> None:
+        held = len(self._data)
+        if self.at + count > held:
+            self._check_room(count, what)
+            # Growing fourfold keeps the requests to a server few.
+            end = min(max(self.at + count, 4 * held, _FIRST_READ), self._size, LARGEST_HEADER)
+            self._data += self._folder.read(Span(self._file, held, end - held)).data
+
+    def _kind(self, key: str) -> Kind:
+        number = self.number(4, key)
+        try:
+            return Kind(number)
+        except ValueError:
+            raise BadFileError(f"{key} has the unknown value type {number}") from None
+
+    def _skip(self, kind: Kind, count: int, key: str, depth: int) -> None:
+        self._check_room(count * FIXED_SIZES.get(kind, LENGTH.size), key)
+        self._items += count
+        refuse_excess(f"its metadata up to {key}", self._items, MOST_ITEMS, "values")
+        if kind in FIXED_SIZES:
+            self._load(count * FIXED_SIZES[kind], key)
+            self.at += count * FIXED_SIZES[kind]
+            return
+        if kind == Kind.STRING:
+            self._skip_strings(count, key)
+            return
+        if depth == DEEPEST_ARRAY:
+            raise BadFileError(f"{key} nests arrays more than {DEEPEST_ARRAY} deep")
+        self._arrays += count
+        refuse_excess(f"its metadata up to {key}", self._arrays, MOST_ARRAYS, "arrays")
+        for _ in range(count):
+            self._skip(self._kind(key), self.number(8, key), key, depth + 1)
+
+    def _skip_strings(self, count: int, key: str) -> None:
+        """The hot loop: a vocabulary and its merges are most of a million strings."""
+        data, at, length_at = self._data, self.at, LENGTH.unpack_from
+        last = len(data) - 8
+        for _ in range(count):
+            if at > last:
+                self._load(at + 8 - self.at, key)
+                last = len(data) - 8
+            at += 8 + length_at(data, at)[0]
+        self._load(at - self.at, key)
+        self.at = at
 
 
 def lay_out(
@@ -78,9 +176,9 @@ def lay_out(
     return header, placed, len(header) + end
 
 
-def read_header(folder: Folder, file: str, size: int) -> Header:
+def read_header(folder: Folder, file: str, size: int) -> GgufHeader:
     """The header, once every tensor is known to have bytes of its own within the file."""
-    cursor = Cursor(folder, file, size)
+    cursor = _Cursor(folder, file, size)
     version = _version(cursor, size)
     tensor_count, key_count = cursor.number(8, "its header"), cursor.number(8, "its header")
     refuse_excess("it", tensor_count, MOST_TENSORS, "tensors")
@@ -99,14 +197,14 @@ def read_header(folder: Folder, file: str, size: int) -> Header:
         for name, type_id, shape, start in listed
     ]
     _check_places(tensors, alignment, size)
-    return Header(metadata, tensors, version, alignment, data_start)
+    return GgufHeader(metadata, tensors, version, alignment, data_start)
 
 
 def _aligned(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
-def _version(cursor: Cursor, size: int) -> int:
+def _version(cursor: _Cursor, size: int) -> int:
     if not size:
         raise BadFileError("it is empty: found 0 bytes")
     start = cursor.peek(min(size, 256), "its header")
@@ -131,7 +229,7 @@ def _alignment(metadata: dict[str, Value]) -> int:
     return int(given.value)
 
 
-def _tensor(cursor: Cursor) -> tuple[str, int, Shape, int]:
+def _tensor(cursor: _Cursor) -> tuple[str, int, Shape, int]:
     name = cursor.name("a tensor's name")
     rank = cursor.number(4, name)
     refuse_excess(name, rank, MOST_DIMENSIONS, "dimensions")

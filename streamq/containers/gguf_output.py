@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 from streamq.containers.local_folder import LocalFolder
 
 SUFFIX = ".gguf"
@@ -48,11 +48,11 @@ class GgufOutput(LocalFolder):
     def locate(self, name: str = "") -> str:
         return str(self.path(name) if name else self.root / self._file)
 
-    def list(self, subfolder: str = "") -> dict[str, Entry]:
+    def list(self, subfolder: str = "") -> dict[str, FileStat]:
         if subfolder:
             return super().list(subfolder)
         neighbours = {path.name for path in self.root.iterdir()} if self.root.is_dir() else set()
         splits = {f"{STEM}-{m[2]}-of-{m[3]}{m[4]}" for m in map(SPLIT.fullmatch, neighbours) if m}
         names = (STEM + SUFFIX, *sorted(splits), *_COMPANIONS)
         # A volume that ignores case or accents' encoding lists a name as it was first spelled.
-        return {n: self.stat(n) or Entry(0) for n in names if os.path.lexists(self.path(n))}
+        return {n: self.stat(n) or FileStat(0) for n in names if os.path.lexists(self.path(n))}

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import msgspec
+
 from streamq.containers.dtypes import Shape
 
 MOST_TENSORS = 2**21  # In a file or a model, where each expert of a stack counts as one.
@@ -10,6 +12,8 @@ MOST_DIMENSIONS = 32
 MOST_ELEMENTS = 2**48
 LONGEST_NAME = 4096
 DEEPEST_JSON = 64
+# All that msgspec raises for JSON that is malformed, not UTF-8, or nested too deep.
+JSON_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 
 def excess(count: int, limit: int, what: str) -> str | None:

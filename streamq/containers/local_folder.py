@@ -1,6 +1,7 @@
 """A directory: mapped reads, positioned writes, and syncs."""
 
 import errno
+import fcntl
 import functools
 import itertools
 import mmap
@@ -18,14 +19,15 @@ import numpy as np
 import psutil
 
 from streamq.containers.dtypes import Buffer, Bytes
-from streamq.containers.file_calls import read_some, sync_drive, write_some
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 
 # A mapped read kills the process when one of these drops out; a plain read only fails.
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "fuse", "macfuse", "lustre", "gpfs", "ceph", "9p")
 _SMALLEST_MAP = 2**16
 _SYNCS_AT_ONCE = 16
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+LARGEST_TRANSFER = 2**30  # Linux moves part of a request of 2 GiB or more; macOS refuses it.
+_LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 class LocalFolder(Folder):
@@ -38,22 +40,24 @@ class LocalFolder(Folder):
     def locate(self, name: str = "") -> str:
         return f"{self.root}/{name}" if name else str(self.root)
 
-    def stat(self, name: str) -> Entry | None:
+    def stat(self, name: str) -> FileStat | None:
         try:
             found = self.path(name).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
         # A copy can keep the size and the time, but not the inode and its change time.
         stamp = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}:{found.st_ino}"
-        return Entry(found.st_size, stamp, str(int(found.st_mtime)), stat.S_ISDIR(found.st_mode))
+        return FileStat(found.st_size, stamp, str(int(found.st_mtime)), stat.S_ISDIR(found.st_mode))
 
-    def list(self, subfolder: str = "") -> dict[str, Entry]:
+    def list(self, subfolder: str = "") -> dict[str, FileStat]:
         try:
             paths = sorted(self.path(subfolder).iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return {}
         # A dangling link is listed, as an empty file.
-        return {path.name: self.stat(str(Path(subfolder, path.name))) or Entry(0) for path in paths}
+        return {
+            path.name: self.stat(str(Path(subfolder, path.name))) or FileStat(0) for path in paths
+        }
 
     def read(self, span: Span) -> Bytes:
         try:
@@ -244,3 +248,31 @@ def _mounts() -> dict[str, str]:
 
 def _filesystem_of(path: Path) -> str:
     return next((_mounts()[str(above)] for above in path.parents if str(above) in _mounts()), "")
+
+
+def read_some(descriptor: int, view: memoryview, offset: int) -> int:
+    """Fills the start of `view`, and returns how much of it. Zero means that the file has ended."""
+    view = view[:LARGEST_TRANSFER]
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [view], offset)
+    data = os.pread(descriptor, len(view), offset)  # Pythons built for macOS 10 have only this.
+    view[: len(data)] = data
+    return len(data)
+
+
+def write_some(descriptor: int, view: memoryview, offset: int) -> int:
+    return os.pwrite(descriptor, view[:LARGEST_TRANSFER], offset)
+
+
+def sync_drive(descriptor: int) -> None:
+    """fsync, and on macOS, where that stops at the drive's cache, empty the cache too.
+
+    That is slow, and covers every file on the drive that was synced before, so do it last.
+    """
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:  # Filesystems that lack it refuse in many ways.
+            if error.errno in _LOST_WRITES:  # An fsync never asks the drive, so it would pass.
+                raise
+    os.fsync(descriptor)

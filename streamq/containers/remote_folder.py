@@ -10,7 +10,7 @@ import numpy as np
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Buffer, Bytes
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.errors import InputError, StreamqError
 from streamq.extras import missing_extra
 
@@ -96,14 +96,14 @@ class RemoteFolder(Folder):
                 time.sleep(pause)
         raise AssertionError("unreachable")
 
-    def stat(self, name: str) -> Entry | None:
+    def stat(self, name: str) -> FileStat | None:
         try:
             return self._entry(name, self._attempt(name, lambda fs, path: fs.info(path)))
         except FileNotFoundError:
             return None
 
-    def list(self, subfolder: str = "") -> dict[str, Entry]:
-        def children(filesystem: Any, path: str) -> dict[str, Entry]:
+    def list(self, subfolder: str = "") -> dict[str, FileStat]:
+        def children(filesystem: Any, path: str) -> dict[str, FileStat]:
             own = filesystem._strip_protocol(path).rstrip("/")
             found = {
                 info["name"].rstrip("/").rpartition("/")[2]: info
@@ -118,7 +118,7 @@ class RemoteFolder(Folder):
         except FileNotFoundError:
             return {}
 
-    def _entry(self, name: str, info: dict[str, Any]) -> Entry:
+    def _entry(self, name: str, info: dict[str, Any]) -> FileStat:
         is_folder = info["type"] == "directory"
         if info.get("size") is None and not is_folder:
             raise InputError(
@@ -132,7 +132,7 @@ class RemoteFolder(Folder):
         if stamp and self.protocol not in _VERSIONED_BY_CONTENT:
             # A web server's ETag is often just a size and a time, which two models can share.
             stamp += ":" + checksum(f"{self.locate(name)}{self._query}".encode(errors="replace"))
-        return Entry(size, stamp, version, is_folder)
+        return FileStat(size, stamp, version, is_folder)
 
     def read(self, span: Span) -> Bytes:
         def fetch(filesystem: Any, path: str) -> bytes:

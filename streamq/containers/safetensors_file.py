@@ -8,8 +8,7 @@ import msgspec
 
 from streamq.containers.dtypes import ITEM_SIZES, Shape, byte_size
 from streamq.containers.folder import Folder, Span
-from streamq.containers.json_errors import JSON_ERRORS
-from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS, excess, shape_excess
+from streamq.containers.limits import JSON_ERRORS, LONGEST_NAME, MOST_TENSORS, excess, shape_excess
 from streamq.errors import InputError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -36,7 +35,7 @@ class _HeaderEntry(msgspec.Struct, gc=False):
     data_offsets: tuple[_Count, _Count]
 
 
-class Header(msgspec.Struct):
+class SafetensorsHeader(msgspec.Struct):
     tensors: list[StoredTensor]
     metadata: dict[str, str]
 
@@ -60,7 +59,7 @@ def refuse_lfs_pointer(start: bytes, size: int) -> None:
 _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
-def read_header(folder: Folder, file: str, size: int) -> Header:
+def read_header(folder: Folder, file: str, size: int) -> SafetensorsHeader:
     """The header, once it is known to account for every byte of the file."""
     text = _header_text(folder, file, size)
     data_start = 8 + len(text)
@@ -84,7 +83,7 @@ def read_header(folder: Folder, file: str, size: int) -> Header:
     if end != size:
         fault = "truncated" if size < end else "too long"
         raise BadFileError(f"it is {fault}: expected {end:,} bytes, found {size:,}")
-    return Header(tensors, metadata or {})
+    return SafetensorsHeader(tensors, metadata or {})
 
 
 def _header_text(folder: Folder, file: str, size: int) -> bytes:

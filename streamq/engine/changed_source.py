@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from streamq.containers.folder import Entry, Folder
+from streamq.containers.folder import FileStat, Folder
 from streamq.errors import StreamqError
 
 
-def refuse_changed_source(source: Folder, files: Mapping[str, Entry], cure: str) -> None:
+def refuse_changed_source(source: Folder, files: Mapping[str, FileStat], cure: str) -> None:
     """`files` are as they were when the work was planned."""
     for name, entry in sorted(files.items()):
         if getattr(source.stat(name), "stamp", None) != entry.stamp:

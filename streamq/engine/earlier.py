@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from streamq.containers.folder import Folder, is_safe_name
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.state import job_record
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.manifest import (

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from streamq.containers.checksums import combined_checksum
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 
 
 def user_cache() -> Path:
@@ -17,17 +17,17 @@ def user_cache() -> Path:
     return Path(cache, "streamq")
 
 
-def _marker(manifest_checksum: str, files: Mapping[str, Entry]) -> Path:
+def _marker(manifest_checksum: str, files: Mapping[str, FileStat]) -> Path:
     stamps = (f"{files[name].stamp};" for name in sorted(files))
     return user_cache() / "sources" / combined_checksum([manifest_checksum, *stamps])
 
 
-def is_known(manifest_checksum: str, files: Mapping[str, Entry]) -> bool:
+def is_known(manifest_checksum: str, files: Mapping[str, FileStat]) -> bool:
     stamped = all(entry.stamp for entry in files.values())
     return stamped and os.access(_marker(manifest_checksum, files), os.F_OK)
 
 
-def remember(manifest_checksum: str, files: Mapping[str, Entry]) -> None:
+def remember(manifest_checksum: str, files: Mapping[str, FileStat]) -> None:
     marker = _marker(manifest_checksum, files)
     with suppress(OSError):
         marker.parent.mkdir(parents=True, exist_ok=True)

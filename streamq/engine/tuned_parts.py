@@ -16,7 +16,7 @@ from streamq.codecs.codec import measure_error
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder, MissingBytesError, Span
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.makers import Encode, Piece, Tally
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.receipt import Receipts

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from streamq.containers.checksums import checksum
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.engine.makers import Encode, Transfer
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import FileRecord, Manifest
@@ -21,7 +21,7 @@ class Work(ABC):
     identity: dict[str, str]
     source: Folder
     source_is_whole_folder: bool
-    source_files: dict[str, Entry]  # As they were when the work was planned.
+    source_files: dict[str, FileStat]  # As they were when the work was planned.
     source_bytes: int  # The sum of all pieces' reads.
     weight_files: list[WeightFile]
     file_names: list[str]

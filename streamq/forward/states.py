@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from streamq.containers.file_calls import read_some
-from streamq.containers.local_folder import write_fully
+from streamq.containers.local_folder import read_some, write_fully
 from streamq.errors import explained_os_errors
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.lib.format import read_array, write_array
 
-from streamq.containers.file_calls import sync_drive
 from streamq.containers.gguf_output import STEM, SUFFIX, GgufOutput
+from streamq.containers.local_folder import sync_drive
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.errors import InputError
 from streamq.forward.runner import Runner

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamq.containers.folder import Folder, Span
 from streamq.containers.ggml_types import TYPE_IDS
-from streamq.containers.gguf_file import MAGIC, Header, read_header
+from streamq.containers.gguf_file import MAGIC, GgufHeader, read_header
 from streamq.containers.gguf_values import Kind
 from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS
 from streamq.containers.safetensors_file import BadFileError, refuse_excess
@@ -41,7 +41,7 @@ def read_contents(folder: Folder, file: str, size: int) -> Contents:
     return _LegacyReader(folder, file, size).contents()
 
 
-def _gguf_contents(folder: Folder, file: str, header: Header) -> Contents:
+def _gguf_contents(folder: Folder, file: str, header: GgufHeader) -> Contents:
     tensors = {tensor.name: tensor for tensor in header.tensors}
     names = {name.rpartition(".")[0] for name in tensors if name.endswith((".in_sum2", ".counts"))}
     if not names:
@@ -74,7 +74,7 @@ def _gguf_contents(folder: Folder, file: str, header: Header) -> Contents:
     return Contents(entries, tuple(listed), _whole_number(header, "imatrix.chunk_count"))
 
 
-def _whole_number(header: Header, key: str) -> int:
+def _whole_number(header: GgufHeader, key: str) -> int:
     if key not in header.metadata:
         return 0
     if header.metadata[key].kind != Kind.U32:

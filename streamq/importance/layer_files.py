@@ -13,7 +13,7 @@ import numpy as np
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.importance.coverage import VERSION
 from streamq.importance.imatrix_names import Slot
 

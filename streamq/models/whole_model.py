@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from streamq.checkpoints.checkpoint import Checkpoint, bad_files
+from streamq.checkpoints.checkpoint import Checkpoint, bad_files, with_sibling_shards
 from streamq.checkpoints.missing_files import why_absent
-from streamq.checkpoints.packings.bare_codes import refuse_integer_weights
-from streamq.checkpoints.shard_index import with_sibling_shards
+from streamq.checkpoints.packings.detection import refuse_integer_weights
 from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.models.config import ModelConfig, read_config, text_model

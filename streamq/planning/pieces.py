@@ -7,8 +7,7 @@ its shape is ones, then one cut axis, then whole axes.
 import math
 
 from streamq.codecs.codec import Codec
-from streamq.containers.dtypes import Shape
-from streamq.containers.shapes import unravel
+from streamq.containers.dtypes import Shape, unravel
 from streamq.targets.target import TargetTensor
 
 PIECE_ELEMENTS = 4 * 2**20

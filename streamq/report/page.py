@@ -1,6 +1,7 @@
 """Puts the page together. It has no script, and loads nothing."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from streamq.engine.state.manifest import Manifest
@@ -27,6 +28,15 @@ _CAPTIONS = {
     "experts": "Each expert's error against its layer's median. A box holds the middle half of the "
     "experts, and a line all of them.",
 }
+
+
+@dataclass(frozen=True)
+class WrittenReport:
+    """What `report` returns. Its fields are the keys of --json."""
+
+    file: str
+    tensors: int
+    fallbacks: int
 
 
 def page(name: str, manifest: Manifest, entries: list[Entry]) -> str:

@@ -12,7 +12,7 @@ from support.targets import TARGETS, convert, every_target, plan_for, tiny_model
 import streamq
 from streamq.checkpoints import json_files
 from streamq.checkpoints.side_files import side_files_in
-from streamq.containers.folder import Entry
+from streamq.containers.folder import FileStat
 
 CONFIG = "config.json"
 
@@ -173,5 +173,5 @@ def test_of_side_files_that_differ_only_in_case_the_usual_one_is_kept():
     names = ["Tokenizer.json", "tokenizer.json", "license", "LICENSE", "A.py", "a.py", "B.py"]
     names += ["\N{LATIN SMALL LETTER E WITH ACUTE}.txt", "e\N{COMBINING ACUTE ACCENT}.txt"]
     for listing in (names, names[::-1]):
-        kept = side_files_in(dict.fromkeys(listing, Entry(1)))
+        kept = side_files_in(dict.fromkeys(listing, FileStat(1)))
         assert kept.keys() == {"tokenizer.json", "LICENSE", "a.py", "B.py", names[-1]}

@@ -42,3 +42,10 @@ class SymmetricIntegers(Grouped, frozen=True):
         dtype = tensor.parts[1].dtype
         with np.errstate(over="ignore", invalid="ignore"):  # The caller finds what is not finite.
             return codes, scales, narrow(widen(scales, dtype) * np.float32(-self.zero), dtype)
+
+
+class GgmlBlocks(Grouped, frozen=True):
+    """It decodes to F32, since BF16 cannot hold Q8_0's values."""
+
+    def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
+        return CODECS[self.codec].decode(data, tensor.dtype).view(np.uint8)

@@ -5,7 +5,7 @@ from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.compressed.fp8 import Fp8
 from streamq.codecs.compressed.integers import Integers
 from streamq.codecs.compressed.mx import Mx
-from streamq.codecs.compressed.nvfp4 import Nvfp4
+from streamq.codecs.compressed.nvfp4 import Nvfp4Codec
 
 __all__ = ["COMPRESSED_CODECS", "CompressedCodec"]
 
@@ -20,7 +20,7 @@ COMPRESSED_CODECS: dict[str, CompressedCodec] = {
         ),
         *(Fp8(kind, inputs) for kind in ("fp8-channel", "fp8-block") for inputs in (None, 8)),
         *(Mx("ct", bits, inputs) for bits in (4, 8) for inputs in (None, bits)),
-        Nvfp4(),
+        Nvfp4Codec(),
         *(Mx("ar", bits, inputs) for bits in (4, 8) for inputs in (None, 4, 8)),
     )
 }

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamq.codecs.codec import ErrorSums, Part
+from streamq.codecs.codec import ErrorSums, Part, refuse_lost_groups
 from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import E4M3_OVER_GLOBAL, KINDS
-from streamq.codecs.losses import refuse_lost_groups
 from streamq.codecs.minifloats import E4M3
 from streamq.codecs.search import search_floats
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow, widen
@@ -20,7 +19,7 @@ _NEGLIGIBLE = 2.0**-12  # Real models have dead rows of smaller values, which ar
 _MAGNITUDES = 0x7777_7777_7777_7777  # Of a group's codes.
 
 
-class Nvfp4(CompressedCodec):
+class Nvfp4Codec(CompressedCodec):
     name = "ct-nvfp4"
     kind = "nvfp4"
     bits = 4

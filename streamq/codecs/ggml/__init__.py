@@ -1,10 +1,8 @@
 """The tensor types of GGUF, by ggml's names for them."""
 
-from streamq.codecs.ggml.blocks import BlockCodec
-from streamq.codecs.ggml.casts import CASTS, Cast
-from streamq.codecs.ggml.codec import GgmlCodec
+from streamq.codecs.ggml.blocks import BlockCodec, repack_mxfp4
+from streamq.codecs.ggml.codec import CASTS, Cast, GgmlCodec
 from streamq.codecs.ggml.layouts import LAYOUTS
-from streamq.codecs.ggml.repack import repack_mxfp4
 
 __all__ = ["GGML_CODECS", "GgmlCodec", "repack_mxfp4"]
 

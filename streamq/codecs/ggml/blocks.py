@@ -6,22 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamq.codecs.affine import Centered
-from streamq.codecs.codec import Codec, Part
-from streamq.codecs.ggml.bundles import bundled
-from streamq.codecs.ggml.codec import GgmlCodec
-from streamq.codecs.ggml.layouts import LAYOUTS
-from streamq.codecs.ggml.moves import bit_moves
-from streamq.codecs.ggml.repack import INT4_TOLERANCE, repack_int4, repack_mxfp4
+from streamq.codecs.codec import Codec, Part, refuse_overflow
+from streamq.codecs.ggml.codec import GgmlCodec, whole_tiles
+from streamq.codecs.ggml.layouts import LAYOUTS, bit_moves, bundled
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
-from streamq.codecs.ggml.tiling import whole_tiles
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.kernels.ggml.geometry import LANES, Plan
-from streamq.containers.dtypes import Bytes, Floats, Shape
+from streamq.containers.dtypes import Bytes, Floats, Shape, widen
 
 # Beside the most important column near it, none counts for less than this. Fits stay well
 # conditioned, and a column that calibration never saw active is not thrown away.
 _LEAST_IN_GROUP, _LEAST_IN_BLOCK = 2.0**-13, 2.0**-20
+# F16 holds a BF16 scale exactly down to 2^-17. Below, it is off by 2^-25 at most, times a code.
+INT4_TOLERANCE = 2.0**-22
 
 
 @functools.cache
@@ -106,3 +104,24 @@ class BlockCodec(GgmlCodec):
         shares = np.maximum(shares, _LEAST_IN_BLOCK).reshape(-1, self._geometry.group)
         shares = np.maximum(shares, shares.max(axis=1, keepdims=True) * _LEAST_IN_GROUP)
         return np.resize(shares, importance.size + self._tile * self.block).view(np.uint8)
+
+
+def repack_mxfp4(codes: Bytes, scales: Bytes, out: Bytes) -> None:
+    """Fill `out` with MXFP4 blocks. Scale bytes are copied as they are, even MLX's NaN, 255."""
+    if (codes.size, out.size) != (16 * scales.size, 17 * scales.size):
+        raise ValueError(
+            f"{scales.size} mxfp4 groups need {16 * scales.size} bytes of codes and "
+            f"{17 * scales.size} of output, not {codes.size} and {out.size}"
+        )
+    catalog.mxfp4_repacker()(codes, scales, out)
+
+
+def repack_int4(source: Centered, own: Sequence[Bytes], dtype: str, out: Bytes) -> None:
+    """Fill `out` with Q4_0 blocks, whose nibbles lie as MXFP4's do."""
+    with np.errstate(over="ignore"):
+        scales = widen(own[1], dtype).astype("<f2").repeat(source.block // 32)
+    if not np.isfinite(scales).all():
+        refuse_overflow(source.decode(own, dtype).view(np.uint8), "F32", 32, scales.repeat(32))
+    nibbles, blocks = np.empty((scales.size, 17), np.uint8), out.reshape(scales.size, 18)
+    repack_mxfp4(own[0], np.zeros(scales.size, np.uint8), nibbles.ravel())
+    blocks[:, :2], blocks[:, 2:] = scales.view(np.uint8).reshape(-1, 2), nibbles[:, 1:]

@@ -1,16 +1,28 @@
-"""What the codecs of ggml's types share: one part, and the refusal of what cannot be stored."""
+"""What the codecs of ggml's types share, and the types that are plain floats."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from streamq.codecs.codec import Codec, ErrorSums, measure_error, refuse_non_finite
-from streamq.codecs.losses import refuse_overflow
+import numpy as np
+
+from streamq.codecs.codec import (
+    Codec,
+    ErrorSums,
+    Part,
+    measure_error,
+    refuse_non_finite,
+    refuse_overflow,
+)
+from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.constants import KINDS
+from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.search import check_importance
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, widen
 from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS
 
 _RUN = 2**16  # Values decoded at once for a closer look.
+CASTS = ("F32", "F16", "BF16")
 
 
 class GgmlCodec(Codec):
@@ -66,3 +78,41 @@ class GgmlCodec(Codec):
             refuse_overflow(data, dtype, self.block, decoded, first)
             runs.append(measure_error(sources[first : first + step].ravel(), dtype, decoded))
         return ErrorSums(*map(sum, zip(*runs, strict=True)))
+
+
+def whole_tiles(
+    source: Bytes, out: Bytes, blocks: int, tile: int
+) -> Iterator[tuple[int, Bytes, Bytes]]:
+    """Each run's first block, source and output. A run of under `tile` blocks is a padded copy."""
+    if not blocks:
+        return
+    source_size, out_size = source.size // blocks, out.size // blocks
+    whole = blocks - blocks % tile
+    if whole:
+        yield 0, source[: whole * source_size], out[: whole * out_size]
+    if rest := blocks - whole:
+        padded, result = (np.zeros(tile * size, np.uint8) for size in (source_size, out_size))
+        padded[: rest * source_size] = source[whole * source_size :]
+        yield whole, padded, result
+        out[whole * out_size :] = result[: rest * out_size]
+
+
+class Cast(GgmlCodec):
+    version = 1
+
+    def __init__(self, type_name: str) -> None:
+        super().__init__(type_name)
+        self.description = f"The source's values as {type_name}, rounded to nearest, ties to even."
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        return (Part("", self.type_name, shape),)
+
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+        return widen(parts[0], self.type_name)
+
+    def _run_encoder(
+        self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
+    ) -> list[tuple[float, float]]:
+        kernel = catalog.caster(KINDS[dtype], KINDS[self.type_name])
+        runs = whole_tiles(data, out, out.size // self.block_bytes, LANES)
+        return [kernel(source, target) for _, source, target in runs]

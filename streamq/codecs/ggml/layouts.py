@@ -1,11 +1,19 @@
-"""Where each bit of a block lies. Both the encoder and the decoder read this."""
+"""Where each bit of a block lies, and the bit moves that pack or unpack a tile of blocks."""
 
+import functools
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from streamq.codecs.kernels.ggml.geometry import (
     BLOCK_OFFSET,
     BLOCK_SCALE,
+    BUNDLE,
     CENTERED,
+    CHUNK,
     CODES,
     MICROSCALED,
     NONLINEAR,
@@ -14,6 +22,8 @@ from streamq.codecs.kernels.ggml.geometry import (
     SUB_SCALES,
     Geometry,
 )
+
+_Bit = tuple[int, int]  # A row, and a bit in it.
 
 
 class Plane(NamedTuple):
@@ -32,7 +42,7 @@ class Plane(NamedTuple):
     first_bit: int = 0
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     family: int
     geometry: Geometry
     planes: tuple[Plane, ...]
@@ -60,20 +70,22 @@ _GRID = (*_SCALE, *_half(BLOCK_OFFSET, 2))
 _K_GRIDS = (*_GRID, *_six_bits(SUB_SCALES, 4, 0), *_six_bits(SUB_OFFSETS, 8, 1))
 
 LAYOUTS = {
-    "Q4_0": Layout(CENTERED, Geometry(32, 18, 32, -8, 7, 8), (*_SCALE, _codes(32, 2, 4, 16))),
-    "Q4_1": Layout(OFFSET, Geometry(32, 20, 32, 0, 15, 0), (*_GRID, _codes(32, 4, 4, 16))),
-    "Q5_0": Layout(
+    "Q4_0": BlockLayout(CENTERED, Geometry(32, 18, 32, -8, 7, 8), (*_SCALE, _codes(32, 2, 4, 16))),
+    "Q4_1": BlockLayout(OFFSET, Geometry(32, 20, 32, 0, 15, 0), (*_GRID, _codes(32, 4, 4, 16))),
+    "Q5_0": BlockLayout(
         CENTERED,
         Geometry(32, 22, 32, -16, 15, 16),
         (*_SCALE, _codes(32, 6, 4, 16), _codes(32, 2, 1, 1, shift=4)),
     ),
-    "Q5_1": Layout(
+    "Q5_1": BlockLayout(
         OFFSET,
         Geometry(32, 24, 32, 0, 31, 0),
         (*_GRID, _codes(32, 8, 4, 16), _codes(32, 4, 1, 1, shift=4)),
     ),
-    "Q8_0": Layout(CENTERED, Geometry(32, 34, 32, -128, 127, 0), (*_SCALE, _codes(32, 2, 8, 1))),
-    "Q2_K": Layout(
+    "Q8_0": BlockLayout(
+        CENTERED, Geometry(32, 34, 32, -128, 127, 0), (*_SCALE, _codes(32, 2, 8, 1))
+    ),
+    "Q2_K": BlockLayout(
         OFFSET,
         Geometry(256, 84, 16, 0, 3, 0, 0, 15),
         (
@@ -84,7 +96,7 @@ LAYOUTS = {
             *_half(BLOCK_OFFSET, 82),
         ),
     ),
-    "Q3_K": Layout(
+    "Q3_K": BlockLayout(
         CENTERED,
         Geometry(256, 110, 16, -4, 3, 4, -32, 31, 32),
         (
@@ -95,15 +107,15 @@ LAYOUTS = {
             *_half(BLOCK_SCALE, 108),
         ),
     ),
-    "Q4_K": Layout(
+    "Q4_K": BlockLayout(
         OFFSET, Geometry(256, 144, 32, 0, 15, 0, 0, 63), (*_K_GRIDS, _codes(256, 16, 4, 32))
     ),
-    "Q5_K": Layout(
+    "Q5_K": BlockLayout(
         OFFSET,
         Geometry(256, 176, 32, 0, 31, 0, 0, 63),
         (*_K_GRIDS, _codes(256, 16, 1, 32, shift=4), _codes(256, 48, 4, 32)),
     ),
-    "Q6_K": Layout(
+    "Q6_K": BlockLayout(
         CENTERED,
         Geometry(256, 210, 16, -32, 31, 32, -128, 127, 0),
         (
@@ -113,8 +125,10 @@ LAYOUTS = {
             *_half(BLOCK_SCALE, 208),
         ),
     ),
-    "IQ4_NL": Layout(NONLINEAR, Geometry(32, 18, 32, 0, 15, 0), (*_SCALE, _codes(32, 2, 4, 16))),
-    "IQ4_XS": Layout(
+    "IQ4_NL": BlockLayout(
+        NONLINEAR, Geometry(32, 18, 32, 0, 15, 0), (*_SCALE, _codes(32, 2, 4, 16))
+    ),
+    "IQ4_XS": BlockLayout(
         NONLINEAR,
         Geometry(256, 136, 32, 0, 15, 0, -32, 31, 32),
         (
@@ -124,9 +138,63 @@ LAYOUTS = {
             _codes(256, 8, 4, 16),
         ),
     ),
-    "MXFP4": Layout(
+    "MXFP4": BlockLayout(
         MICROSCALED,
         Geometry(32, 17, 32, 0, 15, 0),
         (Plane(BLOCK_SCALE, 1, 0, 8, 1), _codes(32, 1, 4, 16)),
     ),
 }
+
+
+def bundled(layout: BlockLayout) -> BlockLayout:
+    """Gives each lane several small blocks, so that the CPU overlaps their long chains of steps.
+
+    To a kernel, a bundle is one block whose groups have scales of their own.
+    """
+    geometry = layout.geometry
+    if geometry.block > geometry.group:
+        return layout
+    planes = tuple(
+        plane._replace(
+            first=plane.first + n * (geometry.block // 4 if plane.first == CODES else 1),
+            byte=plane.byte + n * geometry.block_bytes,
+        )
+        for n in range(BUNDLE)
+        for plane in layout.planes
+    )
+    longer = geometry._replace(
+        block=BUNDLE * geometry.block, block_bytes=BUNDLE * geometry.block_bytes
+    )
+    return layout._replace(geometry=longer, planes=planes)
+
+
+def _pieces(layout: BlockLayout) -> Iterator[tuple[_Bit, _Bit, int]]:
+    """Each run of bits: its place in a field, its place in a word, and its length."""
+    size = layout.geometry.block_bytes
+    gap = -size % CHUNK  # Chunks line up with the block's end, so the first is partly unused.
+    for plane in layout.planes:
+        per_byte = 8 // plane.bits
+        for i in range(plane.fields):
+            byte = plane.byte + plane.stride * (i // (plane.stride * per_byte)) + i % plane.stride
+            bit = plane.first_bit + plane.bits * (i // plane.stride % per_byte)
+            word, within = divmod(byte if byte < CHUNK - gap else byte + gap, 4)
+            field, place = divmod(i, 4) if plane.first < SUB_SCALES else (i, 0)
+            yield (
+                (plane.first + field, 8 * place + plane.shift),
+                (word, 8 * within + bit),
+                plane.bits,
+            )
+
+
+@functools.cache
+def bit_moves(layout: BlockLayout, packing: bool) -> NDArray[np.uint32]:
+    """Columns: source row, shift right, shift left, mask, mask of earlier bits, target row."""
+    masks: Counter[tuple[int, int, int]] = Counter()  # Pieces that travel together are one move.
+    for field, word, bits in _pieces(layout):
+        (source, from_bit), (target, to_bit) = (field, word) if packing else (word, field)
+        masks[target, source, to_bit - from_bit] += (2**bits - 1) << to_bit
+    moves: list[tuple[int, ...]] = []
+    for (target, source, shift), mask in sorted(masks.items()):
+        earlier = 2**32 - 1 if moves and moves[-1][-1] == target else 0
+        moves.append((source, max(-shift, 0), max(shift, 0), mask, earlier, target))
+    return np.array(moves, np.uint32)

@@ -11,7 +11,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import is_gguf_name
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import read_header
 from streamq.containers.zarr_store import METADATA

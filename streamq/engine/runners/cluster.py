@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from streamq.containers.folder import Entry, Folder
+from streamq.containers.folder import FileStat, Folder
 from streamq.engine.runners.runner import Result, Runner
 from streamq.engine.runners.worker_check import (
     Checked,
@@ -70,7 +70,7 @@ class ClusterRunner(Runner):
         self._threads = 0
         self._counted_at = 0.0
 
-    def admit(self, source: Folder, files: Mapping[str, Entry], fence: Fence | None) -> None:
+    def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
         described = {name: describe_file(source, name, entry) for name, entry in files.items()}
         self._expected = Expectations(
             uuid.uuid4().hex, build_name(), source, described, fence, self.tasks_at_once

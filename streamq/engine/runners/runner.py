@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.engine.state.lock import Fence
 from streamq.engine.tasks import Hashed, HashPieces, batches
 from streamq.results import Progress
@@ -35,7 +35,7 @@ class Runner(ABC):
     progress: Progress | None
 
     @abstractmethod
-    def admit(self, source: Folder, files: Mapping[str, Entry], fence: Fence | None) -> None:
+    def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
         """Make sure that whoever runs tasks sees this source, and the fence's output."""
 
     @abstractmethod

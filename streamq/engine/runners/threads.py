@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from streamq.containers.folder import Entry, Folder
+from streamq.containers.folder import FileStat, Folder
 from streamq.engine.runners.runner import Result, Runner
 from streamq.engine.state.lock import Fence
 from streamq.results import Progress
@@ -22,7 +22,7 @@ class ThreadRunner(Runner):
         self.workers = self.driver_threads = workers
         self.progress = progress
 
-    def admit(self, source: Folder, files: Mapping[str, Entry], fence: Fence | None) -> None:
+    def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
         """Threads see what the driver sees."""
 
     def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:

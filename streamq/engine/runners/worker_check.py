@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic
 
 from streamq.containers.checksums import checksum, combined_checksum
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners.runner import Result
 from streamq.engine.state.lock import Fence
@@ -28,7 +28,7 @@ def build_name() -> str:
     return f"{__version__} ({code[:8]})"
 
 
-def describe_file(folder: Folder, name: str, entry: Entry | None) -> str:
+def describe_file(folder: Folder, name: str, entry: FileStat | None) -> str:
     """What two hosts agree on if they see the same file."""
     if entry is None:
         return "missing"

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from streamq.containers.folder import Folder, is_safe_name
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
 

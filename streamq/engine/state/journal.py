@@ -16,7 +16,7 @@ import msgspec
 
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Folder, MissingBytesError, is_safe_name
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.state.receipt import Receipt, Receipts
 

@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from streamq.containers.folder import Folder, MissingBytesError
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.state.job_record import WORK
 from streamq.errors import StreamqError
 

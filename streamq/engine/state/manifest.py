@@ -11,7 +11,7 @@ from streamq.codecs import CODECS
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Shape
 from streamq.containers.folder import Folder
-from streamq.containers.json_errors import JSON_ERRORS
+from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.state.manifest_checks import contradiction
 from streamq.errors import InputError
 from streamq.planning.layout import OutputTensor

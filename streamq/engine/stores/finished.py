@@ -1,12 +1,14 @@
-"""Opens a finished output, of either kind, from its manifest."""
+"""Opens an output of either kind: a finished one from its manifest, or a new one by its name."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
-from streamq.containers.folder import Entry, Folder, MissingBytesError, Span
+from streamq.containers.folder import FileStat, Folder, MissingBytesError, Span
 from streamq.containers.gguf_file import MAGIC
+from streamq.containers.locations import Location, output_at
+from streamq.containers.remote_folder import RemoteFolder
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import damaged
 from streamq.engine.state.job_record import RECORD, read_record
@@ -14,6 +16,7 @@ from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, read_m
 from streamq.engine.stores.runtime_files import RuntimeFiles
 from streamq.engine.stores.store import Store
 from streamq.engine.stores.zarr_arrays import ZarrArrays, header_place
+from streamq.engine.work import Work
 from streamq.errors import InputError, StreamqError
 from streamq.planning.layout import Layout
 from streamq.planning.memory import MemoryNeeds, memory_needs
@@ -112,7 +115,7 @@ class Finished:
         return problems
 
 
-def _size_problem(entry: Entry | None, size: int) -> str | None:
+def _size_problem(entry: FileStat | None, size: int) -> str | None:
     if entry is None:
         return "it is missing"
     return None if entry.size == size else f"expected {size:,} bytes, found {entry.size:,}"
@@ -165,3 +168,33 @@ def open_finished(folder: Folder) -> Finished:
     if (manifest := read_manifest(folder)) is None:
         raise not_an_output(folder)
     return with_manifest(folder, manifest).refuse_replaced()
+
+
+def writable_folder(location: Location) -> Folder:
+    folder = output_at(location)
+    name = folder.locate()
+    if isinstance(folder, RemoteFolder):
+        if folder.is_http or folder.protocol == "hf":
+            raise InputError(f"{name} can only be read. Write to a folder or an object store.")
+        if not name.lower().endswith(".zarr"):
+            raise InputError(
+                f"{name}: an output at a URL must be a zarr store. End its name in .zarr; "
+                "`streamq export` then writes the runtime's files to a disk."
+            )
+    elif name.lower().endswith(".safetensors"):
+        raise InputError(
+            f"{name}: the output is a folder, for the weights and their manifest. "
+            "Name it without the extension."
+        )
+    return folder
+
+
+def new_store(folder: Folder, work: Work) -> Store:
+    if folder.is_named_as_file and work.settings.to != "gguf":
+        raise InputError(
+            f"{folder.locate()} is the name of a GGUF file, but the target is {work.settings.to}. "
+            "Name a folder, or quantize with --to gguf."
+        )
+    weight_files = [file.name for file in work.weight_files]
+    kind = store_kind(folder, weight_files)
+    return kind(folder, work.layout, work.settings, weight_files, work.file_names)

@@ -49,10 +49,10 @@ class RuntimeFiles(Store):
 
     def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> Draft:
         assert isinstance(self.folder, LocalFolder)
-        return _Draft(self, self.folder, record, fence, weights)
+        return _FilesDraft(self, self.folder, record, fence, weights)
 
 
-class _Draft(Draft):
+class _FilesDraft(Draft):
     def __init__(
         self,
         store: RuntimeFiles,

@@ -90,10 +90,10 @@ class ZarrArrays(Store):
         return total
 
     def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> Draft:
-        return _Draft(self, record, fence, weights)
+        return _ZarrDraft(self, record, fence, weights)
 
 
-class _Draft(Draft):
+class _ZarrDraft(Draft):
     def __init__(
         self, store: ZarrArrays, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]
     ) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from streamq.containers.dtypes import Buffer, Bytes
-from streamq.containers.folder import Entry, Folder, Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.engine.stores.finished import Finished
 
 
@@ -31,8 +31,8 @@ class StoreView(Folder):
     def locate(self, name: str = "") -> str:
         return self.store.folder.locate(name and self.store.place_of(name))
 
-    def stat(self, name: str) -> Entry | None:
-        return Entry(self.sizes[name]) if name in self.sizes else None
+    def stat(self, name: str) -> FileStat | None:
+        return FileStat(self.sizes[name]) if name in self.sizes else None
 
     def read(self, span: Span) -> Bytes:
         stop = span.offset + span.size
@@ -47,9 +47,9 @@ class StoreView(Folder):
                 data[begin - span.offset : end - span.offset] = self.store.folder.read(own)
         return data
 
-    def list(self, subfolder: str = "") -> dict[str, Entry]:
+    def list(self, subfolder: str = "") -> dict[str, FileStat]:
         return {
-            name.rpartition("/")[2]: Entry(size)
+            name.rpartition("/")[2]: FileStat(size)
             for name, size in self.sizes.items()
             if name.rpartition("/")[0] == subfolder
         }

@@ -51,7 +51,7 @@ class _Scheme(msgspec.Struct):
     act_dynamic: bool | None = None
 
 
-class _Config(msgspec.Struct):
+class _AutoRoundConfig(msgspec.Struct):
     packing_format: str = PACKING
     iters: int | None = None
     enable_quanted_input: bool | None = None
@@ -67,7 +67,7 @@ def recognizes(content: dict[str, Any]) -> bool:
 
 def read(content: dict[str, Any]) -> Recipe:
     block = quantization_block(content) or content
-    config = msgspec.convert(block, _Config)
+    config = msgspec.convert(block, _AutoRoundConfig)
     if config.packing_format.lower() != PACKING:
         raise BadRecipeError(
             f"streamq does not write packing_format {config.packing_format!r:.60}, only {PACKING}. "

@@ -13,7 +13,7 @@ SCHEMA = "axquant.quantizer-execution"
 _REFINEMENTS = ("awq", "dwq", "gptq", "gptq-act")  # Each ends in the affine packing.
 
 
-class _Record(msgspec.Struct, gc=False):
+class _ModuleRecord(msgspec.Struct, gc=False):
     module_path: str
     method: str
     bits: int
@@ -21,9 +21,9 @@ class _Record(msgspec.Struct, gc=False):
     success: bool = True
 
 
-class _Manifest(msgspec.Struct):
+class _ExecutionManifest(msgspec.Struct):
     schema_version: str
-    records: list[_Record]
+    records: list[_ModuleRecord]
 
 
 def recognizes(content: dict[str, Any]) -> bool:
@@ -36,7 +36,7 @@ def read(content: dict[str, Any]) -> Recipe:
             f"its schema is {content['schema_version']:.80}, not {SCHEMA}.v1 or .v2. "
             "Give the model's axquant_quantizer_execution.json"
         )
-    records = msgspec.convert(content, _Manifest).records
+    records = msgspec.convert(content, _ExecutionManifest).records
     done = [record for record in records if record.success]
     if not done:
         raise BadRecipeError("it has no successful record. Give another recipe")
@@ -51,7 +51,7 @@ def read(content: dict[str, Any]) -> Recipe:
     )
 
 
-def _codec(record: _Record) -> str:
+def _codec(record: _ModuleRecord) -> str:
     method = record.method.lower()
     if method == "bf16":
         return COPY.name

@@ -32,15 +32,17 @@ class _Arguments(msgspec.Struct):
     scale_dtype: str | None = None
 
 
-class _Group(msgspec.Struct):
+class _ConfigGroup(msgspec.Struct):
     targets: list[str]
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
     output_activations: _Arguments | None = None
 
 
-class _Config(msgspec.Struct):
-    config_groups: dict[str, _Group | list[str]]  # A list holds the targets of a named scheme.
+class _QuantizationConfig(msgspec.Struct):
+    config_groups: dict[
+        str, _ConfigGroup | list[str]
+    ]  # A list holds the targets of a named scheme.
     ignore: list[str] | None = None
 
 
@@ -54,7 +56,7 @@ def read(content: dict[str, Any]) -> Recipe:
     for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
         if block.get(key):
             raise BadRecipeError(f"streamq does not write a {key}. Remove it")
-    config = msgspec.convert(block, _Config)
+    config = msgspec.convert(block, _QuantizationConfig)
     codecs: dict[str, str] = {}  # As in the library, the last group to list a target has it.
     for name, group in config.config_groups.items():
         try:
@@ -80,7 +82,7 @@ def read(content: dict[str, Any]) -> Recipe:
         *(_pattern(target, COPY.name) for target in ignore if target.startswith(REGEX)),
         *([Rule(COPY.name, tensors=fold(ignored))] if ignored else []),
     ]
-    groups = (group for group in config.config_groups.values() if isinstance(group, _Group))
+    groups = (group for group in config.config_groups.values() if isinstance(group, _ConfigGroup))
     ordered = any(group.weights and group.weights.actorder for group in groups)
     return Recipe(
         DIALECT, tuple(rules), default=default, target=TARGET, methods=("gptq",) * ordered
@@ -97,7 +99,7 @@ def _named_codec(name: str) -> str:
     return SCHEMES[name.upper()]
 
 
-def _codec(group: _Group) -> str:
+def _codec(group: _ConfigGroup) -> str:
     weights, inputs = group.weights, group.input_activations
     if group.output_activations:
         raise BadRecipeError("streamq does not write output_activations. Remove them")

@@ -33,7 +33,7 @@ _NOT_IMPLEMENTED = ("hadamard_rotation", "expert_prune_", "split_", "awq")
 _WIDTH_OVERRIDES = "n2_"  # They only change widths, which a tensor manifest states.
 
 
-class _Entry(msgspec.Struct):
+class _TensorSettings(msgspec.Struct):
     bits: int
     group_size: int | None = None
     mode: str = "affine"
@@ -45,10 +45,10 @@ class _Quantization(msgspec.Struct):
     quantization_method: str | None = None
     quantization_scheme: str = "asymmetric"
     mlp_asymmetry_floor: bool = True
-    tensor_quantization_manifest: dict[str, _Entry] | None = None
+    tensor_quantization_manifest: dict[str, _TensorSettings] | None = None
 
 
-class _Config(msgspec.Struct):
+class _JangConfig(msgspec.Struct):
     quantization: _Quantization
     format: str = "jang"
     weight_format: str = "affine"
@@ -61,7 +61,7 @@ def recognizes(content: dict[str, Any]) -> bool:
 
 
 def read(content: dict[str, Any]) -> Recipe:
-    config = msgspec.convert(content, _Config)
+    config = msgspec.convert(content, _JangConfig)
     block, entries = config.quantization, config.quantization.tensor_quantization_manifest or {}
     _refuse_options(config, content["quantization"], has_entries=bool(entries))
     profile = (block.profile or "").upper()
@@ -100,7 +100,7 @@ def other_family(recipe: Recipe, config: ModelConfig) -> str | None:
     return None if not stated or str(stated) in own else str(stated)
 
 
-def _refuse_options(config: _Config, block: dict[str, Any], has_entries: bool) -> None:
+def _refuse_options(config: _JangConfig, block: dict[str, Any], has_entries: bool) -> None:
     prefixes = _NOT_IMPLEMENTED if has_entries else (*_NOT_IMPLEMENTED, _WIDTH_OVERRIDES)
     options = [key for key, value in block.items() if value and key.startswith(prefixes)]
     for key, value, known in (

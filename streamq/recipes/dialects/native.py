@@ -18,7 +18,7 @@ COMMAND_LINE = "--rule"
 _LINE = 100
 
 
-class _Rule(msgspec.Struct, forbid_unknown_fields=True):
+class _RuleTable(msgspec.Struct, forbid_unknown_fields=True):
     codec: str | int
     role: str | list[str] | None = None
     name: str | list[str] | None = None
@@ -26,17 +26,17 @@ class _Rule(msgspec.Struct, forbid_unknown_fields=True):
     layers: str | int | None = None
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     version: int = VERSION
     to: str | None = None
     default: str | int | None = None
-    rule: list[_Rule] = []
+    rule: list[_RuleTable] = []
 
 
 def read(content: dict[str, Any]) -> Recipe:
     if isinstance(version := content.get("version"), int) and version > VERSION:
         raise BadRecipeError(f"it has version {version}, from a newer streamq. Upgrade streamq")
-    file = msgspec.convert(content, _File)
+    file = msgspec.convert(content, _RecipeFile)
     if file.default is None and not file.rule:
         raise BadRecipeError("it has neither a default nor a [[rule]]. Add one")
     check_rule_count(len(file.rule))
@@ -56,12 +56,14 @@ def read_option(pattern: str, codec: str) -> Recipe:
     pattern = pattern.strip()
     kind, _, role = pattern.partition(":")
     rule = (
-        _Rule(codec, role=role) if role and kind.lower() == "role" else _Rule(codec, name=pattern)
+        _RuleTable(codec, role=role)
+        if role and kind.lower() == "role"
+        else _RuleTable(codec, name=pattern)
     )
     return checked(Recipe(COMMAND_LINE, (_read_rule(rule),)))
 
 
-def _read_rule(rule: _Rule) -> Rule:
+def _read_rule(rule: _RuleTable) -> Rule:
     roles, patterns, tensors = map(_listed, (rule.role, rule.name, rule.tensor))
     if unknown := [role for role in roles if role.lower() not in tuple(Role)]:
         raise BadRecipeError(f"{unknown[0]!r:.60} is not a role. Use one of {', '.join(Role)}")
