@@ -21,9 +21,9 @@ from streamq.containers.dtypes import (
     numpy_dtype,
 )
 from streamq.containers.safetensors_file import lay_out
+from streamq.families.matching import Spelling, place
+from streamq.families.registry import load_family
 from streamq.models.config import read_config
-from streamq.models.family import load_family
-from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
 from streamq.sizes import GiB, parse_size
 

@@ -22,14 +22,15 @@ from streamq.checkpoints import (
 )
 from streamq.containers import folder, gguf_file, limits, safetensors_file
 from streamq.containers.gguf_values import Kind, Value, string
+from streamq.families import user_family
 from streamq.importance import imatrix_formats
 from streamq.importance.imatrix import read_imatrix
-from streamq.models import respelling, user_family
+from streamq.models.config import _MOST_LAYERS
 from streamq.recipes import limits as recipe_limits
 from streamq.targets.gguf.tokenizer import plain_lists, sentencepiece_model, vocabulary
 
 STATED = [
-    *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, respelling._MOST_LAYERS),
+    *(limits.MOST_TENSORS, limits.MOST_ELEMENTS, limits.LONGEST_NAME, _MOST_LAYERS),
     *(safetensors_file.LARGEST_HEADER, limits.MOST_DIMENSIONS),
     *(gguf_file.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
     *(gguf_file.MOST_ITEMS, gguf_file.MOST_ARRAYS, gguf_file.DEEPEST_ARRAY),

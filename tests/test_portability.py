@@ -23,8 +23,7 @@ from streamq.containers.folder import Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners import worker_check
 from streamq.engine.state import journal, lease
-from streamq.models import family
-from streamq.targets.gguf.architectures import architecture
+from streamq.families import registry
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +77,11 @@ def test_litter_in_the_package_is_neither_a_family_nor_code(tmp_path, monkeypatc
     litter(copy)
 
     def seen():
-        names = family.family_names(), family.base_names()
+        names = registry.family_names(), registry.base_names()
         return names, worker_check.build_name.__wrapped__()
 
     before = seen()
-    for module, name in ((family, "_FOLDER"), (architecture, "_FOLDER")):
-        monkeypatch.setattr(module, name, copy / getattr(module, name).relative_to(package))
+    monkeypatch.setattr(registry, "FOLDER", copy / "families")
     monkeypatch.setattr(worker_check, "__file__", copy / "engine/runners/worker_check.py")
     assert seen() == before
     with pytest.raises(streamq.InputError) as refusal:

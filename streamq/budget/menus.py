@@ -6,9 +6,9 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.errors import InputError
-from streamq.models.modules import model_type_of
+from streamq.families.quirks import quirks
+from streamq.models.config import model_type_of
 from streamq.models.weights import Model
-from streamq.targets.compressed import model_types
 from streamq.targets.compressed.target import ModuleTarget
 from streamq.targets.target import Target, TargetTensor
 
@@ -39,11 +39,10 @@ class Menu:
                 f"--to {target.name} has no codec with --group-size {group_size!r}. Leave it out, "
                 "and the budget chooses the groups too."
             )
-        model_type = model_type_of(model.checkpoint)
-        self._merges_experts = (
-            target.name == "compressed-tensors" and model_type in model_types.MERGED
-        )
-        self._renames = isinstance(target, ModuleTarget) and model_type in model_types.RENAMED
+        model_type, known = model_type_of(model.checkpoint), quirks().transformers
+        merges = known.merges_experts(model_type)
+        self._merges_experts = target.name == "compressed-tensors" and merges
+        self._renames = isinstance(target, ModuleTarget) and model_type in known.renamed_layers
 
     def tie(self, tensor: TargetTensor) -> str:
         """A name that the tensors share which the runtime loads only in one codec."""

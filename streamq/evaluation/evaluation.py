@@ -12,7 +12,7 @@ from streamq.evaluation.results import Scores
 from streamq.forward.progress import PassProgress
 from streamq.forward.runner import Runner
 from streamq.forward.states import States
-from streamq.models.values import WeightValues
+from streamq.models.weights import WeightValues
 from streamq.results import Progress
 
 STATE_SETS = 2  # The source's, and an output's.

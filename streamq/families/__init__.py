@@ -1,1 +1,1 @@
-"""One data file for each family, and a module for those that need logic."""
+"""One folder for each family, found by its name. registry.py says what a folder may hold."""

@@ -20,8 +20,7 @@ from streamq.forward.parameters import (
 from streamq.forward.patches import filled, forwarding, holding
 from streamq.forward.skeleton import Skeleton, cannot_run
 from streamq.models.roles import Role
-from streamq.models.values import WeightValues
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, Weight, WeightValues
 
 HEAD_ROWS = 1024  # In one slice.
 _LONGEST_READ = 2**20  # Values of an embedding,

@@ -12,10 +12,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from streamq.containers.dtypes import Floats
 from streamq.errors import bulleted
+from streamq.families.matching import Placement, Spelling, place
 from streamq.forward.skeleton import Skeleton, cannot_run
-from streamq.models.placement import Placement, Spelling, place
-from streamq.models.values import WeightValues
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, Weight, WeightValues
 
 # Like `WeightValues`, but in torch and for whole weights. The tensors may carry gradients.
 WeightTensors = Callable[[Weight], Tensor]

@@ -47,8 +47,7 @@ from streamq.forward.parameters import ParameterMatcher, tensors_of
 from streamq.forward.rehearsal import SequenceNeeds, argument_tensors, rehearse
 from streamq.forward.skeleton import build_skeleton, cannot_run
 from streamq.forward.states import States
-from streamq.models.values import WeightValues
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, Weight, WeightValues
 
 Tokens = NDArray[np.int64]
 Calls = list[list[Call]]

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
 from streamq.errors import InputError
+from streamq.families.registry import family_names
 from streamq.models.config import text_model
-from streamq.models.family import family_names
 from streamq.models.weights import Model
 
 # With these, a config could name code to fetch and run, or ask for outputs that we do not keep.

@@ -14,15 +14,14 @@ from streamq.containers.checksums import checksum
 from streamq.engine.changed_source import refuse_changed_source
 from streamq.errors import InputError
 from streamq.evaluation.results import ExpertCoverage
+from streamq.families.matching import Spelling, place
 from streamq.forward.progress import PassProgress
 from streamq.forward.runner import Runner, Tokens
 from streamq.importance.calibration_work import CalibrationWork
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.importance.imatrix_writer import Entry, write_imatrix
-from streamq.models.placement import Spelling, place
 from streamq.models.roles import Role
-from streamq.models.values import WeightValues
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, Weight, WeightValues
 from streamq.results import Progress
 
 _OUTER = "outer"

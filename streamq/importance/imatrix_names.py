@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from streamq.errors import InputError
+from streamq.families.gguf_architecture import architecture_of
+from streamq.families.quirks import quirks
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
-from streamq.targets.gguf.architectures.architecture import architecture_of
 
 _IN_LAYER = re.compile(r"^.*?\.\d+\.|\.weight$")
 # For the families that streamq does not write as GGUF.
@@ -34,8 +35,6 @@ _BY_ROLE = {
     Role.MIXER_OUT: "ssm_out",
     Role.ROUTER: "ffn_gate_inp",
 }
-# llama.cpp's converter reorders the columns, so its entry and ours must not share a name.
-_REORDERED = {"qwen3_5_moe": "mixer_out"}
 
 
 class Slot(NamedTuple):
@@ -99,7 +98,8 @@ def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:
     # Where several kinds of weight share a role, their own keys tell them apart.
     kinds = Counter(roles.values())
     usual = {key for key, role in roles.items() if key == role or kinds[role] == 1}
-    usual.discard(_REORDERED.get(model.family_name or "", ""))
+    # Where llama.cpp's converter reorders the columns, its entry and ours must not share a name.
+    usual.discard(quirks().llama_cpp.reordered_columns.get(model.family_name or "", ""))
     return {
         key: f"{_BY_ROLE.get(role, key) if key in usual else key}.weight"
         for key, role in roles.items()

@@ -1,1 +1,1 @@
-"""A checkpoint, seen as weights with roles."""
+"""What a model is to the rest of streamq: weights with roles, a config, and a family's types."""

@@ -1,13 +1,10 @@
 """config.json in one spelling, whichever version of transformers saved it."""
 
-import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, TypeGuard
 
-from streamq.models.family import Family, WeightSpec
-from streamq.models.respelling import bad_setting, is_by_layer_type, rope_kind
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.models.family import Family, ModelConfig, bad_setting
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -19,79 +16,8 @@ _SHARED_KEYS = (
     "torch_dtype",
     "vocab_size",
 )
-_LARGEST_COUNT = 2**40
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """Both spellings of each renamed key are present, and every default is filled in."""
-
-    values: dict[str, Any]
-    family: Family
-    path: str
-    _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
-
-    def at(self, layer: int | None) -> "ModelConfig":
-        """With the values that the family derives for a layer, or for the model outside them."""
-        if layer not in self._layers:
-            derived = {
-                "sparse": bool(self.family.experts),
-                **self.family.logic.derived(self, layer),
-            }
-            self._layers[layer] = ModelConfig(self.values | derived, self.family, self.path)
-        return self._layers[layer]
-
-    def count(self, key: str) -> int:
-        value = int(key) if key.isdecimal() else self.values.get(key)
-        if type(value) is not int or not 0 < value < _LARGEST_COUNT:
-            raise bad_setting(self.path, key, value, "a positive whole number")
-        return value
-
-    def count_or_zero(self, key: str) -> int:
-        value = self.values.get(key)
-        if type(value) is not int or not 0 <= value < _LARGEST_COUNT:
-            raise bad_setting(self.path, key, value, "a whole number, 0 or more")
-        return value
-
-    def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
-        count = self.at(layer).count
-        return tuple(math.prod(map(count, size.split("*"))) for size in spec.shape)
-
-    @property
-    def layers(self) -> int:
-        return self.count("num_hidden_layers")
-
-    @property
-    def experts(self) -> int:
-        """A family that also has dense models derives `has_experts`."""
-        if not self.family.experts or not self.at(None).values.get("has_experts", True):
-            return 0
-        return self.count(self.family.experts)
-
-    def expected_weights(
-        self, prediction_layers: int = 0
-    ) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
-        """Each weight's spec, layer and expert, in the model's own order."""
-        for layer in itertools.chain([None], range(self.layers + prediction_layers)):
-            for spec in self.family.weights.values():
-                if spec.per_layer == (layer is not None) and self.has_weight(spec, layer):
-                    experts = range(self.experts) if spec.per_expert else [None]
-                    yield from ((spec, layer, expert) for expert in experts)
-
-    def has_weight(self, spec: WeightSpec, layer: int | None) -> bool:
-        values = self.at(layer).values
-        if spec.only_if and not values.get(spec.only_if):
-            return False
-        if spec.unless and values.get(spec.unless):
-            return False
-        return spec.layers in ("all", "sparse" if values["sparse"] else "dense")
-
-    def name_of(self, template: str, layer: int | None, expert: int | None = None) -> str:
-        family = self.family
-        if family.prediction_prefix and layer is not None and layer >= self.layers:
-            template = template.replace(family.layer_prefix, family.prediction_prefix, 1)
-            layer -= self.layers
-        return template.format(layer=layer, expert=expert)
+FULL, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
+_MOST_LAYERS = 10_000
 
 
 def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
@@ -147,6 +73,13 @@ def text_model(raw: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def model_type_of(checkpoint: Checkpoint) -> str:
+    """Of the language model."""
+    config = checkpoint.config or {}
+    name = text_model(config).get("model_type") or config.get("model_type")
+    return name if isinstance(name, str) and name and name.isprintable() else "unknown"
+
+
 def _spell_out_rope(values: dict[str, Any], path: str) -> None:
     """Version 5 folds rope_theta and rope_scaling into rope_parameters; older readers miss it."""
     for key in ("rope_parameters", "rope_scaling"):
@@ -169,3 +102,73 @@ def _complete_yarn(config: ModelConfig) -> None:
     scaling, key = config.values.get("rope_scaling") or {}, "original_max_position_embeddings"
     if rope_kind(scaling) == "yarn" and key not in scaling:
         scaling[key] = config.count("max_position_embeddings")
+
+
+def layer_count(values: dict[str, Any], path: str) -> int:
+    """Bounded, because the families build a list of this length."""
+    layers = values.get("num_hidden_layers")
+    if type(layers) is not int or not 0 < layers <= _MOST_LAYERS:
+        wanted = f"a whole number from 1 to {_MOST_LAYERS:,}"
+        raise bad_setting(path, "num_hidden_layers", layers, wanted)
+    return layers
+
+
+def per_layer(
+    values: dict[str, Any], path: str, key: str, allowed: Collection[object] | None = None
+) -> list[Any] | None:
+    """A list of `allowed` values, or else of numbers, less its entries for prediction layers."""
+    entries, layers = values.get(key), layer_count(values, path)
+    if entries is None:
+        return None
+    if isinstance(entries, list) and len(entries) >= layers:
+        entries = entries[:layers]
+        if all(
+            type(e) in (int, float) if allowed is None else e in tuple(allowed) for e in entries
+        ):
+            return entries
+    kind = "a number" if allowed is None else " or ".join(map(str, allowed))
+    raise bad_setting(path, key, entries, f"a list with {kind} for each of {layers} layers")
+
+
+def spell_out_layer_types(values: dict[str, Any], path: str, other: str, period: int) -> None:
+    """Where the config has no list, one layer in each `period` has full attention: the last."""
+    layers, kinds = layer_count(values, path), values.get("layer_types")
+    if kinds is None:
+        kinds = periodic_layer_types(layers, other, period)
+    if type(kinds) is not list or kinds.count(FULL) + kinds.count(other) != len(kinds):
+        raise bad_setting(path, "layer_types", kinds, f"a list of {FULL} and {other}")
+    if len(kinds) != layers:
+        raise bad_setting(path, "layer_types", kinds, f"as long as num_hidden_layers ({layers})")
+    values["layer_types"] = list(kinds)
+
+
+def periodic_layer_types(layers: int, other: str, period: int) -> list[str]:
+    return [other if number % period else FULL for number in range(1, layers + 1)]
+
+
+def regular_period(kinds: list[str], other: str) -> int:
+    """The period that gives these layer types, or 0."""
+    period = kinds.index(FULL) + 1 if FULL in kinds else 0
+    return period if period and kinds == periodic_layer_types(len(kinds), other, period) else 0
+
+
+def layer_type(values: dict[str, Any], layer: int | None) -> str | None:
+    """None outside the layers, and for a layer that only a tensor's name claims."""
+    kinds: list[str] = values["layer_types"]
+    return kinds[layer] if layer is not None and layer < len(kinds) else None
+
+
+def rope_kind(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def is_by_layer_type(rope: object) -> TypeGuard[dict[str, Any]]:
+    """Whether each kind of layer has rope settings of its own."""
+    return isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values())
+
+
+def lift_rotary_share(values: dict[str, Any]) -> None:
+    """In transformers, the value among the rope settings outranks the one beside them."""
+    rope = values.get("rope_scaling") or values.get("rope_parameters")
+    if isinstance(rope, dict) and rope.get("partial_rotary_factor") is not None:
+        values["partial_rotary_factor"] = rope["partial_rotary_factor"]

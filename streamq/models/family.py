@@ -1,20 +1,21 @@
-"""A model family as data. docs/reference/family-files.md describes the keys of its file."""
+"""A family, and a config as it reads it. docs/reference/family-files.md describes the keys."""
 
-import functools
-import importlib
-import tomllib
-from pathlib import Path
-from typing import Any, Literal
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from streamq.checkpoints.name_search import NameSearch
 from streamq.checkpoints.regexes import BadRegexError
+from streamq.checkpoints.side_files import CONFIG
+from streamq.containers.dtypes import Shape
 from streamq.errors import InputError
-from streamq.models.family_logic import FamilyLogic
 from streamq.models.roles import Role
 
-_FOLDER = Path(__file__).parents[1] / "families"
+_LARGEST_COUNT = 2**40
 
 
 class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,6 +62,43 @@ class MlxLimits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     runtime: str = "mlx-lm 0.32"
 
 
+class View(NamedTuple):
+    """Where a weight lies in a stored tensor, in elements."""
+
+    stored_shape: Shape
+    start: int = 0
+    strides: Shape | None = None
+
+
+class FamilyLogic:
+    """What family.toml cannot say. The config.py beside it subclasses this as `Logic`."""
+
+    def respell(self, values: dict[str, Any], path: str) -> None:
+        """Bring a config into the family's spelling, in place, before defaults are filled in."""
+
+    def derived(self, config: "ModelConfig", layer: int | None) -> dict[str, Any]:
+        """Sizes and flags for the specs of one layer, or of none. They override the config's.
+
+        `sparse` says whether the layer has experts.
+        """
+        return {}
+
+    def prediction_layers(self, config: "ModelConfig") -> int:
+        """How many layers lie under the family's `prediction_prefix`."""
+        return 0
+
+    def view(self, name: str, config: "ModelConfig") -> View:
+        """`config` holds the derived values of the weight's layer."""
+        raise NotImplementedError(name)
+
+    def mlx_config(self, values: dict[str, Any]) -> dict[str, Any]:
+        """config.json as the runtime wants it, without the quantization block."""
+        return values
+
+    def check_jang(self, config: "ModelConfig") -> None:
+        """Refuse a model that mlx-lm runs, but JANG's loader does not."""
+
+
 class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     weights: dict[str, WeightSpec]
@@ -75,11 +113,8 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     renames: dict[str, str] = {}  # From another prefix of tensor names to the one in `weights`.
     drop: dict[str, str] = {}  # From a regex over tensor names to the reason.
     mlx: MlxLimits = MlxLimits()
-    module: str | None = None  # The file in families/ whose class Logic the family needs.
-
-    @property
-    def logic(self) -> FamilyLogic:
-        return _logic(self.module)
+    # The registry fills this in. Its key is one that a user's file may not set.
+    logic: FamilyLogic = msgspec.field(default=FamilyLogic(), name="module")
 
     def why_dropped(self, name: str, search: NameSearch) -> str | None:
         try:
@@ -93,51 +128,87 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return name if other is None else self.renames[other] + name.removeprefix(other)
 
 
-@functools.cache
-def _logic(module: str | None) -> FamilyLogic:
-    if module is None:
-        return FamilyLogic()
-    logic: FamilyLogic = importlib.import_module(f"streamq.families.{module}.config").Logic()
-    return logic
+@dataclass(frozen=True)
+class ModelConfig:
+    """Both spellings of each renamed key are present, and every default is filled in."""
+
+    values: dict[str, Any]
+    family: Family
+    path: str
+    _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
+
+    def at(self, layer: int | None) -> "ModelConfig":
+        """With the values that the family derives for a layer, or for the model outside them."""
+        if layer not in self._layers:
+            derived = {
+                "sparse": bool(self.family.experts),
+                **self.family.logic.derived(self, layer),
+            }
+            self._layers[layer] = ModelConfig(self.values | derived, self.family, self.path)
+        return self._layers[layer]
+
+    def count(self, key: str) -> int:
+        value = int(key) if key.isdecimal() else self.values.get(key)
+        if type(value) is not int or not 0 < value < _LARGEST_COUNT:
+            raise bad_setting(self.path, key, value, "a positive whole number")
+        return value
+
+    def count_or_zero(self, key: str) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 <= value < _LARGEST_COUNT:
+            raise bad_setting(self.path, key, value, "a whole number, 0 or more")
+        return value
+
+    def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
+        count = self.at(layer).count
+        return tuple(math.prod(map(count, size.split("*"))) for size in spec.shape)
+
+    @property
+    def layers(self) -> int:
+        return self.count("num_hidden_layers")
+
+    @property
+    def experts(self) -> int:
+        """A family that also has dense models derives `has_experts`."""
+        if not self.family.experts or not self.at(None).values.get("has_experts", True):
+            return 0
+        return self.count(self.family.experts)
+
+    def expected_weights(
+        self, prediction_layers: int = 0
+    ) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
+        """Each weight's spec, layer and expert, in the model's own order."""
+        for layer in itertools.chain([None], range(self.layers + prediction_layers)):
+            for spec in self.family.weights.values():
+                if spec.per_layer == (layer is not None) and self.has_weight(spec, layer):
+                    experts = range(self.experts) if spec.per_expert else [None]
+                    yield from ((spec, layer, expert) for expert in experts)
+
+    def has_weight(self, spec: WeightSpec, layer: int | None) -> bool:
+        values = self.at(layer).values
+        if spec.only_if and not values.get(spec.only_if):
+            return False
+        if spec.unless and values.get(spec.unless):
+            return False
+        return spec.layers in ("all", "sparse" if values["sparse"] else "dense")
+
+    def name_of(self, template: str, layer: int | None, expert: int | None = None) -> str:
+        family = self.family
+        if family.prediction_prefix and layer is not None and layer >= self.layers:
+            template = template.replace(family.layer_prefix, family.prediction_prefix, 1)
+            layer -= self.layers
+        return template.format(layer=layer, expert=expert)
 
 
-def family_names() -> list[str]:
-    return sorted(path.parent.name for path in _FOLDER.glob("*/family.toml"))
+def bad_setting(path: str, key: str, value: object, wanted: str) -> InputError:
+    found = "missing" if value is None else f"{value!r:.60}"
+    return InputError(
+        f"{path}: {key} is {found}, but must be {wanted}. Restore the model's config."
+    )
 
 
-def family_of(model_type: object) -> Family | None:
-    if model_type in family_names():
-        return load_family(model_type)
-    families = map(load_family, family_names())
-    return next((family for family in families if model_type in family.model_types), None)
-
-
-@functools.cache
-def load_family(name: str) -> Family:
-    return msgspec.convert({**_read(name), "name": name}, Family)
-
-
-def _read(name: str) -> dict[str, Any]:
-    file = f"parts/{name[1:]}.toml" if name.startswith("_") else f"{name}/family.toml"
-    return with_bases(tomllib.loads((_FOLDER / file).read_text(encoding="utf-8")))
-
-
-def base_names() -> list[str]:
-    """What `extends` may name: the families, and the parts that they share."""
-    parts = (path.stem for path in _FOLDER.glob("parts/[!.]*.toml"))
-    return sorted([*(f"_{part}" for part in parts if part != "decoder_gguf"), *family_names()])
-
-
-def with_bases(own: dict[str, Any]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    for layer in (*map(_read, own.pop("extends", [])), own):
-        merged = _merge(merged, layer)
-    return merged
-
-
-def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in over.items():
-        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_tables else value
-    return merged
+def beyond_mlx(family: str, setting: str) -> InputError:
+    """The refusal of a config that `[mlx] requires` cannot state."""
+    return InputError(
+        f"{CONFIG}: mlx-lm cannot run {family} with {setting}. Choose another target with --to."
+    )

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.gguf import ARCHITECTURE, stacked_experts
 from streamq.containers.gguf_values import Value
-from streamq.models.family import WeightSpec
 from streamq.models.roles import Role
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import BARE_SPECS, Model, Weight
 
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 _ROLES = {
@@ -57,9 +56,9 @@ def layer_of(name: str) -> int | None:
 
 def read_gguf_model(checkpoint: Checkpoint) -> GgufModel:
     assert checkpoint.gguf_metadata
-    specs, weights = {role: WeightSpec(role) for role in Role}, []
+    weights = []
     for name, stored in checkpoint.tensors.items():
-        spec, layer = specs[gguf_role(name, len(stored.shape))], layer_of(name)
+        spec, layer = BARE_SPECS[gguf_role(name, len(stored.shape))], layer_of(name)
         if experts := stacked_experts(name, stored.shape):
             shape = stored.shape[1:]
             weights += [

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 
@@ -10,13 +11,14 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.cuts import Cut, cut_of
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.codecs.codec import Codec
-from streamq.containers.dtypes import Shape
+from streamq.containers.dtypes import Bytes, Floats, Shape, widen
+from streamq.containers.folder import Folder
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.models.config import ModelConfig
-from streamq.models.family import WeightSpec
+from streamq.models.family import ModelConfig, WeightSpec
 from streamq.models.roles import Role, conventional_role
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.([0-9]{1,9})\.")
+BARE_SPECS = {role: WeightSpec(role) for role in Role}  # For weights that no family describes.
 
 
 class Weight(msgspec.Struct, gc=False):
@@ -112,9 +114,30 @@ def layer_in(name: str) -> int | None:
 
 def as_plain_tensors(checkpoint: Checkpoint) -> Model:
     """Each tensor as one weight, with no family to say more."""
-    specs = {role: WeightSpec(role) for role in Role}
     weights = [
-        Weight(specs[conventional_role(name)], stored, stored.shape, layer=layer_in(name))
+        Weight(BARE_SPECS[conventional_role(name)], stored, stored.shape, layer=layer_in(name))
         for name, stored in checkpoint.tensors.items()
     ]
     return Model(checkpoint, weights, {})
+
+
+class WeightValues(Protocol):
+    def __call__(self, weight: Weight, rows: range | None = None) -> Floats:
+        """In the weight's shape, or those `rows` of its first axis. It may be read-only."""
+
+
+def read_stored(folder: Folder, weight: Weight, rows: range | None = None) -> Bytes:
+    """The flat values in the stored tensor's dtype, as the source means them: without `add`."""
+    assert not weight.by_head
+    width = math.prod(weight.shape[1:])
+    run = range(math.prod(weight.shape))
+    if rows is not None:
+        run = range(rows.start * width, rows.stop * width)
+    cut = cut_of(weight.stored, weight.start, weight.shape, weight.strides, 0.0, run)
+    return cut.values([folder.read(span) for span in cut.spans()])
+
+
+def read_values(folder: Folder, weight: Weight, rows: range | None = None) -> Floats:
+    """With `folder` bound, this is the source's `WeightValues`."""
+    values = widen(read_stored(folder, weight, rows), weight.stored.dtype)
+    return values.reshape(weight.shape if rows is None else (len(rows), *weight.shape[1:]))

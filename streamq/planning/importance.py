@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from streamq.errors import InputError
+from streamq.families.recognition import recognize
 from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix import Imatrix, ImatrixRow
 from streamq.importance.imatrix_names import ImatrixNames, Slot
-from streamq.models.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.planning.settings import RTN, SEARCH, Settings

@@ -12,7 +12,7 @@ from streamq.codecs.affine import Affine
 from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
-from streamq.models.user_family import parse_family
+from streamq.families.user_family import parse_family
 from streamq.planning.gguf_options import gguf_flags, gguf_recipes, with_gguf_preset
 from streamq.planning.given_options import Options, several
 from streamq.planning.settings import AUTO, RTN, Settings

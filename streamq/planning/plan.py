@@ -28,7 +28,7 @@ from streamq.planning.selection import Selection
 from streamq.planning.settings import RTN, Settings
 from streamq.planning.strict import refuse_surprises
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Decision, Files, Reading, Request
+from streamq.targets.target import Decision, Files, Request, SourceOptions
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
             f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
             "gguf, or start from the model's safetensors."
         )
-    model = target.read_model(checkpoint, Reading(settings.family, settings.pre_tokenizer))
+    model = target.read_model(checkpoint, SourceOptions(settings.family, settings.pre_tokenizer))
     if settings.pre_tokenizer is not None and model.config is None:
         raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
@@ -171,7 +171,7 @@ def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Pla
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    departures = [*target.departures(model), *target.misreadings(model, decisions)]
+    departures = target.warnings(model, decisions)
     plan = Plan(
         settings,
         model,

@@ -13,7 +13,7 @@ from streamq import defaults
 from streamq.codecs.chosen_codes import is_tunable
 from streamq.codecs.packed import Packed
 from streamq.errors import InputError
-from streamq.models.recognition import recognize
+from streamq.families.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.planning.given_options import Options

@@ -4,11 +4,10 @@ import re
 
 from streamq.containers.dtypes import Shape
 from streamq.engine.state.manifest import Manifest
-from streamq.models.family import family_of
+from streamq.families.registry import family_of
+from streamq.families.user_family import parse_family
 from streamq.models.gguf_model import gguf_role
-from streamq.models.module_roles import module_role, number_in
-from streamq.models.roles import Role
-from streamq.models.user_family import parse_family
+from streamq.models.roles import Role, module_role, number_in
 
 _NUMBER = re.compile(r"(?<=\.)(?:[0-9]+|\{\w+\})(?=\.)")
 _EXPERT = re.compile(r"\.experts\.([0-9]{1,9})\.")

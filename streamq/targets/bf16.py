@@ -8,20 +8,24 @@ from msgspec.structs import replace as changed
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.errors import InputError
-from streamq.models.config import ModelConfig, text_model
-from streamq.models.dropped_parts import without_dropped_parts
-from streamq.models.family import family_of
-from streamq.models.jang_folders import SHIFTED_MARK
-from streamq.models.recognition import recognize
+from streamq.families.quirks import SHIFTED_MARK
+from streamq.families.recognition import recognize, refuse_non_model, shortfalls
+from streamq.families.registry import family_of
+from streamq.models.config import text_model
+from streamq.models.family import ModelConfig
 from streamq.models.weights import Model, Weight, as_plain_tensors
-from streamq.models.whole_model import refuse_non_model, shortfalls
-from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
+from streamq.targets.config_file import (
+    as_bfloat16,
+    with_config,
+    without_dropped_parts,
+    without_source_path,
+)
 from streamq.targets.shards import shard
 from streamq.targets.target import (
     Decision,
     Files,
-    Reading,
     Request,
+    SourceOptions,
     Target,
     TargetTensor,
     refuse_mixed_dtypes,
@@ -34,20 +38,20 @@ class Bf16Target(Target):
     name = "bf16"
     copies_side_files = True
 
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         refuse_non_model(checkpoint)
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if not checkpoint.is_mlx:
             return as_plain_tensors(checkpoint)
         model_type = text_model(checkpoint.config or {}).get("model_type")
-        if checkpoint.config and reading.family is None and family_of(model_type) is None:
+        if checkpoint.config and given.family is None and family_of(model_type) is None:
             raise InputError(
                 f"{checkpoint.source.locate()} is an MLX folder of {model_type!r:.60}, a family "
                 "that streamq does not know, so it cannot undo mlx-lm's names, stacking and "
                 "shifted norms. Describe the family with --family, or start from the checkpoint "
                 "that this folder was made from."
             )
-        return recognize(checkpoint, reading.family)
+        return recognize(checkpoint, given.family)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         if model.config:
@@ -68,7 +72,7 @@ class Bf16Target(Target):
             config = as_bfloat16(config)
         return with_config(files, config)
 
-    def departures(self, model: Model) -> list[str]:
+    def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         return [] if model.config else list(shortfalls(model.checkpoint))
 
 

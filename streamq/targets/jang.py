@@ -10,13 +10,13 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
-from streamq.models.dropped_parts import has_prediction_layers
-from streamq.models.jang_folders import SHIFTED_MARK, loader_shifts_norms
+from streamq.families.quirks import SHIFTED_MARK, jang_shifts_norms
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.presets import jang_profiles
 from streamq.sizes import GiB
+from streamq.targets.config_file import has_prediction_layers
 from streamq.targets.mlx import MlxTarget, commonest_codec, config_of, module_of
 from streamq.targets.target import Decision, Files, Request, TargetTensor
 
@@ -30,12 +30,7 @@ class JangTarget(MlxTarget):
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         config = config_of(model)
-        if config.family.module == "deepseek_v4":
-            raise InputError(
-                f"{config.path}: JANG's loader cannot run deepseek_v4 from a plain JANG folder, "
-                "since it builds mxfp modules whatever the config says. Use --to mlx, which also "
-                "takes JANG's profiles."
-            )
+        config.family.logic.check_jang(config)
         return super().arrange(model)
 
     def holds(self, codec: Codec) -> bool:
@@ -49,7 +44,7 @@ class JangTarget(MlxTarget):
 
     def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
         config = super().config_values(model, decisions)
-        if loader_shifts_norms(config) or any(weight.spec.add for weight in model.weights):
+        if jang_shifts_norms(config) or any(weight.spec.add for weight in model.weights):
             config[SHIFTED_MARK] = True  # Or JANG's loader adds the one again.
         return config
 

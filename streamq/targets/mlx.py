@@ -10,18 +10,17 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.config import ModelConfig
-from streamq.models.dropped_parts import without_dropped_parts
-from streamq.models.recognition import recognize
+from streamq.families.recognition import recognize
+from streamq.models.family import ModelConfig
 from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
-from streamq.targets.config_file import with_config, without_source_path
+from streamq.targets.config_file import with_config, without_dropped_parts, without_source_path
 from streamq.targets.shards import shard
 from streamq.targets.target import (
     Decision,
     Files,
-    Reading,
     Request,
+    SourceOptions,
     Target,
     TargetTensor,
     refuse_mixed_dtypes,
@@ -35,8 +34,8 @@ class MlxTarget(Target):
     copies_side_files = True
     keeps_prediction_layers = False
 
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
-        return recognize(checkpoint, reading.family, self.keeps_prediction_layers)
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
+        return recognize(checkpoint, given.family, self.keeps_prediction_layers)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
@@ -70,7 +69,7 @@ class MlxTarget(Target):
             values["quantization"] = values["quantization_config"] = block
         return values
 
-    def departures(self, model: Model) -> list[str]:
+    def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         config = config_of(model)
         ignored = _other_than(config, config.family.mlx.assumes)
         scaling = config.values["rope_scaling"] or {}

@@ -6,14 +6,14 @@ from dataclasses import replace
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.models.weights import Model, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, TargetTensor
 
 
 class SafetensorsTarget(Target):
     name = "safetensors"
     copies_side_files = False  # Beside a config, a runtime would take the codes for weights.
 
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         return as_plain_tensors(replace(checkpoint, side_faults=()))  # No side file is read.
 
     def arrange(self, model: Model) -> list[TargetTensor]:

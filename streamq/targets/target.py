@@ -70,12 +70,11 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     codec: Codec
     reason: str
     is_fallback: bool = False  # The recipe asked for something else.
-    is_encoded: bool = False  # By an earlier release, though this one could repack it.
 
     @property
     def is_repack(self) -> bool:
         own = self.tensor.source_codec
-        return own is not None and self.codec.keeps_codes_of(own) and not self.is_encoded
+        return own is not None and self.codec.keeps_codes_of(own)
 
     @property
     def dtype(self) -> str:
@@ -100,7 +99,7 @@ class Files:
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourceOptions:
     """What a user may say about a source that it does not say itself."""
 
     family: str | None  # The text of a family file.
@@ -130,7 +129,7 @@ class Target(ABC):
     spared: Mapping[Role, str] = MappingProxyType({})  # What else a default skips, and why.
 
     @abstractmethod
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model: ...
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model: ...
 
     @abstractmethod
     def arrange(self, model: Model) -> list[TargetTensor]: ...
@@ -172,12 +171,8 @@ class Target(ABC):
         """Side files that are not copied, because what they hold is in the weight files."""
         return set()
 
-    def departures(self, model: Model) -> list[str]:
-        """Ways in which the runtime would compute something other than the source model."""
-        return []
-
-    def misreadings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
-        """The departures that come of these codecs."""
+    def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        """Ways in which the runtime would fail, or compute something other than the source."""
         return []
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:

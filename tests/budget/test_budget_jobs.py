@@ -24,7 +24,7 @@ from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
 from streamq.cli.main import main
 from streamq.codecs.ggml import GGML_CODECS
-from streamq.models.values import read_stored
+from streamq.models.weights import read_stored
 from streamq.planning.order import order_from
 from streamq.planning.plan import read_model
 from streamq.sizes import MiB

@@ -14,7 +14,7 @@ from support.read_back import assert_near, opened, source_model
 import streamq
 from streamq.evaluation.outputs import open_output
 from streamq.models.roles import Role
-from streamq.models.values import read_values
+from streamq.models.weights import read_values
 
 SIZES = {"layers": 1, "experts": 2, "width": 128}
 

@@ -13,8 +13,8 @@ from support.targets import TARGETS
 from support.tokenizer_files import write_byte_bpe
 
 import streamq
+from streamq.families.registry import family_names, load_family
 from streamq.models.config import read_config
-from streamq.models.family import family_names, load_family
 
 TRIES = int(os.environ.get("STREAMQ_TEST_MUTATIONS", "40"))  # For each family.
 ABSENT = object()

@@ -17,12 +17,12 @@ from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
 from streamq.codecs.copy import COPY
 from streamq.containers.safetensors_file import StoredTensor
+from streamq.families.recognition import recognize
 from streamq.models.family import WeightSpec
-from streamq.models.recognition import recognize
 from streamq.models.roles import Role
 from streamq.models.weights import Weight
 from streamq.planning import pieces
-from streamq.targets.gguf.architectures import convert
+from streamq.targets.gguf.conversion import convert
 from streamq.targets.target import TargetTensor
 
 SIZES = {
@@ -145,7 +145,7 @@ def test_a_config_that_would_run_wrongly_is_refused(family, changes, cause, writ
     ],
 )
 def test_ignored_settings_are_reported(family, changes, departure, write):
-    found = convert(read(write(family, **changes))).departures
+    found = convert(read(write(family, **changes))).warnings
     assert [departure in text for text in found] == [True] * bool(departure)
 
 

@@ -7,8 +7,8 @@ from support.files import edit_json, edit_tensors, raw_tensors
 from support.recipes import codecs_of, recipe_file
 
 import streamq
-from streamq.models.family import family_names
-from streamq.models.user_family import parse_family
+from streamq.families.registry import family_names
+from streamq.families.user_family import parse_family
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 BASE = 'extends = ["qwen3_moe"]\n'

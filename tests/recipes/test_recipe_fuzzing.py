@@ -10,7 +10,7 @@ from support.recipes import recipe_file
 from support.targets import tiny_model
 
 import streamq
-from streamq.models import family
+from streamq.families import registry
 from streamq.planning.order import order_from
 
 MARKS = [*"{}[]()*?+|\\.^$=,#'\"-\n", "{0-3}", "{9}", "(?", "re:", "\u201c", "\u200b", "```"]
@@ -78,7 +78,7 @@ def test_the_settings_of_a_manifest(dialect, source, tmp_path):
 @pytest.mark.parametrize(("target", "fused"), [("mlx", False), ("jang", True)])
 def test_family_files(target, fused, tmp_path):
     source = tiny_model(tmp_path / "model", headers_only=True, experts=2, fused=fused)
-    whole = family.with_bases(tomllib.loads(FAMILY)) | {"extends": ["qwen3_moe"]}
+    whole = registry.with_bases(tomllib.loads(FAMILY)) | {"extends": ["qwen3_moe"]}
     del whole["module"]
     experts = {key: spec for key, spec in whole["weights"].items() if key.startswith("expert")}
     usual = {"interleaved": False, "transposed": [], "half_of": {}, "add": 0.0, "raw": False}

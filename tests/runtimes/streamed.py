@@ -7,9 +7,9 @@ from oracles import torch
 
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
+from streamq.families.recognition import recognize
 from streamq.forward.runner import Runner
-from streamq.models.recognition import recognize
-from streamq.models.values import read_values
+from streamq.models.weights import read_values
 
 
 def opened(folder):

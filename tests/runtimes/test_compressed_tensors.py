@@ -27,7 +27,7 @@ from support.files import edit_json, edit_tensors
 from support.recipes import codecs_of, recipe_file
 
 import streamq
-from streamq.models.tied_heads import TIED_BY_DEFAULT
+from streamq.families.quirks import quirks
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -209,7 +209,8 @@ def test_a_head_that_only_a_default_ties_is_left_alone(tmp_path):
     result = streamq.quantize(source, output, recipe="W8A16", rule="lm_head=W8A16")
     assert "the head is tied" in result.warnings[0]
     assert_runs(output)
-    assert all(transformers.CONFIG_MAPPING[name].tie_word_embeddings for name in TIED_BY_DEFAULT)
+    tied = quirks().transformers.tied_by_default
+    assert all(transformers.CONFIG_MAPPING[name].tie_word_embeddings for name in tied)
 
 
 def test_the_warning_about_step3p7_is_deserved(tmp_path):

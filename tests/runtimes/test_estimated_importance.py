@@ -10,7 +10,7 @@ from tiny_moe_models import CASES, ROPE, SIZES, random_model, store
 from streamq.families.arithmetic.tokens import probe_tokens
 from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix_names import ImatrixNames
-from streamq.models.values import read_values
+from streamq.models.weights import read_values
 
 WIDE = {"sliding_window": 128, "vocab_size_per_layer_input": 256}
 PLAIN = {"intermediate_size": 100, "rope_parameters": ROPE}  # Rows that end within a vector.

@@ -9,11 +9,11 @@ from streamed import opened, some_tokens, streamed_logits
 from support.files import edit_json, edit_tensors
 
 import streamq
+from streamq.families.registry import family_names
 from streamq.forward import ends
 from streamq.forward.parameters import as_tensor
 from streamq.forward.runner import Runner
 from streamq.forward.states import States
-from streamq.models.family import family_names
 
 TOKENS = some_tokens()
 CASES = (

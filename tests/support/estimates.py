@@ -1,7 +1,7 @@
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
 from streamq.engine.estimate import estimate_importance
-from streamq.models.recognition import recognize
+from streamq.families.recognition import recognize
 
 
 def recognized(folder):

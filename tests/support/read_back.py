@@ -5,8 +5,8 @@ import numpy as np
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
 from streamq.evaluation.outputs import open_output
-from streamq.models.recognition import recognize
-from streamq.models.values import read_values
+from streamq.families.recognition import recognize
+from streamq.models.weights import read_values
 
 
 def source_model(source):

@@ -1,7 +1,7 @@
 """Calls `tokenizer_metadata` on a folder."""
 
 from streamq.containers.local_folder import LocalFolder
-from streamq.targets.gguf.tokenizer import tokenizer_metadata
+from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
 
 
 def metadata_of(folder, config=None, size=512, pre=None, without=()):

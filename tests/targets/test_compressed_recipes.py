@@ -13,8 +13,7 @@ from support.recipes import codecs_of, published, recipe_file
 import streamq
 from streamq import api
 from streamq.errors import InputError
-from streamq.models.module_roles import module_role
-from streamq.models.roles import Role
+from streamq.models.roles import Role, module_role
 from streamq.planning.order import order_from
 
 CT, AR = "compressed-tensors", "auto-round"

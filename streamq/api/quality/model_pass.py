@@ -12,9 +12,8 @@ from streamq.containers.locations import Location, is_url, local_path
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError, explained_os_errors
 from streamq.extras import require_quality
-from streamq.models.recognition import recognize
-from streamq.models.values import WeightValues, read_values
-from streamq.models.weights import Model
+from streamq.families.recognition import recognize
+from streamq.models.weights import Model, WeightValues, read_values
 from streamq.planning.options import read_family
 from streamq.sizes import parse_size
 

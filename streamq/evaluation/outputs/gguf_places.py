@@ -8,9 +8,9 @@ import numpy as np
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.evaluation.outputs.places import Finder, MisfitError, Place, key_of, with_shape
+from streamq.families.gguf_architecture import architecture_of
 from streamq.models.weights import Model, Weight
-from streamq.targets.gguf.architectures.architecture import architecture_of
-from streamq.targets.gguf.architectures.tensors import arrange
+from streamq.targets.gguf.conversion import arrange
 
 
 def gguf_finder(output: Checkpoint, model: Model) -> Finder:

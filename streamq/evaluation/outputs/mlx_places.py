@@ -4,8 +4,8 @@ import math
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.evaluation.outputs.places import Finder, MisfitError, Place, with_shape
-from streamq.models.config import ModelConfig
-from streamq.models.jang_folders import has_unshifted_norms
+from streamq.families.quirks import has_unshifted_norms
+from streamq.models.family import ModelConfig
 from streamq.models.weights import Weight
 
 

@@ -18,8 +18,7 @@ from streamq.evaluation.outputs.module_places import ModuleFinder
 from streamq.evaluation.outputs.places import Finder, Key, MisfitError, Place, key_of, with_shape
 from streamq.models.config import text_model
 from streamq.models.roles import Role
-from streamq.models.values import read_values
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, Weight, read_values
 
 _SAMPLE = 2**18
 _SMALLEST_SAMPLE = 2**10  # Fewer unrelated values can look alike.

@@ -8,8 +8,7 @@ import numpy as np
 from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.models.values import read_values
-from streamq.models.weights import Weight
+from streamq.models.weights import Weight, read_values
 
 Key = tuple[str, int | None, int | None]
 

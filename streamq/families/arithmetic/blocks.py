@@ -8,9 +8,9 @@ from types import ModuleType
 
 from streamq.errors import InputError
 from streamq.families.arithmetic.settings import Settings, is_known, settings_of
+from streamq.families.matching import match_family
+from streamq.families.registry import load_family
 from streamq.models.config import read_config
-from streamq.models.family import load_family
-from streamq.models.matching import match_family
 from streamq.models.weights import Model, Weight
 
 PROBES = 64

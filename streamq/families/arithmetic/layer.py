@@ -13,8 +13,7 @@ from streamq.families.arithmetic.numerics import finite, mean_squares, normalize
 from streamq.families.arithmetic.settings import Settings
 from streamq.families.arithmetic.threads import Threads
 from streamq.models.roles import Role
-from streamq.models.values import read_stored, read_values
-from streamq.models.weights import Weight
+from streamq.models.weights import Weight, read_stored, read_values
 
 State = dict[str, Floats]  # All that one layer hands to the next.
 

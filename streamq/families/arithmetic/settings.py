@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.respelling import bad_setting
+from streamq.models.family import ModelConfig, bad_setting
 
 _ACTIVATIONS = {
     "silu": "silu",

@@ -1,9 +1,7 @@
 from typing import Any
 
 from streamq.families.parts.sigmoid_routing import SigmoidRouting
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import View
-from streamq.models.mlx_limits import beyond_mlx
+from streamq.models.family import ModelConfig, View, beyond_mlx
 
 _MOST_MLX_LAYERS = 61  # mlx-lm discards the next one, whatever the config says.
 

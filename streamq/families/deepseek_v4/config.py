@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic, View
-from streamq.models.respelling import bad_setting, is_by_layer_type, layer_count, per_layer
+from streamq.errors import InputError
+from streamq.models.config import is_by_layer_type, layer_count, per_layer
+from streamq.models.family import FamilyLogic, ModelConfig, View, bad_setting
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 # The published configs name each kind of attention by its usual rate of compression.
@@ -48,6 +48,13 @@ class Logic(FamilyLogic):
 
     def mlx_config(self, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if not key.startswith("vision_")}
+
+    def check_jang(self, config: ModelConfig) -> None:
+        raise InputError(
+            f"{config.path}: JANG's loader cannot run deepseek_v4 from a plain JANG folder, "
+            "since it builds mxfp modules whatever the config says. Use --to mlx, which also "
+            "takes JANG's profiles."
+        )
 
 
 def _ratios(values: dict[str, Any], path: str) -> list[int]:

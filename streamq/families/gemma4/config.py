@@ -1,10 +1,8 @@
 from typing import Any
 
 from streamq.errors import InputError
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic
-from streamq.models.mlx_limits import beyond_mlx
-from streamq.models.respelling import FULL, SLIDING, bad_setting, layer_type, spell_out_layer_types
+from streamq.models.config import FULL, SLIDING, layer_type, spell_out_layer_types
+from streamq.models.family import FamilyLogic, ModelConfig, bad_setting, beyond_mlx
 
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

@@ -1,7 +1,7 @@
 from typing import Any
 
 from streamq.families.parts.sigmoid_routing import SigmoidRouting
-from streamq.models.respelling import lift_rotary_share
+from streamq.models.config import lift_rotary_share
 
 
 class Logic(SigmoidRouting):

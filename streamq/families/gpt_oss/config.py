@@ -1,8 +1,7 @@
 from typing import Any
 
-from streamq.models.family_logic import FamilyLogic
-from streamq.models.mlx_limits import beyond_mlx
-from streamq.models.respelling import FULL, SLIDING, spell_out_layer_types
+from streamq.models.config import FULL, SLIDING, spell_out_layer_types
+from streamq.models.family import FamilyLogic, beyond_mlx
 
 # What transformers uses where the config says nothing. mlx-lm would not scale at all.
 _YARN = {

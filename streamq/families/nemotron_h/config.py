@@ -1,8 +1,6 @@
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic, View
-from streamq.models.respelling import bad_setting
+from streamq.models.family import FamilyLogic, ModelConfig, View, bad_setting
 
 _LETTERS = {
     "linear_attention": "M",

@@ -1,10 +1,8 @@
-"""The logic of _sigmoid_routing.toml."""
+"""The logic that goes with sigmoid_routing.family.toml."""
 
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic
-from streamq.models.mlx_limits import beyond_mlx
+from streamq.models.family import FamilyLogic, ModelConfig, beyond_mlx
 
 
 class SigmoidRouting(FamilyLogic):

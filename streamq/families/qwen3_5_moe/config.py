@@ -1,17 +1,14 @@
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic, View
-from streamq.models.mlx_limits import beyond_mlx
-from streamq.models.respelling import (
+from streamq.models.config import (
     FULL,
     LINEAR,
-    bad_setting,
     layer_type,
     lift_rotary_share,
     regular_period,
     spell_out_layer_types,
 )
+from streamq.models.family import FamilyLogic, ModelConfig, View, bad_setting, beyond_mlx
 
 # Loaders look for these outside text_config.
 _OUTER_KEYS = ("dtype", "eos_token_id", "tie_word_embeddings", "torch_dtype")

@@ -1,7 +1,6 @@
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic
+from streamq.models.family import FamilyLogic, ModelConfig
 
 
 class Logic(FamilyLogic):

@@ -2,17 +2,8 @@
 
 from typing import Any
 
-from streamq.models.config import ModelConfig
-from streamq.models.family_logic import FamilyLogic
-from streamq.models.respelling import (
-    FULL,
-    SLIDING,
-    bad_setting,
-    is_by_layer_type,
-    layer_count,
-    per_layer,
-    rope_kind,
-)
+from streamq.models.config import FULL, SLIDING, is_by_layer_type, layer_count, per_layer, rope_kind
+from streamq.models.family import FamilyLogic, ModelConfig, bad_setting
 
 _OTHER = "attention_other_setting"
 _PUBLISHED_KEYS = {

@@ -15,8 +15,7 @@ from streamq.errors import InputError
 from streamq.forward.parameters import WeightTensors, as_tensor
 from streamq.methods.tune.descent import descend
 from streamq.methods.tune.grids import Grid, grid_for
-from streamq.models.values import read_stored, read_values
-from streamq.models.weights import Weight
+from streamq.models.weights import Weight, read_stored, read_values
 from streamq.planning.tuning import Place, TunedMatrix, place_of
 
 

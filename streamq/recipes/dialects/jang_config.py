@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from streamq.codecs.copy import COPY
-from streamq.models.config import ModelConfig
+from streamq.families.quirks import quirks
+from streamq.models.family import ModelConfig
 from streamq.recipes.codec_names import codec_of
 from streamq.recipes.dialects.records import rules_from
 from streamq.recipes.presets import jang_profiles
@@ -23,12 +24,6 @@ _COMPUTED = (
     "runtime",
     "source_model",
 )
-_JANG_FAMILIES = {  # Where JANG's name for a family is not the model_type.
-    "gemma3_text": "gemma4",
-    "glm_moe_dsa": "glm5",
-    "mimo_v2_flash": "mimo_v2",
-    "minimax": "minimax_m2",
-}
 _NOT_IMPLEMENTED = ("hadamard_rotation", "expert_prune_", "split_", "awq")
 _WIDTH_OVERRIDES = "n2_"  # They only change widths, which a tensor manifest states.
 
@@ -96,7 +91,7 @@ def other_family(recipe: Recipe, config: ModelConfig) -> str | None:
     capabilities = recipe.sections.get("capabilities")
     stated = capabilities.get("family") if isinstance(capabilities, dict) else None
     own = {config.family.name, *config.family.model_types, str(config.values.get("model_type"))}
-    own |= {_JANG_FAMILIES.get(name, name) for name in own}
+    own |= {quirks().jang.family_names.get(name, name) for name in own}
     return None if not stated or str(stated) in own else str(stated)
 
 

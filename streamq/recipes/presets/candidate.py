@@ -5,7 +5,7 @@ from typing import Protocol
 from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Shape
 from streamq.errors import InputError
-from streamq.models.config import ModelConfig
+from streamq.models.family import ModelConfig
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.recipes.recipe import Preset

@@ -1,7 +1,7 @@
 """An AutoRound checkpoint in the packing of compressed-tensors: MXFP4 and MXFP8."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,15 +12,18 @@ from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.modules import ExpertLoading, ModuleModel
+from streamq.families.quirks import quirks
+from streamq.models.config import model_type_of
+from streamq.models.roles import Role
 from streamq.models.weights import Model
 from streamq.recipes.dialects.auto_round import PACKING, TARGET
-from streamq.targets.compressed import auto_round_limits
 from streamq.targets.compressed.module_patterns import linear_layers, patterns_of, stack_of
-from streamq.targets.compressed.target import ModuleTarget, compressed
+from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
+from streamq.targets.compressed.target import ModuleTarget, compressed, of_renamed_layers
 from streamq.targets.target import Decision, Request, TargetTensor
 
 _GROUP_SIZE = 32
+RUNTIME = "auto-round 0.16.1"
 
 
 class AutoRoundTarget(ModuleTarget):
@@ -28,11 +31,16 @@ class AutoRoundTarget(ModuleTarget):
     default_sizes = (8, _GROUP_SIZE)
 
     def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading:
-        return auto_round_limits.expert_loading(checkpoint)
+        outer = (checkpoint.config or {}).get("model_type")
+        if outer in quirks().auto_round.fused_experts_only:
+            return ExpertLoading(f"{RUNTIME} loads the experts of {outer} only fused")
+        # It calls the experts' linear layers gate_proj, up_proj and down_proj, whatever the type.
+        is_numbered = model_type_of(checkpoint) in quirks().transformers.numbered_experts
+        return ExpertLoading(spelled_out=is_numbered and not _has_own_code(checkpoint))
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         return [
-            replace(tensor, refusal=tensor.refusal or auto_round_limits.obstacle(tensor.name))
+            replace(tensor, refusal=tensor.refusal or _obstacle(tensor.name))
             for tensor in super().arrange(model)
         ]
 
@@ -62,7 +70,7 @@ class AutoRoundTarget(ModuleTarget):
                 "auto-round misreads a model in which nothing within the numbered layers is "
                 "quantized. Quantize some of them too, or use --to compressed-tensors."
             )
-        lists_all = auto_round_limits.misses_blocks(model)  # Patterns hold under any prefix.
+        lists_all = _misses_blocks(model)  # Patterns hold under any prefix.
         extra = {
             (f"^{pattern.text}" if pattern.is_regex else pattern.text): _scheme(pattern.codec)
             for pattern in patterns_of(decisions)
@@ -83,9 +91,48 @@ class AutoRoundTarget(ModuleTarget):
             "extra_config": extra,
         }
 
-    def misreadings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
-        assert isinstance(model, ModuleModel)
-        return list(auto_round_limits.misreadings(model, decisions))
+    def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
+        model_type = model_type_of(model.checkpoint)
+        transformers, own = quirks().transformers, quirks().auto_round
+        codecs = dict.fromkeys(d.codec for d in decisions if isinstance(d.codec, CompressedCodec))
+        for codec in codecs:
+            if codec.activation_bits != codec.bits:
+                yield (
+                    f"{RUNTIME} has no backend for {codec.name}: it needs activations as wide as "
+                    "the weights, as in MXFP4 and MXFP8."
+                )
+        if not codecs:
+            return
+        unfuses = transformers.merges_experts(model_type) or model_type in own.unfused_experts
+        if model.has_cut_experts and not unfuses:
+            yield (
+                f"The fused experts are written one by one, and {RUNTIME} is not known to load "
+                f"{model_type} that way. Check that loading reports no missing keys."
+            )
+        if model_type in transformers.numbered_experts and _has_own_code(model.checkpoint):
+            yield (
+                f"Load this with trust_remote_code=True: in transformers' own {model_type}, "
+                f"{RUNTIME} does not find experts named w1, w2 and w3, and leaves them random."
+            )
+        if model_type in transformers.split_layers:
+            yield (
+                f"{RUNTIME} does not split the linear layers of {model_type} as transformers "
+                "needs, and leaves them random."
+            )
+        if _misses_blocks(model) and any(
+            d.tensor.role is Role.TOWER and d.codec.quantizes for d in decisions
+        ):
+            yield (
+                f"{RUNTIME} can miss the layers of a tower that transformers renames, and then "
+                "computes wrong values with only a logged report. Leave the towers unquantized."
+            )
+        if model_type in own.unknown_linear_layers:
+            yield (
+                f"{RUNTIME} does not take {model_type}'s linear layers for such, and computes "
+                "wrong values with only a logged report."
+            )
+        replaceable = [decision for decision in decisions if not _obstacle(decision.tensor.name)]
+        yield from of_renamed_layers(model_type, replaceable)
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         return [] if request.iters else ["iters: 0. No AutoRound tuning ran; --text FILE tunes."]
@@ -101,3 +148,24 @@ def _scheme(codec: Codec) -> dict[str, Any]:
         "act_bits": inputs or 16,
         "act_data_type": "mx_fp" if inputs else "float",
     }
+
+
+def _obstacle(name: str) -> str | None:
+    """It replaces only plain Linear modules, and would take a subclass's codes for weights."""
+    if name.endswith(tuple(quirks().auto_round.grouped_layers)):
+        return f"{RUNTIME} has no quantized form of a grouped linear layer"
+    return None
+
+
+def _misses_blocks(model: Model) -> bool:
+    """Whether it would find no layer by block_name_to_quantize, and load codes as weights."""
+    stacks = (stack_of(weight.stored.name) for weight in model.weights)
+    wrapper = str((model.checkpoint.config or {}).get("model_type"))
+    return (
+        wrapper in quirks().auto_round.moved_wrappers
+        and "model.language_model.layers" not in stacks
+    )
+
+
+def _has_own_code(checkpoint: Checkpoint) -> bool:
+    return "auto_map" in (checkpoint.config or {})

@@ -1,7 +1,7 @@
 """A compressed-tensors checkpoint, with a config that follows from what was written."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
@@ -11,13 +11,20 @@ from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
-from streamq.models.modules import ExpertLoading, ModuleModel
+from streamq.families.quirks import quirks
+from streamq.models.config import model_type_of
 from streamq.models.weights import Model
 from streamq.recipes import schemes
 from streamq.recipes.dialects.compressed_config import EVERY_LINEAR, REGEX, TARGET
-from streamq.targets.compressed import transformers_limits
-from streamq.targets.compressed.module_patterns import Pattern, patterns_of
-from streamq.targets.compressed.target import ModuleTarget, compressed
+from streamq.targets.compressed.module_patterns import Pattern, linear_layers, patterns_of
+from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
+from streamq.targets.compressed.target import (
+    TRANSFORMERS,
+    ModuleTarget,
+    compressed,
+    dense_layers,
+    of_renamed_layers,
+)
 from streamq.targets.target import Decision, Request, TargetTensor
 
 
@@ -26,7 +33,12 @@ class CompressedTensorsTarget(ModuleTarget):
     default_sizes = (4, 128)
 
     def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading:
-        return transformers_limits.expert_loading(checkpoint)
+        model_type, known = model_type_of(checkpoint), quirks().transformers
+        if model_type in known.fused_experts_only:
+            return ExpertLoading(
+                f"{TRANSFORMERS} loads the experts of {model_type} only fused and unquantized"
+            )
+        return ExpertLoading(numbered=model_type in known.numbered_experts)
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or (isinstance(codec, CompressedCodec) and codec.rounding == "ct")
@@ -69,15 +81,51 @@ class CompressedTensorsTarget(ModuleTarget):
             "ignore": [_target(pattern) for pattern in patterns if pattern.codec == COPY],
         }
 
-    def misreadings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
-        assert isinstance(model, ModuleModel)
-        groups = _targets(decisions, patterns_of(decisions))
-        named = (codec for codec, own in groups.items() if any("experts" in t for t in own))
-        for_experts = next(named, next(iter(groups), None))
-        return list(transformers_limits.misreadings(model, decisions, for_experts))
+    def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
+        model_type, known = model_type_of(model.checkpoint), quirks().transformers
+        merges = known.merges_experts(model_type)
+        if model.has_cut_experts and not merges and model_type not in known.separate_experts:
+            yield (
+                f"The fused experts are written one by one, and {TRANSFORMERS} is not known to "
+                f"load {model_type} that way. Check that loading reports no missing keys."
+            )
+        if not (groups := _targets(decisions, patterns_of(decisions))):
+            return
+        if merges:
+            named = (codec for codec, own in groups.items() if any("experts" in t for t in own))
+            yield from _of_experts(decisions, next(named, next(iter(groups))))
+        if model_type in known.split_layers:
+            yield (
+                f"{TRANSFORMERS} splits linear layers of {model_type} as it loads them, which it "
+                "cannot do once they are packed."
+            )
+        if model_type in known.needs_weight and any(map(_is_packed, decisions)):
+            yield (
+                f"{TRANSFORMERS} cannot load {model_type} with integers or 4-bit floats. "
+                "Try FP8_DYNAMIC."
+            )
+        wrapper = (model.checkpoint.config or {}).get("model_type")
+        if wrapper in known.failing_wrappers:
+            yield (
+                f"{TRANSFORMERS} can fail to load a quantized {wrapper}, as it converts the "
+                "weights."
+            )
+        if model_type in known.float32_positions and any(
+            d.tensor.dtype != "F32" for d in decisions
+        ):
+            yield (
+                f"Load this with dtype=torch.float32: {TRANSFORMERS} keeps the positions of a "
+                f"quantized {model_type} in float32, and fails on narrower weights."
+            )
+        yield from of_renamed_layers(model_type, decisions)
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
-        return list(transformers_limits.notes(decisions))
+        if len({d.codec for d in dense_layers(decisions) if d.codec.quantizes}) <= 1:
+            return []
+        return [
+            f"Load this mixture without dequantize=True: with it, {TRANSFORMERS} decodes every "
+            "dense layer by one scheme, and fails or computes wrong values."
+        ]
 
 
 def _targets(decisions: Sequence[Decision], patterns: list[Pattern]) -> dict[Codec, list[str]]:
@@ -112,3 +160,41 @@ def _group(codec: CompressedCodec, targets: list[str]) -> dict[str, Any]:
         "input_activations": schemes.input_arguments(codec),
         "output_activations": None,
     }
+
+
+def _is_packed(decision: Decision) -> bool:
+    codec = decision.codec
+    return isinstance(codec, CompressedCodec) and (codec.kind == "int" or codec.bits == 4)
+
+
+def _of_experts(decisions: Sequence[Decision], assumed: Codec) -> Iterator[str]:
+    """`assumed` is the codec by which transformers would decode every expert."""
+    experts = [
+        d for d in linear_layers(decisions).values() if d.tensor.weights[0].expert is not None
+    ]
+    codecs = list(dict.fromkeys(d.codec for d in experts))
+    quantized = [codec for codec in codecs if isinstance(codec, CompressedCodec)]
+    if len(quantized) > 1:
+        yield (
+            f"{TRANSFORMERS} decodes the experts of all layers by one scheme, so with "
+            f"{' and '.join(codec.name for codec in quantized)} it fails or computes wrong values."
+        )
+    assert isinstance(assumed, CompressedCodec)
+    if len(quantized) < len(codecs) and (assumed.kind == "int" or assumed.bits == 4):
+        yield f"{TRANSFORMERS} cannot load unquantized experts beside {assumed.name}."
+    for codec in quantized:
+        if codec.kind == "nvfp4":
+            yield (
+                f"{TRANSFORMERS} loads {codec.name} experts without their global scale, and "
+                "computes wrong values with no error."
+            )
+        elif not codec.symmetric:
+            yield f"{TRANSFORMERS} cannot load {codec.name} experts: it drops their zero points."
+        elif codec.bits == 8 and codec.kind in ("mx", "fp8-block"):
+            # It multiplies codes by scales as they are, which is right for a single block.
+            largest = max(max(d.tensor.shape) for d in experts if d.codec == codec)
+            if codec.kind == "mx" or largest > codec.block:
+                yield (
+                    f"{TRANSFORMERS} cannot load {codec.name} experts: it expects a scale for a "
+                    "row."
+                )

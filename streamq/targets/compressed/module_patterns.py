@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
-from streamq.models.module_roles import EXPERT, TOWER
-from streamq.models.roles import Role
+from streamq.models.roles import EXPERT, TOWER, Role
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.target import Decision
 

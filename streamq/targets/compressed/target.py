@@ -1,5 +1,6 @@
 """What the two targets share: the source's names, the same tensors, and the same fused groups."""
 
+import functools
 import struct
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,30 +10,19 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import CompressedCodec
 from streamq.errors import InputError
-from streamq.models.module_roles import EXPERT
-from streamq.models.modules import ExpertLoading, ModuleModel, read_modules
+from streamq.families.quirks import quirks
+from streamq.families.recognition import refuse_single_shard, required_config, shortfalls
+from streamq.models.roles import EXPERT, Role
 from streamq.models.weights import Model
-from streamq.models.whole_model import refuse_single_shard, required_config, shortfalls
 from streamq.recipes.uniform import SPARED_ON_SERVERS
 from streamq.targets.bf16 import as_named
+from streamq.targets.compressed.module_patterns import linear_layers
+from streamq.targets.compressed.modules import ExpertLoading, ModuleModel, read_modules
 from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import Constant, shard
-from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, TargetTensor
 
-_FUSED = {
-    name: f"{{{','.join(names)}}}"
-    for names in (
-        ("q_proj", "k_proj", "v_proj"),
-        ("wq", "wk", "wv"),
-        ("gate_proj", "up_proj"),
-        ("w1", "w3"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-        ("wq_a", "wkv"),
-        ("in_proj_qkv", "in_proj_z"),
-        ("in_proj_b", "in_proj_a"),
-    )
-    for name in names
-}
+TRANSFORMERS = "transformers 5.27"
 
 
 class ModuleTarget(Target):
@@ -48,7 +38,11 @@ class ModuleTarget(Target):
     ) -> dict[str, Any]:
         """Of decisions that quantize something."""
 
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    @abstractmethod
+    def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
+        """What the runtime cannot load, or loads and then computes wrongly."""
+
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         place = checkpoint.source.locate()
         if checkpoint.is_mlx:
             raise InputError(
@@ -70,7 +64,7 @@ class ModuleTarget(Target):
 
     def fused_group(self, tensor: TargetTensor) -> str:
         parent, _, last = tensor.name.removesuffix(".weight").rpartition(".")
-        return f"{parent}.{_FUSED.get(last, last)}"
+        return f"{parent}.{_fused_names().get(last, last)}"
 
     def codec_group(self, tensor: TargetTensor) -> str | None:
         match = EXPERT.fullmatch(tensor.name)
@@ -95,8 +89,15 @@ class ModuleTarget(Target):
             config["quantization_config"] = self.quantization_config(model, decisions, request)
         return with_config(files, config)
 
-    def departures(self, model: Model) -> list[str]:
-        return list(shortfalls(model.checkpoint))
+    def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        assert isinstance(model, ModuleModel)
+        return [*shortfalls(model.checkpoint), *self.loading_faults(model, decisions)]
+
+
+@functools.cache
+def _fused_names() -> dict[str, str]:
+    groups = quirks().vllm.fused_layers
+    return {name: f"{{{','.join(names)}}}" for names in groups for name in names}
 
 
 def compressed(codec: Codec) -> CompressedCodec:
@@ -121,3 +122,17 @@ def _constants(decision: Decision, request: Request) -> Iterator[Constant]:
     if codec.has_global_scale:
         scale = request.global_scales.get(name, 0.0)  # A stand-in until it is measured.
         yield Constant(f"{name}_global_scale", "F32", (1,), struct.pack("<f", scale))
+
+
+def of_renamed_layers(model_type: str, decisions: Sequence[Decision]) -> Iterator[str]:
+    outside = (Role.ROUTER, Role.TOWER, Role.OUTER, Role.HEAD)
+    codecs = {d.codec for d in dense_layers(decisions) if d.tensor.role not in outside}
+    if model_type in quirks().transformers.renamed_layers and len(codecs) > 1:
+        yield (
+            f"{TRANSFORMERS} renames linear layers of {model_type}, so the config's names can miss "
+            "them, and it then loads random weights. Give all but the experts one codec."
+        )
+
+
+def dense_layers(decisions: Sequence[Decision]) -> Iterator[Decision]:
+    return (d for d in linear_layers(decisions).values() if d.tensor.weights[0].expert is None)

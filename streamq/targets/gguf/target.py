@@ -13,14 +13,14 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
 from streamq.containers.dtypes import Floats
+from streamq.families.recognition import recognize
 from streamq.models.gguf_model import GgufModel, read_gguf_model
-from streamq.models.recognition import recognize
 from streamq.models.weights import Model, Weight
 from streamq.recipes.presets.llama_cpp import smaller_block_types
-from streamq.targets.gguf import architectures
+from streamq.targets.gguf.conversion import convert
 from streamq.targets.gguf.splits import gguf_files
-from streamq.targets.gguf.tokenizer import tokenizer_metadata
-from streamq.targets.target import Decision, Files, Reading, Request, Target, TargetTensor
+from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, TargetTensor
 
 # llama.cpp multiplies by these in F32, or reads them element by element.
 _NEVER_QUANTIZED = re.compile(
@@ -36,7 +36,7 @@ _REFUSAL = "llama.cpp never quantizes it"
 class _Arranged(GgufModel):
     tensors: list[TargetTensor] = field(default_factory=list)
     computed: dict[str, Floats] = field(default_factory=dict)
-    departures: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     embedded_files: set[str] = field(default_factory=set)
 
 
@@ -45,14 +45,14 @@ class GgufTarget(Target):
     copies_side_files = False
     reads_gguf = True
 
-    def read_model(self, checkpoint: Checkpoint, reading: Reading) -> Model:
+    def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         if checkpoint.gguf_metadata:
             model: Model = read_gguf_model(checkpoint)
             tensors = _as_they_are(model.weights)
             return _Arranged(**_fields_of(model), tensors=tensors)
-        model = recognize(checkpoint, reading.family)
+        model = recognize(checkpoint, given.family)
         assert model.config
-        converted = architectures.convert(model)
+        converted = convert(model)
         embedded: set[str] = set()
 
         def read(name: str) -> bytes | None:
@@ -64,15 +64,16 @@ class GgufTarget(Target):
             checkpoint.side_files,
             model.config.values,
             model.config.count("vocab_size"),
-            reading.pre_tokenizer,
+            given.pre_tokenizer,
             checkpoint.source.locate(),
+            converted.tokenizer,
         )
         return _Arranged(
             **_fields_of(model),
             metadata=converted.metadata | vocabulary,
             tensors=converted.tensors,
             computed=converted.computed,
-            departures=[*converted.departures, *warnings],
+            warnings=[*converted.warnings, *warnings],
             embedded_files=embedded,
         )
 
@@ -107,9 +108,9 @@ class GgufTarget(Target):
         assert isinstance(model, _Arranged)
         return model.embedded_files
 
-    def departures(self, model: Model) -> list[str]:
+    def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         assert isinstance(model, _Arranged)
-        return model.departures
+        return model.warnings
 
 
 def _fields_of(model: Model) -> dict[str, Any]:

@@ -28,15 +28,17 @@ def tokenizer_metadata(
     vocab_size: int,
     pre: str | None,
     place: str,
+    model: str | None = None,
 ) -> tuple[dict[str, Value], list[str]]:
     """Every `tokenizer.*` key, and warnings.
 
     `read` gives any of the side files in `names`, `vocab_size` is the number of rows in the
     embedding, `pre` is the user's name for the pre-tokenizer, and `place` is for messages.
+    `model` is llama.cpp's kind of tokenizer, if the family names one.
     """
     files = TokenizerFiles(read, names, place)
     files.refuse_excess("config.json", vocab_size, MOST_TOKENS, "tokens as its vocab_size")
-    vocabulary = _vocabulary(files, gemma4=str(config.get("model_type")).startswith("gemma4"))
+    vocabulary = _vocabulary(files, gemma4=model == "gemma4")
     vocabulary.fit(vocab_size, files)
     if vocabulary.model == "gpt2":
         pre = pre_tokenizers.choose(vocabulary.pre, pre, vocabulary.file, files)

@@ -9,17 +9,12 @@ from typing import Any, NamedTuple
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.config import text_model
-from streamq.models.expert_stacks import NUMBERED_NAMES, is_stack, slices
-from streamq.models.family import WeightSpec
-from streamq.models.module_roles import EXPERT, module_role, number_in
-from streamq.models.roles import Role
-from streamq.models.tied_heads import has_tied_head
-from streamq.models.weights import Model, Weight
+from streamq.families.quirks import has_tied_head, quirks
+from streamq.models.config import model_type_of, text_model
+from streamq.models.roles import EXPERT, Role, module_role, number_in
+from streamq.models.weights import BARE_SPECS, Model, Weight
 
-_SPECS = {role: WeightSpec(role) for role in Role}
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
-_SPELLED_OUT = {short: name for name, short in NUMBERED_NAMES.items()}
 _NOTABLE_SHARE = 0.05
 _OBSTACLES = {
     Role.EMBEDDING: "an embedding, not a linear layer",
@@ -28,9 +23,16 @@ _OBSTACLES = {
     Role.BIAS: "not a linear layer",
     Role.PARAMETER: "not a linear layer",
 }
+_STACK = re.compile(
+    r"(.*)\.(?:experts\.(gate_up_proj|gate_proj|up_proj|down_proj)(_blocks|_bias|\.weight)?"
+    r"|(input_linear|output_linear)\.weight|(?<=\.moe\.)(gate_proj|up_proj|down_proj)\.weight)"
+)
+_OTHER_NAMES = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_SPELLED_OUT = {short: name for name, short in NUMBERED_NAMES.items()}
 
 
-class Named(NamedTuple):
+class NamedWeight(NamedTuple):
     name: str
     weight: Weight
     obstacle: str | None  # Why no rule can have it quantized.
@@ -46,7 +48,7 @@ class ExpertLoading(NamedTuple):
 
 @dataclass(frozen=True)
 class ModuleModel(Model):
-    named: list[Named] = field(default_factory=list)
+    named: list[NamedWeight] = field(default_factory=list)
     has_cut_experts: bool = False
 
     @property
@@ -54,15 +56,8 @@ class ModuleModel(Model):
         return model_type_of(self.checkpoint)
 
 
-def model_type_of(checkpoint: Checkpoint) -> str:
-    """Of the language model."""
-    config = checkpoint.config or {}
-    name = text_model(config).get("model_type") or config.get("model_type")
-    return name if isinstance(name, str) and name and name.isprintable() else "unknown"
-
-
 def read_modules(checkpoint: Checkpoint, experts: ExpertLoading) -> ModuleModel:
-    reader = _Reader(checkpoint, experts)
+    reader = _ModuleReader(checkpoint, experts)
     tensors = sorted(checkpoint.tensors.values(), key=lambda stored: _in_order(stored.name))
     named = [each for stored in tensors for each in reader.take(stored)]
     if len({each.name for each in named}) < len(named):
@@ -79,7 +74,7 @@ def _in_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
-def _notes(named: list[Named]) -> Iterator[str]:
+def _notes(named: list[NamedWeight]) -> Iterator[str]:
     sizes: dict[str, list[tuple[int, str]]] = {}
     for name, weight, obstacle in named:
         if obstacle and weight.spec.role not in (Role.EMBEDDING, Role.HEAD, Role.ROUTER):
@@ -90,7 +85,7 @@ def _notes(named: list[Named]) -> Iterator[str]:
             yield f"{share:.0%} of the weights, such as {max(own)[1]}, are left alone: {obstacle}."
 
 
-class _Reader:
+class _ModuleReader:
     def __init__(self, checkpoint: Checkpoint, experts: ExpertLoading) -> None:
         self.experts, self.model_type = experts, model_type_of(checkpoint)
         config = checkpoint.config or {}
@@ -104,29 +99,30 @@ class _Reader:
             for name, stored in checkpoint.tensors.items()
         )
 
-    def take(self, stored: StoredTensor) -> Iterator[Named]:
+    def take(self, stored: StoredTensor) -> Iterator[NamedWeight]:
         name, layer = stored.name, number_in(stored.name)
-        if not is_stack(stored):
+        if not _is_stack(stored):
             role, match = module_role(name, stored.shape), EXPERT.fullmatch(name)
             expert = int(match[2]) if match else None
-            weight = Weight(_SPECS[role], stored, stored.shape, 0, layer, expert)
+            weight = Weight(BARE_SPECS[role], stored, stored.shape, 0, layer, expert)
             if match and self.experts.spelled_out and match[3] in _SPELLED_OUT:
                 name = f"{name[: match.start(3)]}{_SPELLED_OUT[match[3]]}{name[match.end(3) :]}"
-            yield Named(name, weight, self._obstacle(name, role))
+            yield NamedWeight(name, weight, self._obstacle(name, role))
             return
         hidden, obstacle = self.values.get("hidden_size"), self.experts.obstacle
-        cut = None if obstacle else slices(stored, self.model_type, hidden, self.experts.numbered)
+        numbered = self.experts.numbered
+        cut = None if obstacle else _cut_experts(stored, self.model_type, hidden, numbered)
         if cut is None:
             obstacle = obstacle or "the config's hidden_size does not show how to cut these experts"
             role = Role.BIAS if len(stored.shape) == 2 else Role.EXPERT_GATE
             if role is not Role.BIAS and re.search("down_proj|output_linear", name):
                 role = Role.EXPERT_DOWN
-            yield Named(name, Weight(_SPECS[role], stored, stored.shape, layer=layer), obstacle)
+            yield NamedWeight(
+                name, Weight(BARE_SPECS[role], stored, stored.shape, layer=layer), obstacle
+            )
             return
-        for own, expert, shape, start, strides in cut:
-            role = module_role(own, shape)
-            weight = Weight(_SPECS[role], stored, shape, start, layer, expert, strides=strides)
-            yield Named(own, weight, self._obstacle(own, role))
+        for own, weight in cut.items():
+            yield NamedWeight(own, weight, self._obstacle(own, weight.spec.role))
 
     def _obstacle(self, name: str, role: Role) -> str | None:
         if role is Role.HEAD and self.is_tied:
@@ -136,3 +132,48 @@ class _Reader:
         if name.endswith(".dt_proj.weight"):
             return "Mamba multiplies by this weight directly, past its linear layer"
         return _OBSTACLES.get(role)
+
+
+def _is_stack(stored: StoredTensor) -> bool:
+    dimensions = 2 if stored.name.endswith("_bias") else 3
+    return len(stored.shape) == dimensions and bool(_STACK.fullmatch(stored.name))
+
+
+def _cut_experts(
+    stored: StoredTensor, model_type: str, hidden: object, numbered: bool
+) -> dict[str, Weight] | None:
+    """The matrices of single experts by name, or None if the shape does not show the layout."""
+    match = _STACK.fullmatch(stored.name)
+    assert match
+    kind = match[2] or match[5] or _OTHER_NAMES[match[4]]
+    names = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    is_bias = match[3] == "_bias"
+    experts, rows, columns = (*stored.shape, 1) if is_bias else stored.shape
+    transposed = False
+    if not is_bias:
+        as_linear, as_transposed = (rows, columns) if kind == "down_proj" else (columns, rows)
+        if hidden not in (rows, columns):
+            return None
+        listed = tuple(quirks().transformers.transposed_experts)
+        expected = model_type.startswith(listed) and match[3] != "_blocks"
+        transposed = expected if as_linear == as_transposed else as_transposed == hidden
+    if transposed:
+        rows, columns = columns, rows
+    if rows % len(names):
+        return None
+    row_step, column_step = (1, rows) if transposed else (columns, 1)
+    each = rows // len(names)
+
+    # A tensor that interleaves gate and up is halved like the rest: its loader joins the outputs
+    # of the halves again before it tells the two apart.
+    cut, layer = {}, number_in(stored.name)
+    shape = (each,) if is_bias else (each, columns)
+    strides = (row_step, column_step) if transposed else None
+    for expert in range(experts):
+        for half, name in enumerate(names):
+            module = f"{match[1]}.experts.{expert}.{NUMBERED_NAMES[name] if numbered else name}"
+            own = f"{module}.{'bias' if is_bias else 'weight'}"
+            spec = BARE_SPECS[module_role(own, shape)]
+            start = expert * rows * columns + half * row_step * each
+            cut[own] = Weight(spec, stored, shape, start, layer, expert, strides=strides)
+    return cut

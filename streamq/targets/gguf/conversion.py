@@ -1,11 +1,40 @@
-"""Gives each weight its place in a tensor of llama.cpp's."""
+"""A recognized model in llama.cpp's tensors and keys, apart from its tokenizer."""
 
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamq.containers.gguf_values import Value, string
+from streamq.families.gguf_architecture import Architecture, architecture_of, hyperparameters
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
-from streamq.targets.gguf.architectures.architecture import Architecture
 from streamq.targets.target import TargetTensor, refuse_mixed_dtypes
 
 _ONLY_F32 = (Role.ROUTER, Role.NORM, Role.BIAS, Role.PARAMETER)
+
+
+@dataclass(frozen=True)
+class Converted:
+    tensors: list[TargetTensor]
+    metadata: dict[str, Value]  # general.architecture, and the keys under that name.
+    computed: dict[str, NDArray[np.float32]]  # Tensors that come from the config.
+    warnings: list[str]  # Settings that llama.cpp ignores.
+    tokenizer: str | None
+
+
+def convert(model: Model) -> Converted:
+    architecture = architecture_of(model)
+    assert model.config
+    hparams = hyperparameters(model.config, architecture)
+    metadata = {f"{architecture.name}.{key}": value for key, value in hparams.keys.items()}
+    return Converted(
+        arrange(model, architecture),
+        {"general.architecture": string(architecture.name), **metadata},
+        hparams.computed,
+        hparams.warnings,
+        architecture.tokenizer,
+    )
 
 
 def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:

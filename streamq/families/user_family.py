@@ -1,4 +1,4 @@
-"""--family FILE: a family in the format of families/*.toml, checked as a stranger's file."""
+"""--family FILE: a family in the format of a family.toml, checked as a stranger's file."""
 
 import json
 import string
@@ -11,7 +11,8 @@ import msgspec
 from streamq.checkpoints.hand_written import BadTextError, load_toml
 from streamq.checkpoints.regexes import BadRegexError, compile_regex
 from streamq.errors import InputError, bulleted
-from streamq.models.family import Family, WeightSpec, base_names, with_bases
+from streamq.families.registry import base_names, with_bases
+from streamq.models.family import Family, WeightSpec
 from streamq.sizes import MiB, format_size
 
 VERSION = 1

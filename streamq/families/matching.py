@@ -1,9 +1,11 @@
 """Matches a checkpoint's tensors to its family, and holds them against its config."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -11,13 +13,11 @@ from msgspec.structs import replace
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.name_search import NameSearch
 from streamq.checkpoints.side_files import CONFIG
-from streamq.containers.dtypes import QUANTIZABLE
+from streamq.containers.dtypes import QUANTIZABLE, Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
-from streamq.models.config import ModelConfig
-from streamq.models.family import Family, WeightSpec
-from streamq.models.jang_folders import has_unshifted_norms
-from streamq.models.placement import Placement, Spelling, place
+from streamq.families.quirks import has_unshifted_norms
+from streamq.models.family import Family, ModelConfig, WeightSpec
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 
@@ -26,7 +26,24 @@ _PLACEHOLDER = re.compile(r"\{\w+\}")
 _MOST_PROBLEMS = 20
 _NOT_IN_CONFIG = "is present, but the config has no such weight"
 
-_Place = tuple[int, int | None, int | None]  # The spec's identity, the layer and the expert.
+
+class Spelling(Enum):
+    """The kind of name that a tensor has, which says how it holds its weights."""
+
+    OWN = auto()
+    FUSED = auto()
+    FUSED_TRANSPOSED = auto()
+    MLX = auto()  # As mlx-lm's model holds it: stacked, with every transform applied.
+
+
+class Placement(NamedTuple):
+    """Where a weight lies in the tensor that a name matched."""
+
+    shape: Shape
+    stored_shape: Shape
+    start: int = 0
+    strides: Shape | None = None
+    expert_stride: int | None = None  # Where the tensor holds every expert.
 
 
 class _Form(NamedTuple):
@@ -75,7 +92,8 @@ class _Matcher:
             for name, form in stored_forms(self.family, spec, checkpoint.is_mlx).items():
                 self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, form))
         self.placements: dict[tuple[int, _Form, int | None], Placement] = {}
-        self.found: dict[_Place, Weight] = {}
+        # By the spec's identity, the layer and the expert.
+        self.found: dict[tuple[int, int | None, int | None], Weight] = {}
         self.dropped: dict[str, str] = {}
         self.problems: list[str] = []
         self.search = NameSearch()
@@ -185,3 +203,27 @@ def stored_forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _F
         | dict.fromkeys(spec.transposed, _Form(Spelling.FUSED_TRANSPOSED, spec.half))
         | {name: _Form(Spelling.FUSED, half) for name, half in spec.half_of.items()}
     )
+
+
+def place(
+    config: ModelConfig, spec: WeightSpec, spelling: Spelling, layer: int | None
+) -> Placement:
+    shape = config.shape_of(spec, layer)
+    size = math.prod(shape)
+    if spelling is Spelling.MLX and spec.per_expert:
+        return Placement(shape, (config.experts, *shape), expert_stride=size)
+    if spelling is Spelling.OWN and spec.view:
+        return Placement(shape, *config.family.logic.view(spec.view, config.at(layer)))
+    if spelling in (Spelling.OWN, Spelling.MLX):
+        return Placement(shape, shape)
+
+    halves, half = (1, 0) if spec.half is None else (2, spec.half)
+    rows, *rest = shape
+    first_row, row_step = (half, 2) if spec.interleaved else (half * rows, 1)
+    if spelling is Spelling.FUSED_TRANSPOSED:
+        stored = (config.experts, *rest, halves * rows)
+        return Placement(shape, stored, first_row, (row_step, halves * rows), halves * size)
+    row_size = math.prod(rest)
+    strides = (row_step * row_size, *[1] * len(rest)) if spec.interleaved else None
+    stored = (config.experts, halves * rows, *rest)
+    return Placement(shape, stored, first_row * row_size, strides, halves * size)

@@ -4,15 +4,24 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.config import ModelConfig, read_config, text_model
-from streamq.models.family import Family, WeightSpec, family_names, load_family
-from streamq.models.generic_limits import REFUSED, UNQUANTIZED
-from streamq.models.generic_rope import UnliftableRopeError, with_lifted_rope
-from streamq.models.jang_folders import has_unshifted_norms
+from streamq.families.quirks import has_unshifted_norms, quirks
+from streamq.families.registry import family_names, load_family
+from streamq.models.config import (
+    FULL,
+    SLIDING,
+    is_by_layer_type,
+    lift_rotary_share,
+    read_config,
+    regular_period,
+    rope_kind,
+    text_model,
+)
+from streamq.models.family import Family, ModelConfig, WeightSpec
 from streamq.models.roles import Role, conventional_role
 from streamq.models.weights import Model, Weight, layer_in
 
@@ -34,10 +43,11 @@ _ROLES = tuple(
         (r"\.(\w+_proj|c_fc|fc[12]|w[123])", Role.LINEAR),
     )
 )
+_BY_LAYER_TYPE = "its rope differs between layer types in a way that mlx-lm would not follow"
 
 
 def read_generic(checkpoint: Checkpoint, path: str) -> Model:
-    reader = _Reader(checkpoint, path)
+    reader = _GenericReader(checkpoint, path)
     for stored in checkpoint.tensors.values():
         reader.take(stored)
     weights = list(reader.finish())
@@ -64,7 +74,7 @@ def read_generic(checkpoint: Checkpoint, path: str) -> Model:
     return Model(checkpoint, weights, reader.dropped, reader.config, tuple(notes))
 
 
-class _Reader:
+class _GenericReader:
     def __init__(self, checkpoint: Checkpoint, path: str) -> None:
         assert checkpoint.config is not None
         self.path, self.given = path, text_model(checkpoint.config)
@@ -74,9 +84,10 @@ class _Reader:
             raise self.refusal("it is a JANG folder whose norms still need 1 added")
         outer, inner = str(checkpoint.config.get("model_type")), self.given["model_type"]
         is_converted = checkpoint.is_mlx and outer == inner  # mlx-lm has had its way already.
-        if not is_converted and (cause := REFUSED.get(outer) or REFUSED.get(inner)):
+        mlx = quirks().mlx
+        if not is_converted and (cause := mlx.refused.get(outer) or mlx.refused.get(inner)):
             raise self.refusal(cause)
-        self.unquantized = UNQUANTIZED.get(inner)
+        self.unquantized = mlx.unquantized.get(inner)
         needed = ("hidden_size", "num_hidden_layers", "num_attention_heads")
         if absent := [key for key in needed if key not in self.given]:
             raise self.refusal(f"it has no {absent[0]}")
@@ -87,10 +98,7 @@ class _Reader:
         self.dropped: dict[str, str] = {}
 
     def _config(self, family: Family) -> ModelConfig:
-        try:
-            config = read_config(with_lifted_rope(self.given), self.path, family)
-        except UnliftableRopeError as error:
-            raise self.refusal(str(error)) from None
+        config = read_config(self._with_lifted_rope(), self.path, family)
         if scaling := config.values["rope_scaling"]:  # Many of mlx-lm's models read only `type`.
             config.values["rope_scaling"] = {"type": scaling.get("rope_type"), **scaling}
         for key in {"head_dim", "num_key_value_heads"} - self.given.keys():
@@ -98,6 +106,27 @@ class _Reader:
         if (count := config.values.get("num_local_experts")) is not None:
             config.values.setdefault("num_experts", count)
         return config
+
+    def _with_lifted_rope(self) -> dict[str, Any]:
+        """Moves transformers 5's rope settings to where mlx-lm looks."""
+        values, mlx, model_type = dict(self.given), quirks().mlx, self.given["model_type"]
+        if is_by_layer_type(values.get("rope_scaling")):
+            raise self.refusal(_BY_LAYER_TYPE)
+        if is_by_layer_type(values.get("rope_parameters")):
+            if model_type in mlx.rope_by_layer_type:
+                return values
+            theta_key = mlx.sliding_theta.get(model_type)
+            lifted = _full_and_sliding(values, theta_key) if theta_key else _only_rope(values)
+            if lifted is None:
+                raise self.refusal(_BY_LAYER_TYPE)
+            values |= lifted
+            period_key = mlx.sliding_period.get(model_type)
+            if period_key and type(values.get("layer_types")) is list:
+                values[period_key] = regular_period(values["layer_types"], SLIDING)
+                if not values[period_key]:
+                    raise self.refusal("its layer_types have no regular full attention")
+        lift_rotary_share(values)
+        return values
 
     def refusal(self, cause: str) -> InputError:
         return InputError(
@@ -192,3 +221,30 @@ def _role(name: str, shape: tuple[int, ...]) -> Role:
         return role
     is_matrix = len(shape) == 2 or (len(shape) == 3 and ".switch_mlp." in name)
     return next((r for pattern, r in _ROLES if is_matrix and pattern.search(name)), Role.PARAMETER)
+
+
+def _only_rope(values: dict[str, Any]) -> dict[str, Any] | None:
+    """The keys to set, if every kind of layer that the model has is given the same rope."""
+    sets, kinds = values["rope_parameters"], values.get("layer_types")
+    used = [sets.get(str(kind)) for kind in (kinds if kinds and type(kinds) is list else sets)]
+    if values.get("rope_scaling") or type(used[0]) is not dict or used.count(used[0]) < len(used):
+        return None
+    return None if is_by_layer_type(used[0]) else {"rope_parameters": used[0]}
+
+
+def _full_and_sliding(values: dict[str, Any], sliding_key: str) -> dict[str, Any] | None:
+    """The keys to set, if the sliding layers' rope is a plain one with a theta of its own."""
+    sets, added = values["rope_parameters"], values.get("rope_scaling") or {}
+    if not all(type(each) is dict for each in (sets.get(FULL), sets.get(SLIDING), added)):
+        return None
+    full, sliding = sets[FULL] | added, sets[SLIDING]
+    theta, sliding_theta = full.pop("rope_theta", None), sliding.get("rope_theta")
+    thetas = {sliding_key: sliding_theta, "rope_theta": theta}  # The two keys may be one.
+    if (
+        not (theta and sliding_theta)
+        or thetas[sliding_key] != sliding_theta
+        or rope_kind(sliding) != "default"
+        or any(each.get("partial_rotary_factor") not in (None, 1) for each in (full, sliding))
+    ):
+        return None
+    return thetas | {"rope_scaling": None if rope_kind(full) == "default" else full}

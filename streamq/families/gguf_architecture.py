@@ -1,0 +1,96 @@
+"""A family as llama.cpp knows it, and the configs that llama.cpp cannot run."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from streamq.checkpoints.side_files import CONFIG
+from streamq.errors import InputError
+from streamq.families.gguf_metadata import Hyperparameters, describe_rope
+from streamq.families.registry import family_names, family_of, load_family, read_merged
+from streamq.models.config import text_model
+from streamq.models.family import ModelConfig
+from streamq.models.weights import Model
+
+_MOST_LAYERS = _MOST_EXPERTS = 512  # llama.cpp aborts beyond these.
+_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+
+
+class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of gguf.toml."""
+
+    name: str
+    # From the family's weight keys to names, less "blk.N.". Two that share a name are fused.
+    tensors: dict[str, str]
+    counts: dict[str, str]  # From a metadata key, less the architecture's name, to a config key.
+    reals: dict[str, str]
+    requires: dict[str, Any]  # Config values that llama.cpp takes for granted.
+    rope_scalings: tuple[str, ...]
+    paired: tuple[str, ...] = ()  # Weights whose rows are reordered for a rope over adjacent pairs.
+    unquantized: tuple[str, ...] = ()  # Matrices that llama.cpp never quantizes, besides routers.
+    ignored_window: str | None = None  # The config key that turns on a window llama.cpp lacks.
+    derives_head_dim: bool = False
+    tokenizer: str | None = None  # tokenizer.ggml.model, where the files would not show it.
+    describe: Callable[[Hyperparameters], None] | None = msgspec.field(default=None, name="module")
+
+
+def architecture_of(model: Model) -> Architecture:
+    known, name, source = family_names("gguf"), model.family_name, model.checkpoint.source
+    if model.config and name in known and model.config.family == load_family(name):
+        return msgspec.convert(read_merged(name, "gguf"), Architecture)
+    kind = text_model(model.checkpoint.config or {}).get("model_type")
+    is_overridden = (usual := family_of(kind)) and usual.name in known
+    cause = "a family from --family" if is_overridden else f"model_type {kind!r:.60}"
+    raise InputError(
+        f"{source.folder.locate(CONFIG)}: streamq has no GGUF layout for {cause}, only for "
+        f"{', '.join(known)}. Convert the model with llama.cpp's convert_hf_to_gguf.py and give "
+        "that file as the source, or choose another target with --to."
+    )
+
+
+def hyperparameters(config: ModelConfig, architecture: Architecture) -> Hyperparameters:
+    hparams = Hyperparameters(config)
+    _refuse_unrunnable(hparams, architecture)
+    _note_windows(hparams, architecture)
+    for key, setting in architecture.counts.items():
+        hparams.put_count(key, config.count(setting))
+    for key, setting in architecture.reals.items():
+        hparams.put_real(key, hparams.real(setting))
+    describe_rope(hparams, architecture.rope_scalings)
+    if architecture.describe:
+        architecture.describe(hparams)
+    # Only now, as the key for it may come from the family's gguf.py.
+    if (used := hparams.keys.get("expert_used_count")) and used.value > config.experts:
+        raise hparams.refusal(f"{used.value} experts for each token, out of {config.experts}")
+    return hparams
+
+
+def _refuse_unrunnable(hparams: Hyperparameters, architecture: Architecture) -> None:
+    config = hparams.config
+    found = [
+        f"{key} = {json.dumps(value):.60}"
+        for key, required in architecture.requires.items()
+        if (value := config.values.get(key)) is not None
+        and _SYNONYMS.get(str(value), value) != required
+    ]
+    heads, head_dim = config.count("num_attention_heads"), config.count("head_dim")
+    derived = heads * head_dim == config.count("hidden_size")
+    if head_dim % 2 or (architecture.derives_head_dim and not derived):
+        found.append(f"head_dim = {head_dim}")
+    if config.layers > _MOST_LAYERS:
+        found.append(f"more than {_MOST_LAYERS} layers")
+    if config.experts > _MOST_EXPERTS:
+        found.append(f"more than {_MOST_EXPERTS} experts")
+    if found:
+        raise hparams.refusal(" and ".join(found))
+
+
+def _note_windows(hparams: Hyperparameters, architecture: Architecture) -> None:
+    values = hparams.config.values
+    if architecture.ignored_window and values.get(architecture.ignored_window):
+        window = values.get("sliding_window", 4096)
+        if type(window) is int and window < hparams.config.count("max_position_embeddings"):
+            effect = f"its results can differ from the source's beyond {window:,} tokens"
+            hparams.note_ignored("sliding_window", effect)
