@@ -7,10 +7,21 @@ import psutil
 import pytest
 from support.fuzzing import TooSlow, capped, fuzz, mutate_json
 
+from streamq import InputError
+
 
 def test_an_error_that_is_not_ours_fails():
     with pytest.raises(pytest.fail.Exception, match="KeyError"):
         fuzz("careless", b'{"a": [1]}', mutate_json, lambda data: json.loads(data)["a"], 50)
+
+
+def test_refusing_every_mutant_fails():
+    def attempt(data):
+        if data != b"[1]":
+            raise InputError("refused")
+
+    with pytest.raises(pytest.fail.Exception, match="every mutant was refused"):
+        fuzz("fussy", b"[1]", mutate_json, attempt, 50)
 
 
 def test_an_endless_loop_is_stopped():

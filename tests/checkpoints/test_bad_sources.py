@@ -14,7 +14,7 @@ from support.targets import KEEPING_NAMES, convert, every_target, plan_for, tiny
 
 import streamq
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.safetensors_file import BadFileError, lay_out, read_header
+from streamq.containers.safetensors_file import lay_out, read_header
 from streamq.engine import tasks
 
 EXPERT = "model.layers.1.mlp.experts.10.up_proj.weight"
@@ -304,21 +304,14 @@ def test_a_source_that_changes_in_mid_run_is_not_published(change, model, tmp_pa
     assert not looks_finished(tmp_path / "out")
 
 
-def header_problem(folder, data):
-    (folder / "f").write_bytes(data)
-    try:
-        tensors = read_header(LocalFolder(folder), "f", len(data)).tensors
-    except BadFileError as error:
-        return str(error)
-    assert all(0 < tensor.offset <= len(data) - tensor.size for tensor in tensors)
-    return None
-
-
 def test_a_garbled_header_is_read_within_bounds_or_refused(tmp_path):
+    def attempt(data):
+        (tmp_path / "f").write_bytes(data)
+        tensors = read_header(LocalFolder(tmp_path), "f", len(data)).tensors
+        assert all(0 < tensor.offset <= len(data) - tensor.size for tensor in tensors)
+
     header, _ = lay_out("f", [("a", "F32", (2, 3)), ("b", "BF16", (4,))], {"format": "pt"})
-    fuzz(
-        "header", header + bytes(32), mutate_bytes, lambda data: header_problem(tmp_path, data), 400
-    )
+    fuzz("header", header + bytes(32), mutate_bytes, attempt, 400)
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")

@@ -14,7 +14,7 @@ from support.gguf_sources import gguf_ready, write_imatrix
 import streamq
 from streamq import api
 from streamq.containers import gguf_file
-from streamq.containers.dtypes import ITEM_SIZES
+from streamq.containers.dtypes import ITEM_SIZES, QUANTIZABLE
 from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_values import array, scalar
 from streamq.containers.local_folder import LocalFolder
@@ -79,7 +79,7 @@ def mutate_safetensors(valid, rng):
     entries = json.loads(start[8:])
     header, end = {"__metadata__": entries.pop("__metadata__", {})}, 0
     tensors = [(name, entry["dtype"], entry["shape"]) for name, entry in entries.items()]
-    for name, dtype, shape in reshaped(tensors, rng, list(ITEM_SIZES)):
+    for name, dtype, shape in reshaped(tensors, rng, [*ITEM_SIZES, *QUANTIZABLE * 6]):
         begin, end = end, end + ITEM_SIZES[dtype] * math.prod(shape)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header).encode()

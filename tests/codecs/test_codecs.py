@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.numbers import awkward_rows, encode
+from support.numbers import awkward_rows, codec_for, encode, noise, rows_for
 
 from streamq.codecs import CODECS
 from streamq.codecs.affine import WIDTHS, Affine
@@ -19,13 +19,53 @@ from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
 
 SOME = [CODECS["copy"], *(Affine(bits, 64) for bits in WIDTHS), Affine(3, 32), Affine(5, 128)]
-every_codec = pytest.mark.parametrize("codec", SOME, ids=lambda codec: codec.name)
-every_dtype = pytest.mark.parametrize("dtype", QUANTIZABLE)
+every_codec = pytest.mark.parametrize("name", CODECS)
 
 
 @every_codec
-@every_dtype
-def test_awkward_rows_stay_finite_and_zeros_stay_zero(codec, dtype):
+def test_awkward_rows_stay_finite_and_zeros_stay_zero(name):
+    values = rows_for(name, "BF16", 512)
+    codec = codec_for(name, values, "BF16")
+    decoded = codec.decode(encode(codec, values, "BF16")[0], "BF16").reshape(values.shape)
+    assert np.isfinite(decoded).all()
+    assert not decoded[:2].any()
+    exact = values.astype(np.float64)
+    assert np.linalg.norm(decoded - exact) < 0.5 * np.linalg.norm(exact)
+
+
+@every_codec
+def test_every_byte_is_written_and_the_values_are_left_alone(name):
+    values = noise((17, 256), "BF16", 1)
+    codec, data = codec_for(name, values, "BF16"), values.ravel().view(np.uint8).copy()
+    zeros = codec.empty_parts("BF16", values.shape)
+    ones = [~part for part in zeros]
+    for parts in (zeros, ones):
+        codec.encode(data, "BF16", parts)
+    assert b"".join(zeros) == b"".join(ones)
+    assert data.tobytes() == values.tobytes()
+
+
+@every_codec
+def test_a_cut_between_rows_gives_the_same_bytes_and_the_sums_are_true(name):
+    values = noise((131, 256), "BF16", 1)
+    codec = codec_for(name, values, "BF16")
+    parts, sums = encode(codec, values, "BF16")
+    cut = 3 * codec.row_block % 256 or 37
+    halves = [encode(codec, half, "BF16")[0] for half in (values[:cut], values[cut:])]
+    for whole, first, second in zip(parts, *halves, strict=True):
+        np.testing.assert_array_equal(whole, np.concatenate([first, second]))
+    exact = measure_error(values.ravel().view(np.uint8), "BF16", codec.decode(parts, "BF16"))
+    if codec.quantizes:
+        assert sums == pytest.approx(exact, rel=1e-3)
+        bits = 8 * sum(part.size for part in parts) / values.size
+        assert (exact.squared_error / exact.squared_values) ** 0.5 < max(0.03, 4 / 2**bits)
+    else:
+        assert exact.squared_error < 1e-12
+
+
+@pytest.mark.parametrize("codec", SOME, ids=lambda codec: codec.name)
+@pytest.mark.parametrize("dtype", QUANTIZABLE)
+def test_affine_codes_keep_zero_and_constant_rows_exactly(codec, dtype):
     values = awkward_rows(dtype)
     decoded = codec.decode(encode(codec, values, dtype)[0], dtype).reshape(values.shape)
     assert np.isfinite(decoded).all()
@@ -34,9 +74,8 @@ def test_awkward_rows_stay_finite_and_zeros_stay_zero(codec, dtype):
 
 
 @given(st.sampled_from(SOME), st.sampled_from(QUANTIZABLE), st.integers(1, 150), st.randoms())
-def test_any_cut_gives_the_same_bytes_and_the_true_error(codec, dtype, rows, random):
-    noise = np.random.default_rng(random.getrandbits(32)).standard_normal((rows, 128))
-    values = noise.astype(numpy_dtype(dtype))
+def test_any_cut_gives_the_same_affine_bytes_and_the_true_error(codec, dtype, rows, random):
+    values = noise((rows, 128), dtype, 1, random.getrandbits(32))
     parts, sums = encode(codec, values, dtype)
     cut = random.randint(0, rows)
     halves = [encode(codec, half, dtype)[0] for half in (values[:cut], values[cut:])]

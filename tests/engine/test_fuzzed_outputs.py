@@ -194,8 +194,9 @@ def test_the_record_of_a_tuned_layer(tmp_path):
     def attempt(data):
         path.write_bytes(data)
         again = TunedParts(output, "tuning", layout, "source")
-        if again.recover(0, [matrix]):
-            assert list(map(bytes, again.read(matrix))) == list(map(bytes, tuned))
+        if not again.recover(0, [matrix]):
+            raise streamq.InputError("The layer would be tuned again.")
+        assert list(map(bytes, again.read(matrix))) == list(map(bytes, tuned))
 
     def mutate(data, rng):
         return sealed_line(mutate_json(data.partition(b" ")[2], rng))

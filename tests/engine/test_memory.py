@@ -1,12 +1,12 @@
 """The projection against real peaks, with an empty kernel cache."""
 
-import re
 import shutil
 
 import pytest
 from generate_checkpoint import generate
 from peak_memory import measure
 from support.commands import COMMAND
+from support.memory import smallest_cap
 
 import streamq
 from streamq.engine.runners.machine import default_memory_cap
@@ -23,12 +23,6 @@ SHAPES = {
     "50,000 tensors": {"layers": 64, "experts": 256, "hidden": 64},
     "20,000 tensors": {"layers": 26, "experts": 256, "hidden": 64},
 }
-
-
-def smallest_cap(source, **options):
-    with pytest.raises(streamq.InputError) as caught:
-        streamq.plan(source, memory="10MiB", **options)
-    return int(re.search(r"--memory (\d+)MiB", str(caught.value))[1])
 
 
 def test_the_smallest_cap_that_is_named_is_the_smallest(shared_model):

@@ -111,12 +111,14 @@ def test_nothing_but_our_own_errors_comes_out(family, tokenizer, tmp_path):
     assert not [w for w in streamq.plan(source, to="bf16", bits=16).warnings if "implies" in w]
 
     cases = [(path, v, to) for path in paths_in(config) for v in VALUES for to in TARGETS]
-    failures = []
+    failures, planned = [], 0
     for path, value, target in random.Random(0).sample(cases, min(TRIES, len(cases))):
         (source / "config.json").write_text(json.dumps(mutated(config, path, value)))
         try:
             with suppress(streamq.InputError):
                 streamq.plan(source, to=target, bits=16 if target == "bf16" else 8)
+                planned += 1
         except Exception as error:
             failures.append(f"{path} = {value!r:.20} for {target}: {error!r:.150}")
     assert not failures, "\n".join(failures)
+    assert planned > 0.1 * min(TRIES, len(cases)), "nearly every config was refused"

@@ -5,6 +5,7 @@ from generate_checkpoint import generate
 from hypothesis import given
 from hypothesis import strategies as st
 from support.files import contents, edit_json, manifest_of
+from support.memory import smallest_cap
 
 import streamq
 from streamq.codecs import CODECS
@@ -108,6 +109,28 @@ def test_the_fingerprint_follows_bytes_and_not_resources(shared_model, model):
     assert streamq.plan(model, workers=1, memory="3GB").fingerprint == usual
     others = [{"bits": 3}, {"group_size": 32}, {"shard_size": "1MB"}, {"to": "safetensors"}]
     assert len({usual, *(streamq.plan(model, **each).fingerprint for each in others)}) == 5
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """Only a tensor that is larger than the cap would tempt a planner to cut it otherwise."""
+    return generate(tmp_path / "m", "llama", hidden=4096, vocabulary=100_000, headers_only=True)
+
+
+@pytest.mark.parametrize("method", ["rtn", "search"])
+def test_memory_moves_neither_the_cuts_nor_the_fingerprint_of_a_method(method, wide):
+    tight, roomy = (
+        streamq.plan(wide, method=method, memory=cap, workers=16)
+        for cap in (f"{smallest_cap(wide, method=method)}MiB", "64GiB")
+    )
+    assert (tight.workers, roomy.workers) == (1, 16)
+    assert (tight.fingerprint, tight.pieces) == (roomy.fingerprint, roomy.pieces)
+
+
+def test_memory_too_small_for_the_default_search_shows_in_the_fingerprint(wide):
+    tight, roomy = (streamq.plan(wide, memory=cap) for cap in (f"{smallest_cap(wide)}MiB", "64GiB"))
+    assert (tight.method, roomy.method) == ("rtn", "search")
+    assert tight.fingerprint == streamq.plan(wide, method="rtn").fingerprint != roomy.fingerprint
 
 
 def test_a_huge_model_folds_into_a_short_table(tmp_path):

@@ -25,6 +25,7 @@ _NUMBERS = [0, 1, 2, 3, 7, 9, 255, 2**16, 2**24, 2**31 - 1, 2**32 - 1, 2**40, 2*
 _TEXTS = ["", ".", "..", "../escaped", "a/b", "\0", "\ud800", "é\n\x1b[2J", "²", "9" * 5000, "(["]
 _ODD_NUMBERS = [-1, -(2**63), 0.5, 1e308, 10**40, float("nan"), float("inf")]
 _OTHERS = [None, True, False, [], {}, [[]], [None], [0], [""], {"": None}, {"a": {}}]
+_SPARE_CASES = 200
 _DEEP = "<nested too deep for a recursive reader>"
 
 
@@ -57,16 +58,21 @@ def fuzz(name, valid, mutate, attempt, cases, **caps):
     """Call `attempt(mutate(valid, rng))` for each case, and fail with every distinct fault.
 
     `attempt(valid)` runs first and uncapped: it must pass, and it pays for imports and compiling.
+    A mutant must get through too, or what `attempt` checks afterwards was never tried on damage.
+    Until one does, further cases are drawn.
     """
     attempt(valid)
     seed = os.environ.get("STREAMQ_FUZZ_SEED", "0")
     counts, faults = Counter(), {}
-    for case in range(round(cases * float(os.environ.get("STREAMQ_FUZZ_SCALE", 1)))):
+    cases = round(cases * float(os.environ.get("STREAMQ_FUZZ_SCALE", 1)))
+    for case in range(cases + _SPARE_CASES):
+        if case >= cases and (counts["accepted"] or faults):
+            break
         mutant = mutate(valid, random.Random(f"{name} {seed} {case}"))
         try:
             with capped(**caps):
                 attempt(mutant)
-            counts["accepted"] += 1
+            counts["accepted" if mutant != valid else "unchanged"] += 1
         except StreamqError:
             counts["refused"] += 1
         except (Exception, TooSlow) as error:
@@ -82,6 +88,8 @@ def fuzz(name, valid, mutate, attempt, cases, **caps):
     print(f"\nfuzzed {name}: {dict(counts)}")
     if faults:
         pytest.fail(f"{name}, seed {seed}:\n" + "\n".join(faults.values()), pytrace=False)
+    if not counts["accepted"]:
+        pytest.fail(f"{name}, seed {seed}: every mutant was refused", pytrace=False)
 
 
 def take_turns(*calls):
