@@ -15,8 +15,9 @@ from streamq.containers.dtypes import Floats, widen
 from streamq.containers.folder import Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
+from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
-from streamq.families.arithmetic.threads import Threads
+from streamq.families.arithmetic.layer import ProbedLayer, Threads
 from streamq.importance.coverage import MOST_THREADS, slots_of
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.importance.layer_files import LayerFile, pack, unpack
@@ -94,13 +95,10 @@ def _estimate(
     threads: Threads,
     on_layer: Callable[[int, int], None],
 ) -> Estimate:
-    from streamq.families.arithmetic import probing
-    from streamq.families.arithmetic.layer import Layer
-
     estimate, blocks = Estimate(folder), blocks_of(model)
     if not blocks:
         return estimate
-    layers = {n: Layer(model.checkpoint.source.folder, b, threads) for n, b in blocks.items()}
+    layers = {n: ProbedLayer(model.checkpoint.source.folder, b, threads) for n, b in blocks.items()}
     source, total = _source_identity(model), len(layers)
     names = ImatrixNames(model)
     on_layer(0, total)

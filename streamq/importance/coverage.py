@@ -3,7 +3,8 @@
 import math
 
 from streamq.containers.dtypes import ITEM_SIZES
-from streamq.families.arithmetic.blocks import PROBES, WINDOW, Block, blocks_of
+from streamq.families.arithmetic.blocks import blocks_of
+from streamq.families.arithmetic.layer import PROBES, WINDOW, Block
 from streamq.importance.imatrix_names import ImatrixNames, Slot
 from streamq.models.roles import Role
 from streamq.models.weights import Model

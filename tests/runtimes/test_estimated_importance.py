@@ -7,7 +7,7 @@ from recipe_families import tiny
 from support.estimates import estimated, recognized
 from tiny_moe_models import CASES, ROPE, SIZES, random_model, store
 
-from streamq.families.arithmetic.tokens import probe_tokens
+from streamq.families.arithmetic.layer import probe_tokens
 from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.weights import read_values

@@ -6,22 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamq.containers.dtypes import Floats
-from streamq.families.arithmetic.layer import Layer
+from streamq.families.arithmetic.layer import LayerSpec, ProbedLayer
 from streamq.families.arithmetic.numerics import exp, logarithm, rotations, shares, sigmoid, times
-from streamq.families.arithmetic.settings import Settings
 
 _SCORES_AT_ONCE = 2**15
 
 
-def grouped_attention(layer: Layer, inputs: Floats) -> Floats:
-    settings = layer.settings
-    by_head = (len(inputs), -1, settings.head_size)
-    queries = layer.project("attention_q", inputs).reshape(len(inputs), settings.heads, -1)
-    queries, gates = np.split(queries, [settings.head_size], -1)  # Qwen3.5 has gates there.
+def grouped_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
+    spec, by_head = layer.spec, (len(inputs), -1, layer.spec.head_size)
+    queries = layer.project("attention_q", inputs).reshape(len(inputs), spec.heads, -1)
+    queries, gates = np.split(queries, [spec.head_size], -1)  # Any further rows are gates.
     keys = layer.project("attention_k", inputs).reshape(by_head)
     values = layer.project("attention_v", inputs).reshape(by_head)
-    queries = turned(layer.norm("attention_q_norm", queries), settings)
-    keys = turned(layer.norm("attention_k_norm", keys), settings)
+    queries = turned(layer.norm("attention_q_norm", queries), spec)
+    keys = turned(layer.norm("attention_k_norm", keys), spec)
     mixed = attend(layer, queries, keys, values)
     if gates.size:
         mixed *= sigmoid(gates)
@@ -30,32 +28,32 @@ def grouped_attention(layer: Layer, inputs: Floats) -> Floats:
     return layer.project("attention_o", mixed.reshape(len(inputs), -1))
 
 
-def latent_attention(layer: Layer, inputs: Floats) -> Floats:
-    """DeepSeek-V3's, in the absorbed form that MLX and llama.cpp run."""
-    settings, count = layer.settings, len(inputs)
+def latent_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
+    """Multi-head latent attention, in the absorbed form that MLX and llama.cpp run."""
+    spec, count = layer.spec, len(inputs)
     if "attention_q_a" in layer:
         reduced = layer.norm("attention_q_a_norm", layer.project("attention_q_a", inputs))
         queries = layer.project("attention_q_b", reduced)
     else:
         queries = layer.project("attention_q", inputs)
-    plain, placed = np.split(queries.reshape(count, settings.heads, -1), [-settings.rotary], -1)
+    plain, placed = np.split(queries.reshape(count, spec.heads, -1), [-spec.rotary], -1)
     joint = layer.project("attention_kv_a", inputs)[:, None]
-    latent = layer.norm("attention_kv_a_norm", joint[..., : -settings.rotary])
-    keys = np.concatenate([latent, turned(joint[..., -settings.rotary :], settings)], -1)
-    queries = np.concatenate([layer.project("attention_k", plain), turned(placed, settings)], -1)
+    latent = layer.norm("attention_kv_a_norm", joint[..., : -spec.rotary])
+    keys = np.concatenate([latent, turned(joint[..., -spec.rotary :], spec)], -1)
+    queries = np.concatenate([layer.project("attention_k", plain), turned(placed, spec)], -1)
     mixed = layer.project("attention_v", attend(layer, queries, keys, latent))
     return layer.project("attention_o", mixed.reshape(count, -1))
 
 
-def turned(heads: Floats, settings: Settings, step: int = 1) -> Floats:
+def turned(heads: Floats, spec: LayerSpec, step: int = 1) -> Floats:
     """The rope, on the first channels of [probes, heads, channels]. Probes are `step` apart."""
-    pairs = settings.rotary // 2
+    pairs = spec.rotary // 2
     if not pairs:
         return heads
     positions = range(0, len(heads) * step, step)
-    cosines, sines = rotations(positions, settings.theta, pairs, settings.turning // 2)
+    cosines, sines = rotations(positions, spec.theta, pairs, int(spec.rotary * spec.turning) // 2)
     first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    if settings.adjacent_pairs:
+    if spec.adjacent_pairs:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     result = heads.copy()
     result[..., first] = heads[..., first] * cosines - heads[..., second] * sines
@@ -64,7 +62,7 @@ def turned(heads: Floats, settings: Settings, step: int = 1) -> Floats:
 
 
 def attend(
-    layer: Layer,
+    layer: ProbedLayer,
     queries: Floats,
     keys: Floats,
     values: Floats,
@@ -74,11 +72,9 @@ def attend(
 
     `known_from` has the first probe that sees each key, where keys are not one to a probe.
     """
-    settings, (count, heads, _) = layer.settings, queries.shape
-    sharpening = 1 + 0.1 * logarithm(settings.yarn_factor)
-    scale = (
-        (settings.attention_scale or 1 / math.sqrt(settings.head_size)) * sharpening * sharpening
-    )
+    spec, (count, heads, _) = layer.spec, queries.shape
+    sharpening = 1 + 0.1 * logarithm(spec.yarn_factor)
+    scale = (spec.attention_scale or 1 / math.sqrt(spec.head_size)) * sharpening * sharpening
     sinks = layer.values("attention_sinks") if "attention_sinks" in layer else None
     probes = np.arange(count)
     visible = probes[:, None, None] >= (probes if known_from is None else known_from)

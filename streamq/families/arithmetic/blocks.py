@@ -1,40 +1,19 @@
-"""A model's weights and settings by layer, from headers alone. It imports no kernel."""
+"""A model's weights and arithmetic by layer, from headers alone."""
 
 import importlib
-from collections import defaultdict
-from dataclasses import dataclass, field
-from pathlib import Path
 from types import ModuleType
 
 from streamq.errors import InputError
-from streamq.families.arithmetic.settings import Settings, is_known, settings_of
+from streamq.families.arithmetic.layer import Block, LayerSpec
 from streamq.families.matching import match_family
-from streamq.families.registry import load_family
+from streamq.families.registry import FOLDER, load_family
 from streamq.models.config import read_config
-from streamq.models.weights import Model, Weight
-
-PROBES = 64
-WINDOW = 2**21  # The values that a thread reads at once.
-
-_LOOKED_UP = ("layer_input_embedding",)  # No activation ever meets it.
-_LIKE_LLAMA = ("granite", "ministral", "mistral")  # They have no family file.
-
-
-@dataclass
-class Block:
-    """A layer, or what lies outside the layers. Its keys are those of the family's file."""
-
-    settings: Settings
-    weights: dict[str, list[Weight]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def measured(self) -> dict[str, Weight]:
-        """The weights whose inputs the pass notes. The first expert stands for all."""
-        return {key: own[0] for key, own in self.weights.items() if key not in _LOOKED_UP}
+from streamq.models.family import ModelConfig
+from streamq.models.weights import Model
 
 
 def estimated_types() -> list[str]:
-    return sorted(path.parent.name for path in Path(__file__).parents[1].glob("*/arithmetic.py"))
+    return sorted(path.parent.name for path in FOLDER.glob("*/arithmetic.py"))
 
 
 def _arithmetic(name: object) -> ModuleType | None:
@@ -57,16 +36,30 @@ def blocks_of(model: Model) -> dict[int | None, Block]:
 
 def _blocks(model: Model) -> dict[int | None, Block]:
     config, weights = model.config, model.weights
-    if not config or not is_known(name := config.family.name):
+    if not config or not (arithmetic := _arithmetic(config.family.name)):
         return {}
-    if name in _LIKE_LLAMA and not config.family.weights:
-        config = read_config(config.values, config.path, load_family("llama"))
+    laid_out_as = getattr(arithmetic, "LAID_OUT_AS", None)  # For a type with no family file.
+    if laid_out_as and not config.family.weights:
+        config = read_config(config.values, config.path, load_family(laid_out_as))
         weights = match_family(model.checkpoint, config).weights
-    elif name in _LIKE_LLAMA or config.family != load_family(name):  # It is the user's own.
+    elif laid_out_as or config.family != load_family(config.family.name):  # The user's own.
         return {}
-    blocks = {n: Block(settings_of(name, config, n or 0)) for n in (None, *range(config.layers))}
+    specs = [arithmetic.layer_spec(config.at(n), n) for n in range(config.layers)]
+    if not all(_can_run(spec, config, n) for n, spec in enumerate(specs)):
+        return {}
+    blocks = {n: Block(specs[n or 0]) for n in (None, *range(config.layers))}
     keys = {id(spec): key for key, spec in config.family.weights.items()}
     for weight in weights:
         if block := blocks.get(weight.layer):  # Prediction layers have none.
             block.weights[keys[id(weight.spec)]].append(weight)
     return blocks
+
+
+def _can_run(spec: LayerSpec, config: ModelConfig, layer: int) -> bool:
+    routes = not config.at(layer).values["sparse"] or (
+        0 < spec.routed <= config.experts
+        and config.experts % spec.groups == 0
+        and spec.kept_groups <= spec.groups
+    )
+    turns = int(spec.rotary * spec.turning) <= spec.rotary <= spec.head_size and spec.theta >= 1
+    return routes and turns

@@ -1,21 +1,23 @@
-"""MLPs, and mixtures of them."""
+"""MLPs, mixtures of them, and which experts each probe goes to."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamq.containers.dtypes import Floats
-from streamq.families.arithmetic.layer import Layer
-from streamq.families.arithmetic.numerics import gelu, mean_squares, sigmoid, silu
-from streamq.families.arithmetic.routing import Routes, route
+from streamq.families.arithmetic.layer import ProbedLayer, Routes, Threads
+from streamq.families.arithmetic.numerics import finite, mean_squares, shares, sigmoid
+from streamq.models.roles import Role
 
 _FEWEST_PROBES = 16  # An expert that gets fewer also takes those that it came closest to getting.
 _PRIOR_PROBES = 8  # What the estimate that an expert is shrunk towards counts for.
 _COLUMNS_AT_ONCE = 512
 
 
-def feedforward(layer: Layer, inputs: Floats) -> Floats:
-    if "router" not in layer:
-        return mlp(layer, "mlp", inputs)
-    routes = route(layer, inputs)
+def moe(layer: ProbedLayer, inputs: Floats) -> Floats:
+    routes = layer.spec.router(layer, inputs)
     if "latent_in" in layer:
         latent = mixture(layer, layer.project("latent_in", inputs), routes)
         outputs = layer.project("latent_out", latent)
@@ -23,17 +25,16 @@ def feedforward(layer: Layer, inputs: Floats) -> Floats:
         outputs = mixture(layer, inputs, routes)
     if "shared_router" in layer:
         share = sigmoid(layer.project("shared_router", inputs))
-        return outputs + share * mlp(layer, "shared", inputs)
-    return outputs + mlp(layer, "shared", inputs) if "shared_up" in layer else outputs
+        return outputs + share * mlp(layer, inputs, "shared")
+    return outputs + mlp(layer, inputs, "shared") if "shared_up" in layer else outputs
 
 
-def mlp(layer: Layer, kind: str, inputs: Floats) -> Floats:
-    """`kind` is mlp or shared."""
+def mlp(layer: ProbedLayer, inputs: Floats, kind: str = "mlp") -> Floats:
     hidden = layer.project(f"{kind}_up", inputs)
     gates = layer.project(f"{kind}_gate", inputs) if f"{kind}_gate" in layer else hidden
 
     def activate(own: slice) -> Floats:
-        opened, passed = _factors(layer, gates[:, own], hidden[:, own], layer.settings.mlp_limit)
+        opened, passed = layer.spec.activation(gates[:, own], hidden[:, own])
         return opened * passed
 
     parts = [slice(at, at + _COLUMNS_AT_ONCE) for at in range(0, hidden.shape[1], _COLUMNS_AT_ONCE)]
@@ -42,16 +43,17 @@ def mlp(layer: Layer, kind: str, inputs: Floats) -> Floats:
     return layer.project(f"{kind}_down", hidden)
 
 
-def mixture(layer: Layer, inputs: Floats, routes: Routes) -> Floats:
+def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
     experts, everyone = routes.weights.shape[1], mean_squares(inputs)
 
     def run(expert: int) -> tuple[Floats, Floats, Floats | None]:
-        own, routed = layer.for_expert(expert), int(routes.chosen[:, expert].sum())
+        own = replace(layer, threads=Threads(), expert=expert)  # It has one thread.
+        routed = int(routes.chosen[:, expert].sum())
         probes = routes.nearest[: max(routed, _FEWEST_PROBES), expert]
         taken = inputs[probes]
         ups = own.linear("expert_up", taken)
         gates = own.linear("expert_gate", taken) if "expert_gate" in layer else ups
-        opened, passed = _factors(layer, gates, ups, layer.settings.expert_limit)
+        opened, passed = layer.spec.expert_activation(gates, ups)
         hidden = opened * passed
         entering = _shrunk(mean_squares(taken), len(probes), everyone)
         # A few probes miss the channels that fire rarely, so give every channel a typical share.
@@ -76,15 +78,38 @@ def _shrunk(seen: Floats, count: int, prior: Floats) -> Floats:
     return result
 
 
-def _factors(layer: Layer, gates: Floats, ups: Floats, limit: float) -> tuple[Floats, Floats]:
-    """The activation is their product. In an MLP with no gate, `gates` is `ups`."""
-    activation = layer.settings.activation
-    if activation == "relu2":
-        return np.maximum(gates, 0), ups
-    if limit:
-        ups = np.clip(ups, -limit, limit)
-        gates = np.minimum(gates, limit) if layer.settings.limits_gate_early else gates
-    if activation == "gpt_oss":
-        return gates * sigmoid(1.702 * gates), ups + 1
-    opened = silu(gates) if activation == "silu" else gelu(gates)
-    return np.minimum(opened, limit) if limit else opened, ups
+def route(layer: ProbedLayer, inputs: Floats) -> Routes:
+    spec = layer.spec
+    steered = scores = spec.scoring(layer.project("router", inputs))
+    if layer.has("router_bias", Role.PARAMETER):
+        steered = scores + layer.values("router_bias")
+    if "router_table" in layer:
+        listed = layer.look_up("router_table")[..., None] == np.arange(scores.shape[1])
+        steered = np.where(listed.any(axis=1), np.inf, scores)
+    grouped = steered.reshape(len(inputs), spec.groups, -1)
+    merits = np.sort(grouped, axis=-1)[..., -2:].sum(axis=-1)
+    allowed = _ranks(merits)[..., None] < spec.kept_groups
+    ranks = _ranks(np.where(allowed, grouped, -np.inf).reshape(scores.shape))
+    chosen = ranks < spec.routed
+    weights = scores * chosen
+    weights = (shares(weights) if spec.normalizes_scores else weights) * spec.routed_scale
+    return Routes(chosen, finite(weights), np.argsort(ranks, axis=0, kind="stable"))
+
+
+def _ranks(scores: Floats) -> NDArray[np.intp]:
+    """0 for the best of each row. The default sort breaks ties as the CPU has it."""
+    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1, kind="stable")
+
+
+def glu(
+    function: Callable[[Floats], Floats], limit: float, early: bool, gates: Floats, ups: Floats
+) -> tuple[Floats, Floats]:
+    """A limit of zero is none. An `early` one caps the gates before the function, not after it."""
+    if not limit:
+        return function(gates), ups
+    opened = function(np.minimum(gates, limit)) if early else np.minimum(function(gates), limit)
+    return opened, np.clip(ups, -limit, limit)
+
+
+def squared_relu(gates: Floats, ups: Floats) -> tuple[Floats, Floats]:
+    return np.maximum(gates, 0), ups

@@ -1,27 +1,120 @@
-"""A layer's weights as operations on the probes. They are read in windows, and never kept."""
+"""A layer: what it computes, its weights, and those as operations on the probes."""
 
-from dataclasses import dataclass, field, replace
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from streamq.codecs.codec import without_non_finite
 from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder
-from streamq.families.arithmetic.blocks import WINDOW, Block
-from streamq.families.arithmetic.numerics import finite, mean_squares, normalized, times_stored
-from streamq.families.arithmetic.settings import Settings
-from streamq.families.arithmetic.threads import Threads
+from streamq.families.arithmetic.numerics import (
+    finite,
+    mean_squares,
+    normalized,
+    powers,
+    times_stored,
+)
 from streamq.models.roles import Role
 from streamq.models.weights import Weight, read_stored, read_values
 
-State = dict[str, Floats]  # All that one layer hands to the next.
-
+PROBES = 64
+WINDOW = 2**21  # The values that a thread reads at once.
 _WORTH_SHARING = 2**18  # Values. A smaller matrix is done before another thread wakes.
+_BYTES = 256  # A vocabulary starts with about this many tokens in no order.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+State = dict[str, Floats]  # All that one layer hands to the next. Its files keep the keys.
+Part = Callable[["ProbedLayer", Floats], Floats]
+# From gates and ups to two factors of the result. In an MLP with no gate, the gates are the ups.
+Activation = Callable[[Floats, Floats], tuple[Floats, Floats]]
+
+
+class Routes(NamedTuple):
+    """Each is [probes, experts]."""
+
+    chosen: NDArray[np.bool]
+    weights: Floats
+    nearest: NDArray[np.intp]  # For each expert its probes, then those that it narrowly missed.
+
+
+class LayerSpec(NamedTuple):
+    """What a layer computes: its parts, then their numbers. Layer 0's also serves outside them."""
+
+    cross: Callable[["ProbedLayer", State], State]  # The whole layer, of the parts below.
+    mixer: Part  # Attention, or a recurrent layer in its place.
+    feedforward: Part
+    router: Callable[["ProbedLayer", Floats], Routes]
+    scoring: Callable[[Floats], Floats]
+    activation: Activation
+    expert_activation: Activation
+    vocabulary: int
+    first_token: int | None
+    epsilon: float
+    heads: int
+    head_size: int
+    theta: float
+    rotary: int  # How many of a head's channels the rope spans,
+    turning: float = 1.0  # and the share of those that it turns.
+    adjacent_pairs: bool = False
+    attention_scale: float | None = None
+    yarn_factor: float = 1.0
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    routed: int = 0
+    normalizes_scores: bool = True
+    routed_scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    after_embedding: Callable[["ProbedLayer", Floats], State] = lambda _, hidden: {"hidden": hidden}
+    before_final_norm: Part = lambda _, hidden: hidden
+    looked_up: tuple[str, ...] = ()  # Tables that no activation ever meets.
+
+
+@dataclass
+class Block:
+    """A layer, or what lies outside the layers. Its keys are those of the family's file."""
+
+    spec: LayerSpec
+    weights: dict[str, list[Weight]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def measured(self) -> dict[str, Weight]:
+        """The weights whose inputs the pass notes. The first expert stands for all."""
+        return {key: own[0] for key, own in self.weights.items() if key not in self.spec.looked_up}
 
 
 @dataclass(frozen=True)
-class Layer:
+class Threads:
+    pool: Executor | None = None
+    count: int = 1
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """In order, so that sums do not depend on timing, and only a few results ahead."""
+        if self.pool is None or self.count == 1:
+            yield from map(work, items)
+            return
+        quietly = np.errstate(all="ignore")(work)  # Each thread has its own state.
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(self.pool.submit(quietly, item))
+            if len(running) > 2 * self.count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+@dataclass(frozen=True)
+class ProbedLayer:
+    """Weights are read in windows, and never kept."""
+
     source: Folder
     block: Block
     threads: Threads
@@ -32,15 +125,11 @@ class Layer:
         return key in self.block.weights
 
     @property
-    def settings(self) -> Settings:
-        return self.block.settings
+    def spec(self) -> LayerSpec:
+        return self.block.spec
 
     def has(self, key: str, role: Role) -> bool:
         return key in self and self.weight(key).spec.role is role
-
-    def for_expert(self, expert: int) -> "Layer":
-        """For use within one thread."""
-        return replace(self, threads=Threads(), expert=expert)
 
     def weight(self, key: str) -> Weight:
         return self.block.weights[key][self.expert]
@@ -49,11 +138,18 @@ class Layer:
         weight = self.weight(key)
         return finite(read_values(self.source, weight, rows)) + weight.add
 
+    def look_up(self, key: str) -> Floats:
+        """Each probe's row of a table."""
+        tokens = probe_tokens(self.spec.vocabulary, self.spec.first_token)
+        rows = [token % self.weight(key).shape[0] for token in tokens]
+        found = self.threads.map(lambda row: self.values(key, range(row, row + 1)), rows)
+        return np.concatenate(list(found))
+
     def norm(self, key: str, inputs: Floats) -> Floats:
         """In a layer with no such norm, the inputs."""
         if key not in self:
             return inputs
-        return normalized(inputs, self.settings.epsilon) * self.values(key)
+        return normalized(inputs, self.spec.epsilon) * self.values(key)
 
     def note(self, key: str, inputs: Floats) -> None:
         self.importance[key] = mean_squares(inputs).reshape(-1, inputs.shape[-1])
@@ -112,3 +208,15 @@ def _matrix_of(stack: Weight, index: int) -> Weight:
     step, *strides = stack.strides or (rows * columns, columns, 1)
     start = stack.start + index * step
     return msgspec.structs.replace(stack, shape=(rows, columns), start=start, strides=(*strides,))
+
+
+def probe_tokens(vocabulary: int, first: int | None) -> list[int]:
+    """Tokenizers number their tokens roughly from common to rare, so spread them by Zipf's law.
+
+    The first position draws attention and has massive activations, which the search must spare.
+    Many models have learned that only for the token that opens every text.
+    """
+    places = powers(1 + vocabulary / _BYTES, 2 * PROBES)[1::2]
+    draw = random.Random(0).random  # The one method whose sequence Python guarantees.
+    tokens = sorted((int((place - 1) * _BYTES) for place in places), key=lambda _: draw())
+    return tokens if first is None else [first, *tokens[1:]]

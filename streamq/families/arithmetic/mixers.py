@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from streamq.containers.dtypes import Floats
-from streamq.families.arithmetic.layer import Layer
+from streamq.families.arithmetic.layer import ProbedLayer
 from streamq.families.arithmetic.numerics import exp, normalized, sigmoid, silu, softplus, times
 
 
-def mamba(layer: Layer, inputs: Floats) -> Floats:
-    """Mamba-2, as in Nemotron-H."""
-    count, groups = len(inputs), layer.settings.mixer_groups
+def mamba2(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
+    """`groups` counts the heads of keys."""
+    count = len(inputs)
     inner, heads = layer.weight("mixer_out").shape[1], layer.weight("skip").shape[0]
     gates, mixed, steps = np.split(layer.project("mixer_in", inputs), [inner, -heads], -1)
     mixed = _convolved(layer, "convolution", mixed)
@@ -21,13 +21,12 @@ def mamba(layer: Layer, inputs: Floats) -> Floats:
     odds = _overlaps(queries, keys, _decays(steps * exp(layer.values("decay"))))
     outputs = _mixed(odds, values * steps[..., None]) + values * layer.values("skip")[:, None]
     grouped = (outputs.reshape(count, -1) * silu(gates)).reshape(count, groups, -1)
-    gated = normalized(grouped, layer.settings.epsilon).reshape(count, -1)
+    gated = normalized(grouped, layer.spec.epsilon).reshape(count, -1)
     return layer.project("mixer_out", gated * layer.values("mixer_norm"))
 
 
-def delta_net(layer: Layer, inputs: Floats) -> Floats:
-    """Gated DeltaNet, as in Qwen3.5."""
-    count, groups = len(inputs), layer.settings.mixer_groups
+def gated_delta_net(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
+    count = len(inputs)
     inner, heads = layer.weight("mixer_out").shape[1], layer.weight("mixer_decay").shape[0]
     mixed = _convolved(layer, "mixer_conv", layer.project("mixer_qkv", inputs))
     both = mixed[:, :-inner].reshape(count, 2 * groups, -1)
@@ -46,7 +45,7 @@ def delta_net(layer: Layer, inputs: Floats) -> Floats:
     return layer.project("mixer_out", outputs * silu(layer.project("mixer_z", inputs)))
 
 
-def _convolved(layer: Layer, key: str, inputs: Floats) -> Floats:
+def _convolved(layer: ProbedLayer, key: str, inputs: Floats) -> Floats:
     taps, outputs = layer.values(key)[..., 0], np.zeros_like(inputs)
     for back in range(min(taps.shape[1], len(inputs))):
         outputs[back:] += inputs[: len(inputs) - back] * taps[:, -1 - back]

@@ -85,6 +85,10 @@ def softplus(values: Floats) -> Floats:
     return result
 
 
+def sqrt_softplus(values: Floats) -> Floats:
+    return np.sqrt(softplus(values))
+
+
 def softmax(scores: Floats) -> Floats:
     return shares(exp(scores - scores.max(axis=-1, keepdims=True)))
 

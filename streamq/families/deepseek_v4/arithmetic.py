@@ -1,31 +1,55 @@
 """DeepSeek-V4's layers: several residual streams, and attention to pooled runs of tokens."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from streamq.containers.dtypes import Floats
 from streamq.families.arithmetic.attention import attend, turned
-from streamq.families.arithmetic.feedforward import feedforward
-from streamq.families.arithmetic.layer import Layer, State
+from streamq.families.arithmetic.decoder import activation, divisor, number, sigmoid_routing
+from streamq.families.arithmetic.layer import LayerSpec, Part, ProbedLayer, State
 from streamq.families.arithmetic.numerics import normalized, shares, sigmoid, softmax
+from streamq.models.family import ModelConfig
 
 _SINKHORN_ROUNDS = 20
 _INDEXER_INPUTS = ("index_compressor_kv", "index_compressor_gate", "index_weights")
 
 
-def cross_streams(layer: Layer, state: State) -> State:
-    streams = _through(layer, "attention", _attention, state["hidden"])
-    return {"hidden": _through(layer, "mlp", feedforward, streams)}
+def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
+    divisor(config, "o_groups", config.count("num_attention_heads") * config.count("head_dim"))
+    limited = activation(config, "hidden_act", number(config, "swiglu_limit", 0), early=True)
+    theta = "compress_rope_theta" if config.values["compressed"] else "rope_theta"
+    return sigmoid_routing(config, layer)._replace(
+        after_embedding=_spread,
+        cross=_cross,
+        before_final_norm=_merged,
+        mixer=_attention,
+        activation=limited,
+        expert_activation=limited,
+        theta=number(config, theta, 1e4),
+        rotary=config.count("qk_rope_head_dim"),
+        adjacent_pairs=True,
+        yarn_factor=1,
+        normalizes_scores=True,
+        groups=1,
+        kept_groups=1,
+    )
 
 
-def merged(outer: Layer, streams: Floats) -> Floats:
+def _spread(outer: ProbedLayer, hidden: Floats) -> State:
+    return {"hidden": np.repeat(hidden[:, None], outer.weight("head_mixing_fn").shape[0], 1)}
+
+
+def _cross(layer: ProbedLayer, state: State) -> State:
+    streams = _through(layer, "attention", layer.spec.mixer, state["hidden"])
+    return {"hidden": _through(layer, "mlp", layer.spec.feedforward, streams)}
+
+
+def _merged(outer: ProbedLayer, streams: Floats) -> Floats:
     mixes = _mixes(outer, "head", streams) * outer.values("head_mixing_scale")
     return _summed(sigmoid(mixes + outer.values("head_mixing_base")), streams)
 
 
-def _mixes(layer: Layer, kind: str, streams: Floats) -> Floats:
-    flat = normalized(streams.reshape(len(streams), -1), layer.settings.epsilon)
+def _mixes(layer: ProbedLayer, kind: str, streams: Floats) -> Floats:
+    flat = normalized(streams.reshape(len(streams), -1), layer.spec.epsilon)
     return layer.linear(f"{kind}_mixing_fn", flat)
 
 
@@ -34,9 +58,7 @@ def _summed(weights: Floats, streams: Floats) -> Floats:
     return total
 
 
-def _through(
-    layer: Layer, kind: str, block: Callable[[Layer, Floats], Floats], streams: Floats
-) -> Floats:
+def _through(layer: ProbedLayer, kind: str, part: Part, streams: Floats) -> Floats:
     count, ways, _ = streams.shape
     scales = np.repeat(layer.values(f"{kind}_mixing_scale"), [ways, ways, ways * ways])
     mixes = _mixes(layer, kind, streams) * scales + layer.values(f"{kind}_mixing_base")
@@ -44,18 +66,18 @@ def _through(
     carried = softmax(carrying.reshape(count, ways, ways))
     for _ in range(2 * _SINKHORN_ROUNDS - 1):  # An odd count, which leaves it as [to, from].
         carried = shares(np.ascontiguousarray(carried.swapaxes(1, 2)))
-    outputs = block(layer, layer.norm(f"{kind}_norm", _summed(sigmoid(reading), streams)))
+    outputs = part(layer, layer.norm(f"{kind}_norm", _summed(sigmoid(reading), streams)))
     result = 2 * sigmoid(writing)[..., None] * outputs[:, None]
     for way in range(ways):
         result[:, way] += _summed(carried[:, way], streams)
     return result
 
 
-def _attention(layer: Layer, inputs: Floats) -> Floats:
-    settings, count = layer.settings, len(inputs)
+def _attention(layer: ProbedLayer, inputs: Floats) -> Floats:
+    spec, count = layer.spec, len(inputs)
     reduced = layer.norm("attention_q_norm", layer.project("attention_q_a", inputs))
-    queries = layer.project("attention_q", reduced).reshape(count, settings.heads, -1)
-    queries = _turned(layer, normalized(queries, settings.epsilon))
+    queries = layer.project("attention_q", reduced).reshape(count, spec.heads, -1)
+    queries = _turned(layer, normalized(queries, spec.epsilon))
     entries = layer.norm("attention_kv_norm", layer.project("attention_kv", inputs))
     entries, known_from = _turned(layer, entries[:, None]), np.arange(count)
     if "compressor_kv" in layer:
@@ -72,15 +94,15 @@ def _attention(layer: Layer, inputs: Floats) -> Floats:
     return layer.project("attention_o", layer.project("attention_o_a", grouped).reshape(count, -1))
 
 
-def _turned(layer: Layer, heads: Floats, step: int = 1) -> Floats:
+def _turned(layer: ProbedLayer, heads: Floats, step: int = 1) -> Floats:
     """In place, on the last channels."""
-    last = heads[..., -layer.settings.rotary :]
-    last[...] = turned(last, layer.settings, step)
+    last = heads[..., -layer.spec.rotary :]
+    last[...] = turned(last, layer.spec, step)
     return heads
 
 
-def _pooled(layer: Layer, inputs: Floats, rate: int) -> Floats:
-    runs, size = len(inputs) // rate, layer.settings.head_size
+def _pooled(layer: ProbedLayer, inputs: Floats, rate: int) -> Floats:
+    runs, size = len(inputs) // rate, layer.spec.head_size
     values, gates = (
         layer.project(key, inputs)[: runs * rate].reshape(runs, rate, layer.weight(key).shape[0])
         for key in ("compressor_kv", "compressor_gate")

@@ -1,0 +1,4 @@
+from streamq.families.arithmetic.decoder import decoder
+
+layer_spec = decoder
+LAID_OUT_AS = "llama"
