@@ -12,14 +12,7 @@ from support.tokenizer_keys import metadata_of
 
 import streamq
 from streamq.api import inspect
-from streamq.checkpoints import (
-    checkpoint,
-    hand_written,
-    json_files,
-    name_search,
-    regexes,
-    side_files,
-)
+from streamq.checkpoints import checkpoint, hand_written, json_files, name_search, side_files
 from streamq.containers import folder, gguf_file, limits, safetensors_file
 from streamq.containers.gguf_values import Kind, Value, string
 from streamq.families import user_family
@@ -41,7 +34,8 @@ STATED = [
     *(recipe_limits.MOST_VALUES, recipe_limits.MOST_RULES, recipe_limits.MOST_NAMES),
     *(recipe_limits.MOST_PATTERNS, recipe_limits.LONGEST_NAME),
     *(name_search.MOST_MATCHES, name_search.TOTAL_SECONDS),
-    *(regexes.LONGEST_REGEX, regexes.LARGEST_REGEX, name_search.PATTERN_SECONDS),
+    *(name_search.LONGEST_REGEX, name_search.LARGEST_REGEX, name_search.MOST_GROUPS),
+    name_search.PATTERN_SECONDS,
     *(user_family.LARGEST_FAMILY, user_family.MOST_BASES, user_family.LONGEST_SHAPE),
     folder.LARGEST_WHOLE_READ,
 ]

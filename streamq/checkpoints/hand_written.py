@@ -1,25 +1,31 @@
 """TOML and JSON as people write them, within limits, and with errors that show the place."""
 
-import json
 import re
 import tomllib
 import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+from streamq.containers.limits import nesting
+
 DEEPEST = 100
 _LONGEST_WORD = 1000
 _NESTED = f"it nests deeper than {DEEPEST} levels"
 # Each may lack its end, so that no text is scanned twice.
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 TOML_STRING_OR_COMMENT = (
     rf'"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{{0,5}}|{_STRING}|'
     r"'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*"
 )
-JSON_COMMENT = r"(?://|#).*|/\*(?:[^*]|\*(?!/))*+(?:\*/)?"
-_NOT_JSON = rf"({_STRING})|'((?:[^'\\\n]|\\.)*+)'?|{JSON_COMMENT}|\b(True|False|None)\b"
-_LAST_COMMA = rf"({_STRING})|,(?=\s*+[\]}}])"
+_C_COMMENT = r"//.*|/\*(?:[^*]|\*(?!/))*+(?:\*/)?"
+BEFORE_JSON = rf"(?:\s++|#.*|{_C_COMMENT})*+"
+# A run that rapidjson reads, and then what may be Python's: a string, a comment or a word.
+_PYTHON = (
+    rf"""((?:[^"'#/TFNI-]++|{_STRING}|{_C_COMMENT})*+)"""
+    r"(?:'((?:[^'\\\n]|\\.)*+)'?|#.*|(-?\w++|.|\Z))"
+)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_WORDS |= {word: f'"{word}"' for word in ("NaN", "Infinity", "-Infinity")}
 
 
 class BadTextError(Exception):
@@ -46,55 +52,50 @@ def load_toml(text: str) -> dict[str, Any]:
 
 def load_json(text: str, as_object: Callable[[list[tuple[str, Any]]], Any]) -> dict[str, Any]:
     """An object, or the members of one. It may have comments, last commas and Python's words."""
+    import rapidjson
+
+    class Decoder(rapidjson.Decoder):
+        start_object = list  # Of pairs, so that no repeated key is lost.
+        end_object = staticmethod(as_object)
+
+    lenient = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+    decode, text = Decoder(parse_mode=lenient, number_mode=rapidjson.NM_NONE), text.rstrip()
+    if any(mark in text for mark in ("'", "#", *_PYTHON_WORDS)):
+        text = re.sub(_PYTHON, _as_json, text).rstrip()
+    # A block that was cut out of a config often comes with its key, and with a comma.
+    start, end = ("[", "]") if re.match(BEFORE_JSON + r"\{", text) else ("[{", "}]")
     try:
-        try:
-            content = _loads(text, as_object)
-        except json.JSONDecodeError:
-            text = re.sub(_NOT_JSON, _as_json, text)
-            content = _loads(re.sub(_LAST_COMMA, lambda m: m[1] or " ", text), as_object)
-        if re.search(r"\\u[dD]", text):
-            json.dumps(content, ensure_ascii=False).encode()
+        content, *more = decode(f"{start}{text}\n{end}")
     except RecursionError:
         raise BadTextError(_NESTED) from None
-    except json.JSONDecodeError as error:
-        near = _excerpt(text, error.lineno, error.colno)
-        is_cut = error.pos >= len(error.doc.rstrip()) or "Unterminated" in error.msg
-        cause = "It ends too soon" if is_cut else error.msg.removesuffix(" at")
-        raise BadTextError(
-            f"it is not valid JSON: {cause} (at line {error.lineno}){near}"
-        ) from None
-    except UnicodeEncodeError:
-        raise BadTextError("it has a \\u escape that is half of a character") from None
+    except rapidjson.JSONDecodeError as error:
+        raise _not_json(text, str(error), len(start)) from None
     except ValueError:
         raise BadTextError("it has a number of thousands of digits") from None
+    if more:
+        raise BadTextError("it is not valid JSON: More follows its object")
     return _shallow(content)
 
 
-def _loads(text: str, as_object: Callable[[list[tuple[str, Any]]], Any]) -> dict[str, Any]:
-    # A block that was cut out of a config often comes with its key, and with a comma.
-    text = text.rstrip().removesuffix(",")
-    whole = text if text.lstrip().startswith("{") else f"{{{text}}}"
-    content: dict[str, Any] = json.loads(whole, parse_constant=str, object_pairs_hook=as_object)
-    return content
+def _not_json(text: str, message: str, added: int) -> BadTextError:
+    """rapidjson gives the place in bytes, of which the first were `added` by us."""
+    offset, _, cause = message.removeprefix("Parse error at offset ").partition(": ")
+    before = text.encode()[: int(offset) - added].decode(errors="ignore")
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    cause = "It ends too soon" if before == text else cause.removesuffix(".")
+    near = _excerpt(text, line, column)
+    return BadTextError(f"it is not valid JSON: {cause} (at line {line}){near}")
 
 
 def _as_json(found: re.Match[str]) -> str:
-    string, single_quoted, word = found.groups()
+    plain, single_quoted, word = found.groups()
     if single_quoted is not None:
-        return '"' + single_quoted.replace("\\'", "'").replace('"', '\\"') + '"'
-    return string or _PYTHON_WORDS.get(word) or " " + "\n" * found[0].count("\n")
+        word = '"' + single_quoted.replace("\\'", "'").replace('"', '\\"') + '"'
+    return plain + _PYTHON_WORDS.get(word, word or "")
 
 
 def _shallow(content: dict[str, Any]) -> dict[str, Any]:
-    level: list[Any] = [content]
-    for _ in range(DEEPEST):
-        level = [
-            value
-            for each in level
-            for value in (each.values() if type(each) is dict else each)
-            if type(value) is dict or type(value) is list
-        ]
-    if level:
+    if nesting(content) > DEEPEST:
         raise BadTextError(_NESTED)
     return content
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from streamq.checkpoints.hand_written import BadTextError, load_toml
-from streamq.checkpoints.regexes import BadRegexError, compile_regex
+from streamq.checkpoints.name_search import BadRegexError, check_regex
 from streamq.errors import InputError, bulleted
 from streamq.families.registry import base_names, with_bases
 from streamq.models.family import Family, WeightSpec
@@ -95,7 +95,7 @@ def _problems(family: Family) -> Iterator[str]:
         yield f"experts is a number of over {_EXPERT_DIGITS} digits"
     for pattern in family.drop:
         try:
-            compile_regex(pattern)
+            check_regex(pattern)
         except BadRegexError as error:
             yield f"drop {error.cause}"
     sound = []

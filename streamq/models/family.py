@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from streamq.checkpoints.name_search import NameSearch
-from streamq.checkpoints.regexes import BadRegexError
+from streamq.checkpoints.name_search import BadRegexError, NameSearch
 from streamq.checkpoints.side_files import CONFIG
 from streamq.containers.dtypes import Shape
 from streamq.errors import InputError

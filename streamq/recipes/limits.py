@@ -1,7 +1,6 @@
 """What a recipe may ask of the planner. Every limit is far above any real recipe."""
 
-from streamq.checkpoints.name_search import NameSearch
-from streamq.checkpoints.regexes import compile_regex
+from streamq.checkpoints.name_search import NameSearch, check_regex
 from streamq.recipes.number_sets import count_names, parse_numbers, without_sets
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 from streamq.sizes import MiB
@@ -48,7 +47,7 @@ def _check_rule(rule: Rule) -> None:
         raise BadRecipeError("it has an empty name or pattern. Fill it in, or remove it")
     if rule.regex:
         _check_characters(rule.regex)
-        compile_regex(rule.regex)
+        check_regex(rule.regex)
 
 
 def _check_name(name: str) -> None:

@@ -1,5 +1,6 @@
 """Recipes arrive copied from web pages and chats. This reads one, and takes the wrapping off."""
 
+import codecs
 import json
 import os
 import re
@@ -19,7 +20,6 @@ _OTHER_FILES = {
     "<html": "a web page. Download the raw file",
     "{\\rtf": "rich text. Save it as plain text",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _TABLE_RULE = re.compile(r"\|[ :|-]*\|")
 _ESCAPED = re.compile(r"\\([|*_])")
 # Inside a string or a comment, these characters may be meant.
@@ -32,6 +32,12 @@ _TYPOGRAPHY = (
     r"|(?P<invisible>[\xad\u200b-\u200f\u2060\ufeff])"
 )
 _PLAIN_FORMS = {"double": '"{}"', "single": "'{}'", "space": " ", "line": "\n", "invisible": ""}
+
+# errors="replace" would lose the curly quotes and no-break spaces of a file saved on Windows.
+codecs.register_error(
+    "streamq.cp1252",
+    lambda e: (e.object[e.start :].decode("cp1252", "replace"), len(e.object)),  # type: ignore[attr-defined]
+)
 
 
 def read_unwrapped(path: Path) -> str:
@@ -56,7 +62,7 @@ def _read(path: Path) -> bytearray:
     try:
         with path.open("rb") as file:
             data = bytearray(file.read(_HEAD))
-            if "\0" in data.decode(json.detect_encoding(data), "replace"):
+            if "\0" in _decoded(data):
                 raise BadRecipeError(_NOT_TEXT)
             size = os.fstat(file.fileno()).st_size
             while max(size, len(data)) <= LARGEST_FILE:
@@ -71,18 +77,7 @@ def _read(path: Path) -> bytearray:
 
 
 def _decoded(data: bytearray) -> str:
-    encoding = json.detect_encoding(data)  # By a BOM, or by the zeros in the first characters.
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        # Windows' Latin-1 has the curly quotes. Names are ASCII, so a wrong guess spoils none.
-        text = data.decode("cp1252", "replace")
-    if encoding != "utf-8":
-        name = encoding[:6].upper().rstrip("-")
-        raise BadRecipeError(f"it begins as {name}, but is not text in {name}. Save it as UTF-8")
-    if _CONTROL.search(text):
-        raise BadRecipeError(_NOT_TEXT)
-    return text
+    return data.decode(json.detect_encoding(data), "streamq.cp1252")
 
 
 def _plain(found: re.Match[str]) -> str:

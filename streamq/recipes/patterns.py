@@ -16,7 +16,8 @@ def names_matching(pattern: str, names: Collection[str], search: NameSearch) -> 
     for each in (each.strip(".") for each in expand(pattern)):
         literal = max(_WILDCARD.split(each), key=len)  # A far quicker first test.
         if likely := [f".{name}." for name in names if literal in name]:
-            matched = search.filter(fnmatch.translate(f"*.{each}.*"), likely, from_start=True)
+            # It never backtracks over a *, so it needs no timeout.
+            matched = filter(re.compile(fnmatch.translate(f"*.{each}.*")).match, likely)
             found |= dict.fromkeys(name[1:-1] for name in matched)
         search.account()
     return list(found)

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from streamq.checkpoints.hand_written import JSON_COMMENT, BadTextError, load_json, load_toml
-from streamq.checkpoints.regexes import BadRegexError
+from streamq.checkpoints.hand_written import BEFORE_JSON, BadTextError, load_json, load_toml
+from streamq.checkpoints.name_search import BadRegexError
 from streamq.containers.locations import Location, local_path
 from streamq.errors import InputError
 from streamq.recipes.dialects import (
@@ -31,7 +31,7 @@ from streamq.recipes.recipe import BadRecipeError, Recipe
 from streamq.sizes import format_size
 
 # An object, or a member of one. TOML may also begin with a quoted key.
-_JSON_START = re.compile(rf"""(?:\s++|{JSON_COMMENT})*+(?:\{{|["'][^"'\n]*+["']\s*+:)""")
+_JSON_START = re.compile(rf"""{BEFORE_JSON}(?:\{{|["'][^"'\n]*+["']\s*+:)""")
 KINDS = (
     "an MLX config.json or its quantization block, an AXQuant execution manifest, a "
     "jang_config.json, a compressed-tensors or AutoRound config, a tensor-type file, a "

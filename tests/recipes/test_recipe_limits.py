@@ -18,10 +18,9 @@ from support.targets import tiny_model
 
 import streamq
 from streamq.checkpoints import name_search
-from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.name_search import BadRegexError, NameSearch, check_regex
 from streamq.checkpoints.packings.compressed import _Group, _targeting
 from streamq.checkpoints.packings.pairing import UnreadableError
-from streamq.checkpoints.regexes import BadRegexError, compile_regex
 from streamq.planning.order import order_from
 from streamq.recipes import limits, pasted_text
 
@@ -69,6 +68,8 @@ TOO_MUCH = {
     "over 200,000 items": [
         compressed("(a?){4000000000}"),
         compressed("((a{99}){99}){99}"),
+        compressed("(a{999}(?#()){999}"),
+        compressed("(?x)(a{999} # [\n) {999}"),
         compressed("(" * 30 + "a" + ")+" * 30),
         compressed("(?i)" + "[\0-\uffff]" * 10_000),
     ],
@@ -174,7 +175,7 @@ def test_many_quick_rules_are_bounded_together(limit, value, source, monkeypatch
 
 def test_neither_waiting_nor_other_threads_count(impatient, monkeypatch):
     monkeypatch.setattr(name_search, "TOTAL_SECONDS", 0.1)
-    name_search._interruptible(nested := r"(\w+\.)+experts\.\d+")
+    NameSearch().filter(nested := r"(\w+\.)+experts\.\d+", [NAME])  # It pays for the import.
     search, done = NameSearch(), threading.Event()
 
     def spin():
@@ -200,13 +201,15 @@ def test_neither_waiting_nor_other_threads_count(impatient, monkeypatch):
     ],
     ids=range(3),
 )
-def test_usual_regexes_need_no_timeout(pattern, monkeypatch):
-    monkeypatch.delattr(name_search, "_interruptible")
-    expected = [NAME] if re.match(pattern, NAME) else []
-    assert NameSearch().filter(pattern, [NAME], from_start=True) == expected
+def test_usual_regexes_take_any_number_of_names(pattern, monkeypatch):
+    monkeypatch.setattr(name_search, "PATTERN_SECONDS", 0.1)
+    names = [NAME] * 30_000
+    expected = names if re.match(pattern, NAME) else []
+    assert NameSearch().filter(pattern, names, from_start=True) == expected
 
 
 ATOMS = r"a b A . \. \d \w \b ^ $ \Z [ab] [^a] [[:alpha:]] [:a] \[: {e} {s<=1} {} { } \{ \1"
+ATOMS += r" \x61 \141 \| []a] [|] [(] (?#|) (?#() (?i) (?x) #"
 REPEATS = "* + ? *? ++ {2} {,2} {1,} |"
 REGEXES = st.recursive(
     st.sampled_from(f"{ATOMS} {REPEATS}".split()),
@@ -224,12 +227,11 @@ NAMES = ["", "a", "b", "A", "ab", "aab.1", "b.a", "a]", ":]", "a{e}", "a{}", "[:
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @settings(max_examples=200)
 @given(REGEXES, st.booleans())
-def test_both_engines_choose_as_re_does(pattern, from_start):
+def test_a_regex_chooses_as_it_does_in_re(pattern, from_start):
     try:
-        compiled = compile_regex(pattern).compiled
+        check_regex(pattern)
     except BadRegexError:
         assume(False)
+    compiled = re.compile(pattern)
     expected = list(filter(compiled.match if from_start else compiled.search, NAMES))
-    search = NameSearch()
-    assert search.filter(pattern, NAMES, from_start) == expected
-    assert [name for name in NAMES if search._under_timeout(pattern, name, from_start)] == expected
+    assert NameSearch().filter(pattern, NAMES, from_start) == expected

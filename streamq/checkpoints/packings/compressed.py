@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.name_search import BadRegexError, NameSearch
 from streamq.checkpoints.packings import nvfp4
 from streamq.checkpoints.packings.fp8_blocks import EXPONENT_DTYPES
 from streamq.checkpoints.packings.grouped import Grouped, SymmetricIntegers
@@ -19,7 +19,6 @@ from streamq.checkpoints.packings.pairing import (
     mismatched,
     with_columns,
 )
-from streamq.checkpoints.regexes import BadRegexError
 from streamq.codecs import CODECS
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
