@@ -33,13 +33,13 @@ def test_links_and_anchors_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", prose(PAGES[0]), re.MULTILINE)
+    listed = re.findall(r"^[|-] \[[^]]*\]\((docs/[^)]*)\)(?: \||$)", prose(PAGES[0]), re.MULTILINE)
     assert sorted(ROOT / path for path in listed) == PAGES[1:]
 
 
 @each_page
 def test_commands_parse(page):
-    lines = re.findall(r"^(?:    )?streamq (.*)", page.read_text("utf-8"), re.MULTILINE)
+    lines = re.findall(r"^(?:    |\$ )?streamq (.*)", page.read_text("utf-8"), re.MULTILINE)
     for line in lines:
         if not line.endswith((".", ":")):  # A sentence may start with the name too.
             name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
