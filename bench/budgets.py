@@ -29,7 +29,7 @@ def run(folder: Path) -> None:
         return
     text, words = folder / "text.txt", Path(whole).read_text()
     text.write_text(words[len(words) // 2 :])
-    heading = ["Model", "Rival", "Its bits", "Its KL", "The mix's bits", "The mix's KL", "Lower by"]
+    heading = ["Model", "Baseline", "Bits", "KL", "Budget's bits", "Budget's KL", "Lower by"]
     rows = (
         [name, *row] for name, model in MODELS.items() for row in _comparisons(model, text, folder)
     )

@@ -87,7 +87,7 @@ def run(folder: Path) -> None:
     size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
     print(f"{size / 1e9:.2f} GB, {MODEL['experts']} experts. RSS is that of the largest process.\n")
     print_table(
-        ["Job", "Median", "Range", "Times streamq's", "Imports", "Without imports", "Peak RSS"],
+        ["Job", "Median", "Range", "Relative time", "Imports", "Without imports", "Peak RSS"],
         [
             [
                 name,
@@ -95,7 +95,7 @@ def run(folder: Path) -> None:
                 f"{min(times):.1f} to {max(times):.1f} s",
                 f"{whole[name] / whole['streamq']:.1f}",
                 f"{whole[name] - net[name]:.1f} s",
-                f"{net[name] / net['streamq']:.1f} times",
+                f"{net[name] / net['streamq']:.1f}",
                 mebibytes(max(usage.peak_bytes for usage in usages[name])),
             ]
             for name, times in seconds.items()

@@ -66,7 +66,7 @@ def compare(matrices: list[np.ndarray], codec: GgmlCodec, weighted: bool) -> lis
 
 def run(_folder: Path) -> None:
     matrices = [values for some in granite_samples(ROWS).values() for values in some]
-    heading = ["Type", "Importance", "streamq, M weights/s", "ggml", "Ratio"]
+    heading = ["Type", "Importance", "streamq, M weights/s", "ggml", "Speed-up"]
     heading += ["Error over ggml's", "On the worst tensor"]
     cases = [(codec, weighted) for codec in BLOCK_CODECS for weighted in (False, True)]
     print_table(heading, [compare(matrices, *case) for case in cases])

@@ -53,7 +53,7 @@ def run(folder: Path) -> None:
             usages[name] = turns[1:]  # The first loads the kernels.
     seconds = {name: statistics.median(u.seconds for u in runs) for name, runs in usages.items()}
     print_table(
-        ["Job", "Seconds", "Times streamq's", "Times `rtn`'s", "Peak RSS"],
+        ["Job", "Seconds", "Relative time", "Relative to `rtn`", "Peak RSS"],
         [
             [
                 name,

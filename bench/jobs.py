@@ -52,7 +52,7 @@ def run(folder: Path) -> None:
 
     seconds = {name: [usage.seconds for usage in runs] for name, runs in usages.items()}
     print_table(
-        ["Job", "Median", "Range", "Times streamq's", "Peak RSS"],
+        ["Job", "Median", "Range", "Relative time", "Peak RSS"],
         [
             [
                 name,

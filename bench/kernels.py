@@ -66,7 +66,7 @@ def run(_folder: Path) -> None:
     cases += [("BF16", Affine(4, 32)), ("BF16", Affine(4, 128))]
     cases += [("F16", Affine(4, 64)), ("F32", Affine(4, 64))]
     cases += [("BF16", Microscaled(mode)) for mode in MODES]
-    heading = ["Codec", "Source", "streamq, M weights/s", "`mx.quantize`", "Ratio"]
+    heading = ["Codec", "Source", "streamq, M weights/s", "`mx.quantize`", "Speed-up"]
     print_table(heading, [compare(noise, *case) for case in cases])
     print()
     heading = ["Codec, from BF16", "`search`, M weights/s", "`rtn`"]

@@ -145,7 +145,7 @@ def _measure(bench: Bench, rows: list[Row], sides: list[str], wait: bool) -> Non
 def _print_search(table: list[tuple[str, Bench, Row]]) -> None:
     print("MLX's affine codec in groups of 64, for the linear layers.\n")
     print_table(
-        ["Model", "Case", "Tokens", "`rtn`", "No data", "Share", "Calibrated", "Share"],
+        ["Model", "Case", "Tokens", "`rtn`", "Search", "Ratio", "Calibrated", "Ratio"],
         (
             [model, row.label, f"{row.trial.tokens:,}", *_cells(bench, row)]
             for model, bench, row in table
@@ -155,9 +155,19 @@ def _print_search(table: list[tuple[str, Bench, Row]]) -> None:
 
 def _print_formats(table: list[tuple[str, Bench, Row]]) -> None:
     tokens = {row.trial.tokens for _, _, row in table}
-    print(f"Weights only, on {max(tokens, default=0):,} tokens. Shares are of the peer's KL.\n")
+    print(f"Weights only, on {max(tokens, default=0):,} tokens. Ratios are to the other tool.\n")
     print_table(
-        ["Model", "Format", "MB", "Peer", "Its KL", "Default", "Share", "Calibrated", "Share"],
+        [
+            "Model",
+            "Format",
+            "MB",
+            "Other tool",
+            "Its KL",
+            "streamq",
+            "Ratio",
+            "Calibrated",
+            "Ratio",
+        ],
         (
             [model, row.label, _size(bench, row), row.base.peer, *_cells(bench, row)]
             for model, bench, row in table
