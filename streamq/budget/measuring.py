@@ -12,10 +12,10 @@ from streamq.engine.estimate import Estimate
 from streamq.engine.importance import estimate, readable
 from streamq.engine.makers import ImportanceRow
 from streamq.engine.runners.runner import Runner
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.planning.methods import choose_guidance
 from streamq.planning.order import Order
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision
 
 
 class Measurements:

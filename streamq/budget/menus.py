@@ -8,9 +8,9 @@ from streamq.codecs.ggml import GGML_CODECS
 from streamq.errors import InputError
 from streamq.families.quirks import quirks
 from streamq.models.config import model_type_of
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.targets.compressed.target import ModuleTarget
-from streamq.targets.target import Target, TargetTensor
+from streamq.targets.target import Target
 
 _AFFINE = [Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES]
 _GGML_TYPES = "Q2_K Q3_K IQ4_XS Q4_K IQ4_NL Q4_0 Q4_1 Q5_K Q5_0 Q5_1 Q6_K Q8_0"

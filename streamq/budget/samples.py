@@ -16,7 +16,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Encode, ImportanceRow
-from streamq.targets.target import TargetTensor
+from streamq.models.weights import TargetTensor
 
 _RUNS = 16  # Of adjacent rows. Each is one read.
 _LEAST_RUN_ROWS, _LEAST_RUN_VALUES = 2, 2048

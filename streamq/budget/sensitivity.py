@@ -8,7 +8,7 @@ information of two real models; docs/reference/budgets.md has the method.
 from collections.abc import Sequence
 
 from streamq.models.roles import Role
-from streamq.targets.target import TargetTensor
+from streamq.models.weights import TargetTensor
 
 # Of one layer in the middle of a model, times the number of layers.
 _ATTENDING = {Role.ATTENTION_Q: 1.3, Role.ATTENTION_K: 1.6, Role.ATTENTION_V: 4.5}

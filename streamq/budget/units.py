@@ -12,14 +12,14 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import byte_size
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.folding import fold_decisions
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.recipes.recipe import BUDGET, Recipe
 from streamq.targets import TARGETS
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision
 
 # Whatever still has this after the user's rules is the budget's to decide.
 _OPEN = Recipe(BUDGET, default=Affine(4, 64).name)

@@ -22,12 +22,11 @@ from streamq.models.config import (
     text_model,
 )
 from streamq.models.family import Family, ModelConfig, WeightSpec
-from streamq.models.roles import Role, conventional_role
+from streamq.models.roles import SPELLED_OUT, Role, conventional_role
 from streamq.models.weights import Model, Weight, layer_in
 
 _EXPERT = re.compile(r"(.*)\.experts\.([0-9]{1,9})\.(\w+)\.(weight|bias)")
 _FUSED = re.compile(r"(.*)\.experts\.(gate_up_proj|down_proj)(?:\.weight)?")
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ROLES = tuple(
     (re.compile(rf"{pattern}\.weight$"), role)
@@ -146,7 +145,7 @@ class _GenericReader:
                 raise self.refusal(f"{stored.name} is beyond num_hidden_layers")
             self.dropped[stored.name] = "a multi-token prediction layer, which is not loaded"
         elif match := _EXPERT.fullmatch(name):
-            stacked = f"{match[1]}.switch_mlp.{_PROJECTIONS.get(match[3], match[3])}.{match[4]}"
+            stacked = f"{match[1]}.switch_mlp.{SPELLED_OUT.get(match[3], match[3])}.{match[4]}"
             self._add(stacked, stored, stored.shape, 0, int(match[2]))
         elif match := _FUSED.fullmatch(name):
             self._take_fused(stored, match[1], match[2])

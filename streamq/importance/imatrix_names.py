@@ -9,32 +9,12 @@ from typing import NamedTuple
 from streamq.errors import InputError
 from streamq.families.gguf_architecture import architecture_of
 from streamq.families.quirks import quirks
+from streamq.models.gguf_model import USUAL_NAMES
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 
 _IN_LAYER = re.compile(r"^.*?\.\d+\.|\.weight$")
-# For the families that streamq does not write as GGUF.
-_BY_ROLE = {
-    Role.EMBEDDING: "token_embd",
-    Role.HEAD: "output",
-    Role.ATTENTION_Q: "attn_q",
-    Role.ATTENTION_K: "attn_k",
-    Role.ATTENTION_V: "attn_v",
-    Role.ATTENTION_O: "attn_output",
-    Role.MLP_GATE: "ffn_gate",
-    Role.MLP_UP: "ffn_up",
-    Role.MLP_DOWN: "ffn_down",
-    Role.EXPERT_GATE: "ffn_gate_exps",
-    Role.EXPERT_UP: "ffn_up_exps",
-    Role.EXPERT_DOWN: "ffn_down_exps",
-    Role.SHARED_GATE: "ffn_gate_shexp",
-    Role.SHARED_UP: "ffn_up_shexp",
-    Role.SHARED_DOWN: "ffn_down_shexp",
-    Role.MIXER_IN: "ssm_in",
-    Role.MIXER_OUT: "ssm_out",
-    Role.ROUTER: "ffn_gate_inp",
-}
 
 
 class Slot(NamedTuple):
@@ -95,12 +75,12 @@ def _slots(model: Model) -> list[tuple[Weight, Slot]]:
 def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:
     with suppress(InputError):
         return architecture_of(model).tensors
-    # Where several kinds of weight share a role, their own keys tell them apart.
+    # With no GGUF layout, go by role; where several kinds of weight share one, by their keys.
     kinds = Counter(roles.values())
     usual = {key for key, role in roles.items() if key == role or kinds[role] == 1}
     # Where llama.cpp's converter reorders the columns, its entry and ours must not share a name.
     usual.discard(quirks().llama_cpp.reordered_columns.get(model.family_name or "", ""))
     return {
-        key: f"{_BY_ROLE.get(role, key) if key in usual else key}.weight"
+        key: f"{USUAL_NAMES.get(role, key) if key in usual else key}.weight"
         for key, role in roles.items()
     }

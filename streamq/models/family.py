@@ -72,6 +72,9 @@ class View(NamedTuple):
 class FamilyLogic:
     """What family.toml cannot say. The config.py beside it subclasses this as `Logic`."""
 
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other)  # It has no state, so a family equals its pickled copy.
+
     def respell(self, values: dict[str, Any], path: str) -> None:
         """Bring a config into the family's spelling, in place, before defaults are filled in."""
 

@@ -11,22 +11,22 @@ from streamq.models.roles import Role
 from streamq.models.weights import BARE_SPECS, Model, Weight
 
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
-_ROLES = {
-    "token_embd": Role.EMBEDDING,
-    "per_layer_token_embd": Role.EMBEDDING,
-    "output": Role.HEAD,
-    "attn_output": Role.ATTENTION_O,
-    "ffn_gate_inp": Role.ROUTER,
-    "ffn_gate_up_exps": Role.EXPERT_GATE,
-    "ssm_in": Role.MIXER_IN,
-    "ssm_out": Role.MIXER_OUT,
-    **{f"attn_{x}": Role(f"attention_{x}") for x in "qkv"},
+USUAL_NAMES = {
+    Role.EMBEDDING: "token_embd",
+    Role.HEAD: "output",
+    Role.ATTENTION_O: "attn_output",
+    Role.ROUTER: "ffn_gate_inp",
+    Role.MIXER_IN: "ssm_in",
+    Role.MIXER_OUT: "ssm_out",
+    **{Role(f"attention_{x}"): f"attn_{x}" for x in "qkv"},
     **{
-        f"ffn_{x}{ending}": Role(f"{kind}_{x}")
+        Role(f"{kind}_{x}"): f"ffn_{x}{ending}"
         for ending, kind in (("", "mlp"), ("_exps", "expert"), ("_shexp", "shared"))
         for x in ("gate", "up", "down")
     },
 }
+_ROLES = {name: role for role, name in USUAL_NAMES.items()}
+_ROLES |= {"per_layer_token_embd": Role.EMBEDDING, "ffn_gate_up_exps": Role.EXPERT_GATE}
 
 
 @dataclass(frozen=True)

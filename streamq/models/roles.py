@@ -47,6 +47,8 @@ TOWER = (
     r"|(vit|vae|vpm|apm|mlp1|aligner|connector|resampler|merger|token2wav|code2wav)(_\w+)?)(\.|$)"
 )
 EXPERT = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)(\.weight)?")
+NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+SPELLED_OUT = {short: name for name, short in NUMBERED_NAMES.items()}
 _TOWER = re.compile(TOWER)
 _NUMBER = re.compile(r"\.([0-9]{1,9})\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|output_layer|output_projection)$")

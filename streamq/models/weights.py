@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import msgspec
@@ -92,6 +93,39 @@ class Weight(msgspec.Struct, gc=False):
             for stored in (self.stored, self.twin)
             if stored
         )
+
+
+class TargetTensor(msgspec.Struct, frozen=True, dict=True):
+    """A tensor as the runtime sees it: one weight, or a layer's experts stacked."""
+
+    name: str
+    weights: list[Weight]
+    stacked: bool = False
+    refusal: str | None = None  # Why the runtime can take it only unquantized.
+    halves: int = 1  # With 2, the weights pair up: each expert's rows are those of two.
+
+    @cached_property
+    def source_codec(self) -> Codec | None:
+        """The codec that holds a quantized source's codes without loss, if there is one."""
+        if not self.weights[0].is_quantized:
+            return None
+        forms = {(weight.lossless_codec, weight.repacked_dtype) for weight in self.weights}
+        return forms.pop()[0] if len(forms) == 1 else None
+
+    @property
+    def role(self) -> Role:
+        return self.weights[0].spec.role
+
+    @property
+    def dtype(self) -> str:
+        return self.weights[0].stored.dtype
+
+    @property
+    def shape(self) -> Shape:
+        each = self.weights[0].shape
+        if not self.stacked:
+            return each
+        return (len(self.weights) // self.halves, self.halves * each[0], *each[1:])
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.errors import InputError
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.recipe import Choice
-from streamq.targets.target import Decision, Target, TargetTensor
+from streamq.targets.target import Decision, Target
 
 
 def decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:

@@ -11,10 +11,10 @@ from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix import Imatrix, ImatrixRow
 from streamq.importance.imatrix_names import ImatrixNames, Slot
 from streamq.models.roles import Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.planning.settings import RTN, SEARCH, Settings
 from streamq.recipes.number_sets import fold
-from streamq.targets.target import Decision, TargetTensor
+from streamq.targets.target import Decision
 
 _Row = TypeVar("_Row")
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"

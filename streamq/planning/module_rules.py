@@ -9,11 +9,11 @@ from streamq.checkpoints.name_search import NameSearch
 from streamq.codecs import CODECS
 from streamq.codecs.copy import COPY
 from streamq.models.roles import Role
+from streamq.models.weights import TargetTensor
 from streamq.recipes.dialects import auto_round, compressed_config
 from streamq.recipes.number_sets import expand
 from streamq.recipes.recipe import Choice, Recipe, Rule
 from streamq.recipes.uniform import SPARED_ON_SERVERS, is_never_a_matrix
-from streamq.targets.target import TargetTensor
 
 MODULE_DIALECTS = (auto_round.DIALECT, compressed_config.DIALECT)
 

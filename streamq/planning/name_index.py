@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from streamq.checkpoints.name_search import NameSearch
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.patterns import names_matching
-from streamq.targets.target import TargetTensor
 
 Place = tuple[int, int]  # An output tensor, and one of its weights.
 WHOLE = -1  # In place of a weight: all of them.

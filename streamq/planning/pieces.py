@@ -8,7 +8,7 @@ import math
 
 from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Shape, unravel
-from streamq.targets.target import TargetTensor
+from streamq.models.weights import TargetTensor
 
 PIECE_ELEMENTS = 4 * 2**20
 

@@ -8,6 +8,7 @@ from streamq import defaults
 from streamq.codecs.codec import Codec
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.roles import Role
+from streamq.models.weights import TargetTensor
 from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.methods import method_asked_by
 from streamq.planning.plan import Plan
@@ -16,7 +17,6 @@ from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets import TARGETS
-from streamq.targets.target import TargetTensor
 
 _MOST_NAMED = 3
 

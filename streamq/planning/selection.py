@@ -10,7 +10,7 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.errors import InputError
 from streamq.models.roles import Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.planning.module_rules import MODULE_DIALECTS, entry_reason, match_modules
 from streamq.planning.name_index import WHOLE, NameIndex, Place
 from streamq.planning.settings import Settings
@@ -24,7 +24,6 @@ from streamq.recipes.recipe import BUDGET, Choice, Recipe, Rule
 from streamq.recipes.uniform import is_never_a_matrix, uniform_choice
 from streamq.results import UnmatchedRule
 from streamq.targets import TARGETS
-from streamq.targets.target import TargetTensor
 
 _MOST_SHADOWED = 5
 

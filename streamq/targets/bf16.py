@@ -1,7 +1,7 @@
 """A quantized source, decoded, under the names and in the layout that transformers loads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace as changed
 
@@ -13,7 +13,7 @@ from streamq.families.recognition import recognize, refuse_non_model, shortfalls
 from streamq.families.registry import family_of
 from streamq.models.config import text_model
 from streamq.models.family import ModelConfig
-from streamq.models.weights import Model, Weight, as_plain_tensors
+from streamq.models.weights import Model, TargetTensor, Weight, as_plain_tensors
 from streamq.targets.config_file import (
     as_bfloat16,
     with_config,
@@ -21,15 +21,7 @@ from streamq.targets.config_file import (
     without_source_path,
 )
 from streamq.targets.shards import shard
-from streamq.targets.target import (
-    Decision,
-    Files,
-    Request,
-    SourceOptions,
-    Target,
-    TargetTensor,
-    refuse_mixed_dtypes,
-)
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
 
 _PLAIN = "--to bf16 holds no quantized tensors"
 
@@ -55,7 +47,8 @@ class Bf16Target(Target):
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         if model.config:
-            return _from_mlx(model, model.config)
+            groups = group_weights(model, _from_mlx(model, model.config))
+            return [_joined(name, weights) for name, weights in groups.items()]
         return [as_named(w) for w in sorted(model.weights, key=lambda w: w.stored.name)]
 
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
@@ -80,7 +73,7 @@ def as_named(weight: Weight, refusal: str = _PLAIN) -> TargetTensor:
     name = weight.stored.name
     if not (isinstance(weight.stored, PackedTensor) and name.endswith("_blocks")):
         return TargetTensor(name, [weight], refusal=refusal)
-    # gpt-oss packs each expert as [out, in], and holds unpacked ones as [in, out].
+    # transformers packs each expert in `_blocks` as [out, in], and unpacks it as [in, out].
     *outer, rows, columns = weight.shape
     experts = [
         changed(weight, shape=(columns, rows), start=number * rows * columns, strides=(1, columns))
@@ -89,8 +82,7 @@ def as_named(weight: Weight, refusal: str = _PLAIN) -> TargetTensor:
     return TargetTensor(name.removesuffix("_blocks"), experts, bool(outer), refusal)
 
 
-def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
-    groups: dict[str, list[Weight]] = {}
+def _from_mlx(model: Model, config: ModelConfig) -> Iterator[tuple[str, Weight]]:
     for weight in model.weights:
         spec = weight.spec
         view = config.family.logic.view(spec.view, config.at(weight.layer)) if spec.view else None
@@ -105,10 +97,7 @@ def _from_mlx(model: Model, config: ModelConfig) -> list[TargetTensor]:
             )
         name = config.name_of((spec.names + spec.fused)[0], weight.layer, weight.expert)
         shape = view.stored_shape if view else weight.shape
-        groups.setdefault(name, []).append(changed(weight, shape=shape, add=weight.add - spec.add))
-    for name, weights in groups.items():
-        refuse_mixed_dtypes(model, name, weights)
-    return [_joined(name, weights) for name, weights in groups.items()]
+        yield name, changed(weight, shape=shape, add=weight.add - spec.add)
 
 
 def _joined(name: str, weights: list[Weight]) -> TargetTensor:

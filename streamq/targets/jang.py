@@ -12,13 +12,13 @@ from streamq.codecs.copy import COPY
 from streamq.errors import InputError, bulleted
 from streamq.families.quirks import SHIFTED_MARK, jang_shifts_norms
 from streamq.models.roles import Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.presets import jang_profiles
 from streamq.sizes import GiB
 from streamq.targets.config_file import has_prediction_layers
 from streamq.targets.mlx import MlxTarget, commonest_codec, config_of, module_of
-from streamq.targets.target import Decision, Files, Request, TargetTensor
+from streamq.targets.target import Decision, Files, Request
 
 _STATE_TENSORS = (".A_log", ".D", ".dt_bias", ".conv1d.weight", ".conv1d.bias")
 _OTHER_MODALITIES = ("vision", "audio", "video")

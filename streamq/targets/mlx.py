@@ -12,19 +12,11 @@ from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
 from streamq.models.family import ModelConfig
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.config_file import with_config, without_dropped_parts, without_source_path
 from streamq.targets.shards import shard
-from streamq.targets.target import (
-    Decision,
-    Files,
-    Request,
-    SourceOptions,
-    Target,
-    TargetTensor,
-    refuse_mixed_dtypes,
-)
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
@@ -41,15 +33,11 @@ class MlxTarget(Target):
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
         config = config_of(model)
         _refuse_unloadable(config)
-        groups: dict[str, list[Weight]] = {}
-        for weight in model.weights:
-            name = config.family.mlx.prefix + config.name_of(weight.spec.mlx_name, weight.layer)
-            groups.setdefault(name, []).append(weight)
-        for name, weights in groups.items():
-            refuse_mixed_dtypes(model, name, weights)
+        prefix = config.family.mlx.prefix
+        named = ((prefix + config.name_of(w.spec.mlx_name, w.layer), w) for w in model.weights)
         return [
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
-            for name, weights in groups.items()
+            for name, weights in group_weights(model, named).items()
         ]
 
     def holds(self, codec: Codec) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.models.weights import Model, as_plain_tensors
+from streamq.models.weights import Model, TargetTensor, as_plain_tensors
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target
 
 
 class SafetensorsTarget(Target):

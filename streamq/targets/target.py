@@ -1,9 +1,8 @@
 """What a runtime wants: names, stacking, files and a config."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from types import MappingProxyType
 
 import msgspec
@@ -13,56 +12,28 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
-from streamq.containers.dtypes import Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.models.roles import Role
-from streamq.models.weights import Model, Weight
+from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.codec_names import codec_of
 from streamq.recipes.recipe import Recipe
 
 
-class TargetTensor(msgspec.Struct, frozen=True, dict=True):
-    """A tensor as the runtime sees it: one weight, or a layer's experts stacked."""
-
-    name: str
-    weights: list[Weight]
-    stacked: bool = False
-    refusal: str | None = None  # Why the runtime can take it only unquantized.
-    halves: int = 1  # With 2, the weights pair up: each expert's rows are those of two.
-
-    @cached_property
-    def source_codec(self) -> Codec | None:
-        """The codec that holds a quantized source's codes without loss, if there is one."""
-        if not self.weights[0].is_quantized:
-            return None
-        forms = {(weight.lossless_codec, weight.repacked_dtype) for weight in self.weights}
-        return forms.pop()[0] if len(forms) == 1 else None
-
-    @property
-    def role(self) -> Role:
-        return self.weights[0].spec.role
-
-    @property
-    def dtype(self) -> str:
-        return self.weights[0].stored.dtype
-
-    @property
-    def shape(self) -> Shape:
-        each = self.weights[0].shape
-        if not self.stacked:
-            return each
-        return (len(self.weights) // self.halves, self.halves * each[0], *each[1:])
-
-
-def refuse_mixed_dtypes(model: Model, name: str, weights: list[Weight]) -> None:
-    """Of the weights that one tensor is to hold."""
-    usual = weights[0].stored.dtype
-    if odd := next((weight.stored for weight in weights if weight.stored.dtype != usual), None):
-        raise InputError(
-            f"{model.checkpoint.source.folder.locate(odd.file)}: {odd.name} is {odd.dtype}, but is "
-            f"stacked in {name} with experts that are {usual}. Save the model in one dtype."
-        )
+def group_weights(model: Model, named: Iterable[tuple[str, Weight]]) -> dict[str, list[Weight]]:
+    """By the name of the tensor that is to hold them, which has one dtype."""
+    groups: dict[str, list[Weight]] = {}
+    for name, weight in named:
+        groups.setdefault(name, []).append(weight)
+    for name, weights in groups.items():
+        usual = weights[0].stored.dtype
+        if odd := next((w.stored for w in weights if w.stored.dtype != usual), None):
+            raise InputError(
+                f"{model.checkpoint.source.folder.locate(odd.file)}: {odd.name} is {odd.dtype}, "
+                f"but is stacked in {name} with experts that are {usual}. Save the model in one "
+                "dtype."
+            )
+    return groups
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):

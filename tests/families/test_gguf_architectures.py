@@ -20,10 +20,9 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.families.recognition import recognize
 from streamq.models.family import WeightSpec
 from streamq.models.roles import Role
-from streamq.models.weights import Weight
+from streamq.models.weights import TargetTensor, Weight
 from streamq.planning import pieces
 from streamq.targets.gguf.conversion import convert
-from streamq.targets.target import TargetTensor
 
 SIZES = {
     "vocab_size": 64,

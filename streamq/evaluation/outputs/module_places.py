@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.evaluation.outputs.places import MisfitError, Place, with_shape
 from streamq.families.matching import place, stored_forms
+from streamq.models.roles import NUMBERED_NAMES
 from streamq.models.weights import Model, Weight
-from streamq.targets.compressed.modules import NUMBERED_NAMES
 
 _EXPERTS = re.compile(r"\.(?:experts|input_linear|output_linear)\.|(?<=\.moe)\.")
 _PROJECTION = re.compile(r"(gate|up|down)(?=_proj|$)")

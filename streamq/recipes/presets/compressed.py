@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from streamq.codecs import CODECS
 from streamq.errors import InputError
-from streamq.models.weights import Model
-from streamq.recipes.presets.candidate import Candidate
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.recipe import Choice, Preset
 from streamq.recipes.schemes import SCHEMES, regrouped
 from streamq.recipes.uniform import SPARED_ON_SERVERS, uniform_choice
@@ -28,7 +27,7 @@ DESCRIPTIONS = {
 }
 
 
-def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
+def choose(preset: Preset, model: Model, tensors: Sequence[TargetTensor]) -> list[Choice]:
     name = SCHEMES[preset.name]
     sized = regrouped(name, preset.group_size) if preset.group_size else name
     if sized is None:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from streamq.codecs.affine import WIDTHS, Affine
 from streamq.codecs.copy import COPY
 from streamq.models.roles import Role
-from streamq.models.weights import Model
-from streamq.recipes.presets.candidate import Candidate, config_for
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.recipe import Choice, Preset
 
 TARGET = "jang"
@@ -42,7 +41,7 @@ _FLOORS_FROM, _LARGE_GROUPS_FROM = 256, 150  # Numbers of experts.
 
 @dataclass
 class _Allocation:
-    tensor: Candidate
+    tensor: TargetTensor
     tier: str
     bits: int = 0
     cause: str = ""
@@ -56,8 +55,9 @@ class _Allocation:
         self.cause += cause
 
 
-def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
-    config = config_for(preset, model)
+def choose(preset: Preset, model: Model, tensors: Sequence[TargetTensor]) -> list[Choice]:
+    config = model.config
+    assert config
     roles = {tensor.role for tensor in tensors}
     experts = max((len(t.weights) for t in tensors if t.role in _EXPERTS), default=0)
     allocations = [_Allocation(t, _tier(t, bool(experts))) for t in tensors if _is_quantized(t)]
@@ -87,14 +87,14 @@ def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[C
     return [chosen.get(tensor.name, passed) for tensor in tensors]
 
 
-def _is_quantized(tensor: Candidate) -> bool:
+def _is_quantized(tensor: TargetTensor) -> bool:
     weight = tensor.weights[0]
     return not (
         tensor.refusal or len(weight.shape) < 2 or weight.stored.name.endswith(".gate.weight")
     )
 
 
-def _tier(tensor: Candidate, is_moe: bool) -> str:
+def _tier(tensor: TargetTensor, is_moe: bool) -> str:
     role = tensor.role
     if role in (Role.EMBEDDING, Role.MIXER_IN, Role.MIXER_OUT):
         return _IMPORTANT

@@ -10,8 +10,7 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
 from streamq.errors import InputError
 from streamq.models.gguf_model import GgufModel, layer_of
-from streamq.models.weights import Model
-from streamq.recipes.presets.candidate import Candidate
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.recipe import Choice, Preset
 
 TARGET = "gguf"
@@ -58,6 +57,7 @@ _SMALLER_BLOCKS = {
 }
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
 _IQ4 = ("IQ4_NL", "IQ4_XS")
+# llama-quantize goes by a file's architecture, which for a GGUF source may be one of no family.
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
@@ -73,7 +73,7 @@ def file_type(preset: str | None, commonest_type: str) -> int:
     return next((kind.file_type for kind in _KINDS.values() if kind.base == commonest_type), 0)
 
 
-def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
+def choose(preset: Preset, model: Model, tensors: Sequence[TargetTensor]) -> list[Choice]:
     if not isinstance(model, GgufModel):
         raise InputError(f"{preset.name} is a preset for GGUF. Use --to gguf, or another recipe.")
     base = _KINDS[preset.name].base
@@ -109,7 +109,7 @@ class _Mix:
         self.values = {n: i for i, n in enumerate(n for n in ordered if n.endswith(_VALUES))}
         self.downs = {n: i for i, n in enumerate(n for n in ordered if "ffn_down" in n)}
 
-    def choice(self, tensor: Candidate) -> Choice:
+    def choice(self, tensor: TargetTensor) -> Choice:
         kind, what = self._type_of(tensor)
         codec = GGML_CODECS[kind or self.base]
         if tensor.source_codec in (CODECS["mxfp4"], GGML_CODECS["MXFP4"]):
@@ -120,7 +120,7 @@ class _Mix:
                 return Choice(GGML_CODECS["MXFP4"], f"{self.name} would be no smaller")
         return Choice(codec, f"{self.name}: {what if kind else 'the base type'}")
 
-    def _type_of(self, tensor: Candidate) -> tuple[str | None, str]:
+    def _type_of(self, tensor: TargetTensor) -> tuple[str | None, str]:
         name = tensor.name
         if name == self.output or (self.output != "output.weight" and "token_embd" in name):
             misfit = self.is_falcon or tensor.shape[-1] % GGML_CODECS[self.base].block

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from streamq import defaults
 from streamq.codecs.affine import Affine
 from streamq.models.roles import Role
-from streamq.models.weights import Model
-from streamq.recipes.presets.candidate import Candidate, config_for
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.recipe import Choice, Preset
 
 TARGET = "mlx"
@@ -15,18 +14,19 @@ DESCRIPTIONS = {
     name: f"mlx-lm: {low} bits, routers too; {high} for the head, and for V and down in some layers"
     for name, (low, high) in _WIDTHS.items()
 }
-# mlx-lm goes by its own names, so that Nemotron's fc2, for one, does not count as down.
+# mlx-lm goes by its own names, so a down projection that it calls fc2 does not count.
 _SENSITIVE = ("v_proj", "v_a_proj", "v_b_proj", "down_proj")
 
 
-def choose(preset: Preset, model: Model, tensors: Sequence[Candidate]) -> list[Choice]:
-    config = config_for(preset, model)
+def choose(preset: Preset, model: Model, tensors: Sequence[TargetTensor]) -> list[Choice]:
+    config = model.config
+    assert config
     low, high = (
         Affine(bits, preset.group_size or defaults.GROUP_SIZE) for bits in _WIDTHS[preset.name]
     )
     first, last = config.layers // 8, 7 * config.layers // 8
 
-    def gets_more(tensor: Candidate) -> bool:
+    def gets_more(tensor: TargetTensor) -> bool:
         layer = tensor.weights[0].layer or 0
         chosen = not first <= layer < last or (layer - first) % 3 == 2
         sensitive = any(word in tensor.name for word in _SENSITIVE)

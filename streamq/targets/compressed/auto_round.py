@@ -15,12 +15,12 @@ from streamq.errors import InputError
 from streamq.families.quirks import quirks
 from streamq.models.config import model_type_of
 from streamq.models.roles import Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.dialects.auto_round import PACKING, TARGET
 from streamq.targets.compressed.module_patterns import linear_layers, patterns_of, stack_of
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
 from streamq.targets.compressed.target import ModuleTarget, compressed, of_renamed_layers
-from streamq.targets.target import Decision, Request, TargetTensor
+from streamq.targets.target import Decision, Request
 
 _GROUP_SIZE = 32
 RUNTIME = "auto-round 0.16.1"

@@ -13,7 +13,7 @@ from streamq.codecs.microscaled import Microscaled
 from streamq.errors import InputError
 from streamq.families.quirks import quirks
 from streamq.models.config import model_type_of
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes import schemes
 from streamq.recipes.dialects.compressed_config import EVERY_LINEAR, REGEX, TARGET
 from streamq.targets.compressed.module_patterns import Pattern, linear_layers, patterns_of
@@ -25,7 +25,7 @@ from streamq.targets.compressed.target import (
     dense_layers,
     of_renamed_layers,
 )
-from streamq.targets.target import Decision, Request, TargetTensor
+from streamq.targets.target import Decision, Request
 
 
 class CompressedTensorsTarget(ModuleTarget):

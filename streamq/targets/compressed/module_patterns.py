@@ -54,7 +54,7 @@ def patterns_of(decisions: Sequence[Decision]) -> list[Pattern]:
     if set(towers.values()) == {COPY}:
         patterns.append(Pattern(TOWER, True, COPY))
         layers = {name: each for name, each in layers.items() if name not in towers}
-    # What is named like an embedding may be a linear layer, as Gemma 3n's are.
+    # What is named like an embedding may be a linear layer.
     tables = {module: d for module, d in _matrices(decisions) if d.tensor.role is Role.EMBEDDING}
     if not any(re.match(_OUTSIDE_LAYERS, n) and d.codec != COPY for n, d in layers.items()):
         patterns.append(Pattern(_OUTSIDE_LAYERS, True, COPY))

@@ -11,8 +11,8 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.families.quirks import has_tied_head, quirks
 from streamq.models.config import model_type_of, text_model
-from streamq.models.roles import EXPERT, Role, module_role, number_in
-from streamq.models.weights import BARE_SPECS, Model, Weight
+from streamq.models.roles import EXPERT, NUMBERED_NAMES, SPELLED_OUT, Role, module_role, number_in
+from streamq.models.weights import BARE_SPECS, Model, TargetTensor, Weight
 
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _NOTABLE_SHARE = 0.05
@@ -28,14 +28,6 @@ _STACK = re.compile(
     r"|(input_linear|output_linear)\.weight|(?<=\.moe\.)(gate_proj|up_proj|down_proj)\.weight)"
 )
 _OTHER_NAMES = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
-NUMBERED_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_SPELLED_OUT = {short: name for name, short in NUMBERED_NAMES.items()}
-
-
-class NamedWeight(NamedTuple):
-    name: str
-    weight: Weight
-    obstacle: str | None  # Why no rule can have it quantized.
 
 
 class ExpertLoading(NamedTuple):
@@ -48,7 +40,7 @@ class ExpertLoading(NamedTuple):
 
 @dataclass(frozen=True)
 class ModuleModel(Model):
-    named: list[NamedWeight] = field(default_factory=list)
+    tensors: list[TargetTensor] = field(default_factory=list)
     has_cut_experts: bool = False
 
     @property
@@ -58,28 +50,28 @@ class ModuleModel(Model):
 
 def read_modules(checkpoint: Checkpoint, experts: ExpertLoading) -> ModuleModel:
     reader = _ModuleReader(checkpoint, experts)
-    tensors = sorted(checkpoint.tensors.values(), key=lambda stored: _in_order(stored.name))
-    named = [each for stored in tensors for each in reader.take(stored)]
-    if len({each.name for each in named}) < len(named):
+    ordered = sorted(checkpoint.tensors.values(), key=lambda stored: _in_order(stored.name))
+    tensors = [each for stored in ordered for each in reader.take(stored)]
+    if len({each.name for each in tensors}) < len(tensors):
         raise InputError(
             f"{checkpoint.source.locate()} holds the same experts both fused and one by one. "
             "Remove one of the two."
         )
-    weights = [each.weight for each in named]
+    weights = [each.weights[0] for each in tensors]
     has_cut = any(weight.shape != weight.stored.shape for weight in weights)
-    return ModuleModel(checkpoint, weights, {}, None, tuple(_notes(named)), named, has_cut)
+    return ModuleModel(checkpoint, weights, {}, None, tuple(_notes(tensors)), tensors, has_cut)
 
 
 def _in_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
-def _notes(named: list[NamedWeight]) -> Iterator[str]:
+def _notes(tensors: list[TargetTensor]) -> Iterator[str]:
     sizes: dict[str, list[tuple[int, str]]] = {}
-    for name, weight, obstacle in named:
-        if obstacle and weight.spec.role not in (Role.EMBEDDING, Role.HEAD, Role.ROUTER):
-            sizes.setdefault(obstacle, []).append((math.prod(weight.shape), name))
-    total = max(1, sum(math.prod(each.weight.shape) for each in named))
+    for each in tensors:
+        if each.refusal and each.role not in (Role.EMBEDDING, Role.HEAD, Role.ROUTER):
+            sizes.setdefault(each.refusal, []).append((math.prod(each.shape), each.name))
+    total = max(1, sum(math.prod(each.shape) for each in tensors))
     for obstacle, own in sizes.items():
         if (share := sum(size for size, _ in own) / total) > _NOTABLE_SHARE:
             yield f"{share:.0%} of the weights, such as {max(own)[1]}, are left alone: {obstacle}."
@@ -99,15 +91,15 @@ class _ModuleReader:
             for name, stored in checkpoint.tensors.items()
         )
 
-    def take(self, stored: StoredTensor) -> Iterator[NamedWeight]:
+    def take(self, stored: StoredTensor) -> Iterator[TargetTensor]:
         name, layer = stored.name, number_in(stored.name)
         if not _is_stack(stored):
             role, match = module_role(name, stored.shape), EXPERT.fullmatch(name)
             expert = int(match[2]) if match else None
             weight = Weight(BARE_SPECS[role], stored, stored.shape, 0, layer, expert)
-            if match and self.experts.spelled_out and match[3] in _SPELLED_OUT:
-                name = f"{name[: match.start(3)]}{_SPELLED_OUT[match[3]]}{name[match.end(3) :]}"
-            yield NamedWeight(name, weight, self._obstacle(name, role))
+            if match and self.experts.spelled_out and match[3] in SPELLED_OUT:
+                name = f"{name[: match.start(3)]}{SPELLED_OUT[match[3]]}{name[match.end(3) :]}"
+            yield TargetTensor(name, [weight], refusal=self._obstacle(name, role))
             return
         hidden, obstacle = self.values.get("hidden_size"), self.experts.obstacle
         numbered = self.experts.numbered
@@ -117,12 +109,11 @@ class _ModuleReader:
             role = Role.BIAS if len(stored.shape) == 2 else Role.EXPERT_GATE
             if role is not Role.BIAS and re.search("down_proj|output_linear", name):
                 role = Role.EXPERT_DOWN
-            yield NamedWeight(
-                name, Weight(BARE_SPECS[role], stored, stored.shape, layer=layer), obstacle
-            )
+            weight = Weight(BARE_SPECS[role], stored, stored.shape, layer=layer)
+            yield TargetTensor(name, [weight], refusal=obstacle)
             return
         for own, weight in cut.items():
-            yield NamedWeight(own, weight, self._obstacle(own, weight.spec.role))
+            yield TargetTensor(own, [weight], refusal=self._obstacle(own, weight.spec.role))
 
     def _obstacle(self, name: str, role: Role) -> str | None:
         if role is Role.HEAD and self.is_tied:

@@ -13,14 +13,14 @@ from streamq.errors import InputError
 from streamq.families.quirks import quirks
 from streamq.families.recognition import refuse_single_shard, required_config, shortfalls
 from streamq.models.roles import EXPERT, Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.uniform import SPARED_ON_SERVERS
 from streamq.targets.bf16 import as_named
 from streamq.targets.compressed.module_patterns import linear_layers
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel, read_modules
 from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import Constant, shard
-from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, TargetTensor
+from streamq.targets.target import Decision, Files, Request, SourceOptions, Target
 
 TRANSFORMERS = "transformers 5.27"
 
@@ -56,10 +56,10 @@ class ModuleTarget(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         assert isinstance(model, ModuleModel)
         return [
-            as_named(weight, obstacle)
-            if obstacle and name == weight.stored.name
-            else TargetTensor(name, [weight], refusal=obstacle)
-            for name, weight, obstacle in model.named
+            as_named(tensor.weights[0], tensor.refusal)
+            if tensor.refusal and tensor.name == tensor.weights[0].stored.name
+            else tensor
+            for tensor in model.tensors
         ]
 
     def fused_group(self, tensor: TargetTensor) -> str:

@@ -1,39 +1,41 @@
 """A recognized model in llama.cpp's tensors and keys, apart from its tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from streamq.containers.gguf_values import Value, string
+from streamq.checkpoints.gguf import ARCHITECTURE
+from streamq.containers.dtypes import Floats
+from streamq.containers.gguf_values import string
 from streamq.families.gguf_architecture import Architecture, architecture_of, hyperparameters
+from streamq.models.gguf_model import GgufModel
 from streamq.models.roles import Role
-from streamq.models.weights import Model, Weight
-from streamq.targets.target import TargetTensor, refuse_mixed_dtypes
+from streamq.models.weights import Model, TargetTensor
+from streamq.targets.target import group_weights
 
+NEVER_QUANTIZED = "llama.cpp never quantizes it"
 _ONLY_F32 = (Role.ROUTER, Role.NORM, Role.BIAS, Role.PARAMETER)
 
 
 @dataclass(frozen=True)
-class Converted:
-    tensors: list[TargetTensor]
-    metadata: dict[str, Value]  # general.architecture, and the keys under that name.
-    computed: dict[str, NDArray[np.float32]]  # Tensors that come from the config.
-    warnings: list[str]  # Settings that llama.cpp ignores.
-    tokenizer: str | None
+class ArrangedModel(GgufModel):
+    """With all that its file is to hold."""
+
+    tensors: list[TargetTensor] = field(default_factory=list)
+    computed: dict[str, Floats] = field(default_factory=dict)  # Tensors that come from the config.
+    warnings: list[str] = field(default_factory=list)
+    embedded_files: set[str] = field(default_factory=set)
 
 
-def convert(model: Model) -> Converted:
+def convert(model: Model) -> ArrangedModel:
     architecture = architecture_of(model)
     assert model.config
     hparams = hyperparameters(model.config, architecture)
     metadata = {f"{architecture.name}.{key}": value for key, value in hparams.keys.items()}
-    return Converted(
-        arrange(model, architecture),
-        {"general.architecture": string(architecture.name), **metadata},
-        hparams.computed,
-        hparams.warnings,
-        architecture.tokenizer,
+    return ArrangedModel(
+        **vars(model),
+        metadata={ARCHITECTURE: string(architecture.name), **metadata},
+        tensors=arrange(model, architecture),
+        computed=hparams.computed,
+        warnings=hparams.warnings,
     )
 
 
@@ -41,22 +43,21 @@ def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:
     config = model.config
     assert config
     keys = {id(spec): key for key, spec in config.family.weights.items()}
-    groups: dict[str, list[Weight]] = {}
+    named = []
     for weight in model.weights:
         key = keys[id(weight.spec)]
         if key in architecture.paired:
             weight = weight.with_paired_rows(config.count("head_dim"))
         prefix = "" if weight.layer is None else f"blk.{weight.layer}."
-        groups.setdefault(prefix + architecture.tensors[key], []).append(weight)
+        named.append((prefix + architecture.tensors[key], weight))
 
     tensors = []
-    for name, weights in groups.items():
+    for name, weights in group_weights(model, named).items():
         first, last = weights[0], weights[-1]
-        refuse_mixed_dtypes(model, name, weights)
         halves = 1 if first.spec is last.spec else 2
         if halves == 2:
             weights.sort(key=lambda weight: (weight.expert, weight.spec.half))
         plain = first.spec.role in _ONLY_F32 or keys[id(first.spec)] in architecture.unquantized
-        refusal = "llama.cpp never quantizes it" if plain else None
+        refusal = NEVER_QUANTIZED if plain else None
         tensors.append(TargetTensor(name, weights, first.expert is not None, refusal, halves))
     return tensors

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from streamq.codecs.ggml import GgmlCodec
-from streamq.containers.dtypes import Floats, Shape
+from streamq.containers.dtypes import Shape
 from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS, tensor_bytes
 from streamq.containers.gguf_file import ALIGNMENT, lay_out
 from streamq.containers.gguf_output import STEM, SUFFIX, split_name
 from streamq.containers.gguf_values import Value, i32, string, u16, u32
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.models.gguf_model import GgufModel
 from streamq.recipes.presets import llama_cpp
+from streamq.targets.gguf.conversion import ArrangedModel
 from streamq.targets.shards import fill_shards
 from streamq.targets.target import Decision, Files, Request, WeightFile
 
@@ -25,9 +25,7 @@ _MOST_SPLITS = 2**16 - 1
 _Listed = tuple[str, int, Shape]
 
 
-def gguf_files(
-    model: GgufModel, computed: dict[str, Floats], decisions: Sequence[Decision], request: Request
-) -> Files:
+def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Request) -> Files:
     listed = [(d.tensor.name, _type_id(d), d.tensor.shape) for d in decisions]
     sizes = [tensor_bytes(type_id, shape) for _, type_id, shape in listed]
     splits = fill_shards(sizes, request.shard_size or sum(sizes))
@@ -46,9 +44,9 @@ def gguf_files(
         if len(splits) > 1:
             name = split_name(STEM, number + 1, len(splits))
             own["split.no"], own["split.count"] = u16(number), u16(len(splits))
-            own["split.tensors.count"] = i32(len(listed) + len(computed))
+            own["split.tensors.count"] = i32(len(listed) + len(model.computed))
         # Tensors that come from the config lie first, so they are part of the header to the engine.
-        inline = {} if number else computed
+        inline = {} if number else model.computed
         first = [(key, TYPE_IDS["F32"], values.shape) for key, values in inline.items()]
         header, placed, size = lay_out(own, [*first, *(listed[index] for index in indices)])
         for values in inline.values():

@@ -1,13 +1,16 @@
-"""Chooses among a model's tokenizer files, and assembles the keys."""
+"""Chooses among a model's tokenizer files, and assembles their keys and the chat templates'."""
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+import msgspec
+
+from streamq.checkpoints.side_files import TEMPLATE_FOLDERS
 from streamq.containers.gguf_values import Value, boolean, f32s, i32s, string, strings
 from streamq.errors import InputError
 from streamq.targets.gguf.tokenizer import plain_lists, pre_tokenizers
-from streamq.targets.gguf.tokenizer.chat_templates import template_metadata
-from streamq.targets.gguf.tokenizer.files import TokenizerFiles
+from streamq.targets.gguf.tokenizer.files import NamedTemplate, TokenizerFiles
 from streamq.targets.gguf.tokenizer.sentencepiece_model import SENTENCEPIECE, read_sentencepiece
 from streamq.targets.gguf.tokenizer.special_tokens import special_metadata
 from streamq.targets.gguf.tokenizer.tokenizer_json import TOKENIZER_JSON, read_tokenizer_json
@@ -19,6 +22,7 @@ from streamq.targets.gguf.tokenizer.vocabulary import (
 )
 
 _NO_SCORE = -1000.0  # For tokens that no merge makes.
+_TEMPLATE = "tokenizer.chat_template"
 
 
 def tokenizer_metadata(
@@ -65,7 +69,7 @@ def tokenizer_metadata(
     if vocabulary.merges is not None:
         keys["merges"] = strings(vocabulary.merges)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    metadata |= special_metadata(vocabulary, files, config) | template_metadata(files)
+    metadata |= special_metadata(vocabulary, files, config) | _template_metadata(files)
     return metadata, list(dict.fromkeys(files.warnings))
 
 
@@ -87,3 +91,41 @@ def _vocabulary(files: TokenizerFiles, gemma4: bool) -> Vocabulary:
         f"{TOKENIZER_JSON} (or {SENTENCEPIECE}, {plain_lists.TIKTOKEN}, or {plain_lists.VOCAB} "
         f"and {plain_lists.MERGES}) and tokenizer_config.json beside the weights."
     )
+
+
+class _TemplateFile(msgspec.Struct):
+    chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
+
+
+def _template_metadata(files: TokenizerFiles) -> dict[str, Value]:
+    templates = _templates(files)
+    metadata = {_TEMPLATE: string(templates.pop("default"))} if "default" in templates else {}
+    named = {re.sub(r"[^A-Za-z0-9]", "_", name): text for name, text in sorted(templates.items())}
+    if named:
+        if not metadata:
+            files.warnings.append(
+                f"None of the chat templates ({', '.join(named)}) is named 'default', so "
+                "llama.cpp may chat in another format. Copy one to chat_template.jinja."
+            )
+        metadata[f"{_TEMPLATE}s"] = strings(named)
+        metadata |= {f"{_TEMPLATE}.{name}": string(text) for name, text in named.items()}
+    return metadata
+
+
+def _templates(files: TokenizerFiles) -> dict[str, str]:
+    """As in transformers, files of their own outrank tokenizer_config.json."""
+    given = (
+        files.config.chat_template
+        or files.json_or_empty("chat_template.json", _TemplateFile).chat_template
+    )
+    if isinstance(given, list):
+        templates = {entry.name: entry.template for entry in given}
+    else:
+        templates = {"default": given} if isinstance(given, str) else dict(given or {})
+    for name in sorted(files.names):
+        folder, _, base = name.rpartition("/")
+        if folder in TEMPLATE_FOLDERS and base.endswith(".jinja"):
+            templates[base.removesuffix(".jinja")] = files.text(name)
+    if "chat_template.jinja" in files.names:
+        templates["default"] = files.text("chat_template.jinja")
+    return templates
