@@ -7,7 +7,9 @@ from recipe_families import tiny
 from support.estimates import estimated, recognized
 from tiny_moe_models import CASES, ROPE, SIZES, random_model, store
 
+from streamq.families.arithmetic.blocks import estimated_types
 from streamq.families.arithmetic.layer import probe_tokens
+from streamq.families.registry import family_of
 from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.weights import read_values
@@ -97,3 +99,9 @@ def test_the_estimate_is_a_forward_pass(case, shared_model, tmp_path):
 def test_the_estimate_is_a_forward_pass_of_the_recipes_families(family, tmp_path):
     made = tiny(family, tmp_path, **RECIPE_MODELS[family])
     check(made.model, made.folder)
+
+
+def test_every_estimate_is_checked_here():
+    types = {*RECIPE_MODELS, *(model_type for model_type, _ in MODELS.values())}
+    families = {family.name for family in map(family_of, types) if family}
+    assert types | families >= set(estimated_types())
