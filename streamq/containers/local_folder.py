@@ -72,7 +72,7 @@ class LocalFolder(Folder):
             raise self.missing(span) from None
 
     def _can_map(self, name: str, device: int) -> bool:
-        if os.environ.get("STREAMQ_PLAIN_READS") == "1":
+        if plain_reads():
             return False
         if device not in _mappable_devices:
             kind = _filesystem_of(self.path(name).resolve())
@@ -227,6 +227,11 @@ def write_fully(descriptor: int, offset: int, data: Buffer) -> None:
     while view.nbytes:
         count = write_some(descriptor, view, offset)
         view, offset = view[count:], offset + count
+
+
+def plain_reads() -> bool:
+    """Whether the user has ruled out mapping files."""
+    return os.environ.get("STREAMQ_PLAIN_READS") == "1"
 
 
 def _map(descriptor: int, span: Span) -> Bytes:

@@ -1,21 +1,28 @@
 """Keys and metadata of a zarr v3 store with uncompressed chunks.
 
-We write these ourselves: the library neither syncs nor writes create-only, and `verify` needs
-metadata whose bytes do not change with the library's version.
+zarr builds and reads the metadata in memory. We store the bytes, since it neither syncs nor writes
+create-only. It takes a millisecond for an array, so it sees each kind of array only once.
 """
 
-import json
+import functools
 import re
+import warnings
 from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Raw, json
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import NUMPY_NAMES, Shape
+from streamq.sizes import MiB
 
 METADATA = "zarr.json"
+LIBRARY_BYTES = 35 * MiB  # What importing zarr takes, with a margin.
 
 # zarr has no such types, so their bit patterns are stored as unsigned integers.
 _STORED_AS = {"BF16": "U16", "F8_E4M3": "U8", "F8_E5M2": "U8", "F8_E8M0": "U8"}
-_ZEROS: dict[str, object] = {"BOOL": False, "C64": [0, 0]}
+_MEMBERS = "consolidated_metadata"
+_OPTIONAL_KEYS = {b"configuration", b"endian", b"storage_transformers"}
 _ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*")
 
 
@@ -41,29 +48,66 @@ def is_array_file(name: str) -> bool:
 
 
 def array_metadata(name: str, dtype: str, shape: Shape, chunk_shape: Shape) -> bytes:
-    return _compact(
-        {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": shape,
-            "data_type": NUMPY_NAMES[_STORED_AS.get(dtype, dtype)],
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": _ZEROS.get(dtype, 0),
-            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-            "attributes": {"name": name, "dtype": dtype},
-        }
-    )
+    attributes = {"name": name, "dtype": dtype}
+    return json.encode(_array(dtype, shape, chunk_shape) | {"attributes": attributes})
 
 
-def group_metadata(attributes: dict[str, object], arrays: Iterable[tuple[str, bytes]]) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def _array(dtype: str, shape: Shape, chunk_shape: Shape) -> dict[str, Any]:
+    import zarr
+
+    return zarr.create_array(
+        {},
+        shape=shape,
+        dtype=NUMPY_NAMES[_STORED_AS.get(dtype, dtype)],
+        chunks=chunk_shape,
+        chunk_key_encoding={"name": "default", "separator": "."},
+        filters=None,
+        serializer=zarr.codecs.BytesCodec(endian="little"),
+        compressors=None,
+        zarr_format=3,
+    ).metadata.to_dict()
+
+
+def group_metadata(attributes: dict[str, Any], arrays: Iterable[tuple[str, bytes]]) -> bytes:
     """The root's metadata. It repeats the arrays', so that a reader makes one request."""
-    members = b",".join(_compact(path) + b":" + metadata for path, metadata in arrays)
-    return (
-        b'{"zarr_format":3,"node_type":"group","attributes":%b,"consolidated_metadata":'
-        b'{"kind":"inline","must_understand":false,"metadata":{%b}}}'
-    ) % (_compact(attributes), members)
+    import zarr
+
+    group = zarr.create_group({}, attributes=attributes, zarr_format=3)
+    with warnings.catch_warnings(action="ignore"):  # That the specification lacks it so far.
+        root = zarr.consolidate_metadata(group.store).metadata.to_dict()
+    root[_MEMBERS]["metadata"] = {path: Raw(metadata) for path, metadata in arrays}
+    return json.encode(root)
 
 
-def _compact(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+def is_same_metadata(found: bytes | None, expected: bytes) -> bool:
+    """Versions of zarr spell it differently. It skips some keys that other readers refuse."""
+    if found is None or found == expected:
+        return found == expected
+    try:
+        return _keys(found) <= _keys(expected) | _OPTIONAL_KEYS and _read(found) == _read(expected)
+    except Exception:  # zarr has no one class for malformed metadata.
+        return False
+
+
+def _keys(metadata: bytes) -> set[bytes]:
+    return {key[1] for key in re.finditer(rb'"([^"]*+)"\s*:', metadata)}
+
+
+def _read(metadata: bytes | Raw) -> object:
+    node: dict[str, Any] = json.decode(metadata, type=dict[str, Raw])
+    attributes, members = json.decode(node.pop("attributes")), {}
+    if _MEMBERS in node:
+        listing = json.decode(node[_MEMBERS], type=dict[str, Raw])
+        members = json.decode(listing["metadata"], type=dict[str, Raw])
+        node[_MEMBERS] = listing | {"metadata": {}}
+    return _opened(json.encode(node)), attributes, {p: _read(own) for p, own in members.items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _opened(metadata: bytes) -> object:
+    import zarr
+    from zarr.buffer.cpu import Buffer
+
+    with warnings.catch_warnings(action="ignore"):
+        return zarr.open({METADATA: Buffer.from_bytes(metadata)}, mode="r", zarr_format=3).metadata

@@ -1,5 +1,6 @@
 """The projection against real peaks, with an empty kernel cache."""
 
+import re
 import shutil
 
 import pytest
@@ -58,6 +59,18 @@ def test_the_peak_stays_under_the_cap(shape, options, spare, tmp_path):
         print(f"{arguments[0]}: {peak / MiB:.0f} of {cap} MiB")
         assert peak <= cap * MiB
     shutil.rmtree(tmp_path)
+
+
+def test_importing_zarr_stays_under_the_cap(tmp_path):
+    """With nothing to compile, the projection has the least to spare."""
+    source = generate(tmp_path / "model", headers_only=True, family="llama", vocabulary=100_000)
+    cap, store = smallest_cap(source, bits=16), tmp_path / "out.zarr"
+    job = [*COMMAND, "quantize", source, store, "--bits", 16, "--memory", f"{cap}MiB"]
+    assert measure(job, {}).peak_bytes <= cap * MiB
+    with pytest.raises(streamq.InputError, match="smallest cap") as refusal:
+        streamq.verify(store, memory="1MiB")
+    cap = int(re.search(r"--memory (\d+)MiB", str(refusal.value))[1])
+    assert measure([*COMMAND, "verify", store, "--memory", f"{cap}MiB"], {}).peak_bytes <= cap * MiB
 
 
 @pytest.mark.parametrize(

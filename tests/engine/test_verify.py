@@ -9,7 +9,10 @@ from support.interrupting import interrupt
 
 import streamq
 from streamq.codecs.affine import Affine
+from streamq.containers.dtypes import ITEM_SIZES
+from streamq.containers.safetensors_file import lay_out
 from streamq.engine.audit import repair
+from streamq.targets import shards
 
 MANIFEST = "streamq-manifest.json"
 
@@ -162,3 +165,37 @@ def test_a_repair_never_writes_through_a_link(link, output, shared_model, tmp_pa
     with pytest.raises(streamq.InputError, match="is a link"):
         streamq.verify(output, source=shared_model, repair=True)
     assert (tmp_path / "mine").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "problem"),
+    [
+        (b'"U32"', b'"I32"', "safetensors reads it as I32"),
+        (b'"U32"', b'"U64"', "safetensors cannot read it"),
+        (b'"lm_head.scales"', b'"lm_head.scalez"', "safetensors cannot read it"),
+    ],
+)
+def test_safetensors_catches_a_header_that_was_written_wrong(
+    right, wrong, problem, shared_model, tmp_path, monkeypatch
+):
+    def miswritten(*arguments):
+        header, tensors = lay_out(*arguments)
+        return header.replace(right, wrong, 1), tensors
+
+    monkeypatch.setattr(shards, "lay_out", miswritten)
+    streamq.quantize(shared_model, tmp_path / "out")
+    [damage] = streamq.verify(tmp_path / "out", source=shared_model, repair=True).damaged
+    assert damage.file == "model.safetensors" and damage.problem.startswith(problem)
+    monkeypatch.setenv("STREAMQ_PLAIN_READS", "1")  # The library maps files, so it is left out.
+    assert streamq.verify(tmp_path / "out", source=shared_model).ok
+
+
+@pytest.mark.parametrize("name", ["out", "out.zarr"])
+def test_the_libraries_take_every_dtype_and_shape(name, tmp_path):
+    shapes = [(), (0, 4), (4, 0), (3, 5)]
+    tensors = [(f"{d}.{n}", d, shape) for d in ITEM_SIZES for n, shape in enumerate(shapes)]
+    header, placed = lay_out("in", tensors, {})
+    (source := tmp_path / "in.safetensors").write_bytes(header + bytes(sum(t.size for t in placed)))
+    streamq.quantize(source, tmp_path / name, to="safetensors", bits=16)
+    result = streamq.verify(tmp_path / name)
+    assert result.ok and result.tensors == len(tensors)

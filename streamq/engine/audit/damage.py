@@ -1,8 +1,11 @@
 """Rehashes every byte of an output against its manifest."""
 
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from streamq.containers.local_folder import LocalFolder
+from streamq.containers.local_folder import LocalFolder, plain_reads
+from streamq.containers.safetensors_file import StoredTensor
 from streamq.engine.runners.runner import Runner
 from streamq.engine.stores.finished import Finished
 from streamq.results import Damage
@@ -48,9 +51,7 @@ def find_damage(finished: Finished, runner: Runner) -> Findings:
     for span in finished.paddings():
         if span.file not in findings.files and folder.read(span).any():
             findings.files[span.file] = "the padding between its tensors is not zero"
-    for name, expected in store.own_metadata():
-        if folder.read_whole(name) != expected:
-            findings.files[name] = "it is missing, or does not match the manifest"
+    findings.files |= finished.metadata_problems({})
     if isinstance(folder, LocalFolder):
         findings.strays = [
             name
@@ -68,3 +69,31 @@ def find_damage(finished: Finished, runner: Runner) -> Findings:
     pieces = ((number, store.slots(number)) for number in range(store.layout.piece_count))
     runner.hash_pieces(stage, folder, pieces, compare, store.has_file_per_part)
     return findings
+
+
+def read_with_safetensors(finished: Finished, damaged: Container[str]) -> Iterator[Damage]:
+    """Checksums only show that a header is as we wrote it. The format's own reader judges that.
+
+    It maps a local file, and reads no weight.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    folder = finished.store.folder
+    if finished.store.has_file_per_part or not isinstance(folder, LocalFolder) or plain_reads():
+        return
+    parts: dict[str, list[StoredTensor]] = defaultdict(list)
+    for part in finished.store.layout.parts():
+        if part.file.endswith(".safetensors") and part.file not in damaged:
+            parts[part.file].append(part)
+    for file, own in parts.items():
+        try:
+            with safe_open(folder.path(file), framework="numpy") as opened:
+                for part in own:
+                    view = opened.get_slice(part.name)
+                    found = view.get_dtype(), view.get_shape()
+                    if found != (part.dtype, list(part.shape)):
+                        yield Damage(
+                            file, part.name, "safetensors reads it as {} {}".format(*found)
+                        )
+        except SafetensorError as error:
+            yield Damage(file, None, f"safetensors cannot read it ({error})")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from streamq.checkpoints.packings.as_affine import MOVES_INTEGERS
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
+from streamq.containers.zarr_store import LIBRARY_BYTES
 from streamq.engine.audit.comparison import Comparison, compare, conversion_behind
-from streamq.engine.audit.damage import find_damage
+from streamq.engine.audit.damage import find_damage, read_with_safetensors
 from streamq.engine.audit.repair import remake_manifest, repair, stored_settings
 from streamq.engine.conversion import Conversion
 from streamq.engine.ownership import refuse_overlap
@@ -80,6 +81,8 @@ class Verifier:
         else:
             assert work
             needs = work.plan.memory_needs(remote)
+        if (found.store if found else store_kind(self.output)).has_file_per_part:
+            needs = replace(needs, program=needs.program + LIBRARY_BYTES)
         return stack.enter_context(self.resources.runner(needs))
 
     def _check(
@@ -106,6 +109,7 @@ class Verifier:
                 remaining = find_damage(found, runner).as_damage(found)
                 repaired = repaired + [damage for damage in damaged if damage not in remaining]
                 damaged = remaining
+        damaged += read_with_safetensors(found, {each.file for each in damaged if not each.tensor})
         files = {
             output.name: self.output.shown(output.parts[0].file) for output in manifest.outputs
         }

@@ -1,7 +1,7 @@
 """Opens an output of either kind: a finished one from its manifest, or a new one by its name."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from streamq.containers.checksums import checksum
@@ -9,7 +9,7 @@ from streamq.containers.folder import FileStat, Folder, MissingBytesError, Span
 from streamq.containers.gguf_file import MAGIC
 from streamq.containers.locations import Location, output_at
 from streamq.containers.remote_folder import RemoteFolder
-from streamq.containers.zarr_store import METADATA
+from streamq.containers.zarr_store import METADATA, is_same_metadata
 from streamq.engine.makers import damaged
 from streamq.engine.state.job_record import RECORD, read_record
 from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, read_manifest
@@ -107,12 +107,23 @@ class Finished:
             # A repair may blank a header until the file is whole again.
             if file.header_size and self.intact_bytes(file) is None:
                 problems.setdefault(store.place_of(file.name), "its header is damaged")
-        listing = functools.lru_cache(maxsize=8)(store.folder.list)
-        for name, size in store.own_file_sizes():
+        listing, sizes = functools.lru_cache(maxsize=8)(store.folder.list), {}
+        for name, size in store.chunk_sizes():
             subfolder, _, bare = name.rpartition("/")
             if problem := _size_problem(listing(subfolder).get(bare), size):
                 problems[name] = problem
-        return problems
+            if metadata := listing(subfolder).get(METADATA):
+                sizes[f"{subfolder}/{METADATA}"] = metadata.size
+        return problems | self.metadata_problems(sizes)
+
+    def metadata_problems(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """A file is not read if it has its right size in `sizes`."""
+        return {
+            name: "it is missing, or does not match the manifest"
+            for name, expected in self.store.own_metadata()
+            if sizes.get(name) != len(expected)
+            and not is_same_metadata(self.store.folder.read_whole(name), expected)
+        }
 
 
 def _size_problem(entry: FileStat | None, size: int) -> str | None:

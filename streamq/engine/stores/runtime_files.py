@@ -1,7 +1,7 @@
 """The runtime's own files. They grow in the work folder, and are published by renaming."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -32,12 +32,6 @@ class RuntimeFiles(Store):
 
     def place_of(self, file: str) -> str:
         return file
-
-    def own_metadata(self) -> Iterator[tuple[str, bytes]]:
-        return iter(())
-
-    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
-        return iter(())
 
     def owned(self) -> Owned:
         # What a loader opens first comes last: the config, or with none the first weight file.

@@ -41,13 +41,13 @@ class Store(ABC):
     def place_of(self, file: str) -> str:
         """The file that starts with the bytes of a runtime's file, or of its header."""
 
-    @abstractmethod
     def own_metadata(self) -> Iterator[tuple[str, bytes]]:
         """Files that the container itself needs."""
+        return iter(())
 
-    @abstractmethod
-    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
-        """Of the files that the manifest does not list, a few subfolders at a time."""
+    def chunk_sizes(self) -> Iterator[tuple[str, int]]:
+        """Of the files that hold weights and that the manifest does not list."""
+        return iter(())
 
     @abstractmethod
     def owned(self) -> Owned: ...

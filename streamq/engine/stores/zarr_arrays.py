@@ -66,15 +66,9 @@ class ZarrArrays(Store):
         attributes = {"streamq_store_version": VERSION, "streamq": self.settings.as_note()}
         yield METADATA, zarr_store.group_metadata(attributes, self._arrays())
 
-    def own_file_sizes(self) -> Iterator[tuple[str, int]]:
-        sizes = {name: len(metadata) for name, metadata in self.own_metadata()}
-        for index, tensor in enumerate(self.layout.tensors):
-            for part in tensor.parts:
-                name = f"{self.paths[part.name]}/{METADATA}"
-                yield name, sizes.pop(name)
-            for number in self.layout.numbers(index):
-                yield from ((slot.file, slot.size + slot.padding) for slot in self.slots(number))
-        yield from sizes.items()
+    def chunk_sizes(self) -> Iterator[tuple[str, int]]:
+        for number in range(self.layout.piece_count):
+            yield from ((slot.file, slot.size + slot.padding) for slot in self.slots(number))
 
     def owned(self) -> Owned:
         files = map(self.place_of, (*self.weight_files, *self.files))
@@ -127,6 +121,7 @@ class _ZarrDraft(Draft):
         self.folder.sync([file[0]])
 
     def publish(self, manifest: Buffer) -> None:
+        # Only now is zarr imported, in the memory that the tasks have left.
         *arrays, root = self.store.own_metadata()
         with ThreadPoolExecutor(8) as pool:
             for start in range(0, len(arrays), 64):
