@@ -4,6 +4,11 @@ TARGET = "mlx"
 BITS = 4
 GROUP_SIZE = 64
 METHOD = "auto"
+METHODS = {  # Each is the name of a module in methods/.
+    "rtn": "the format's reference rounding, fastest",
+    "search": "less loss at the same size",
+    "tune": "least loss, slowest, needs --text",
+}
 SHARD_SIZE = "5GiB"
 ITERS = 200
 CONTEXT = 512

@@ -142,3 +142,26 @@ class Inspection:
     relative_error: float | None
     files: list[str]
     groups: list[TensorGroup]
+
+
+@dataclass(frozen=True)
+class ExpertCoverage:
+    experts: int  # In all layers.
+    reached: int  # By at least one token.
+    fewest_tokens: int
+    median_tokens: int
+    unreached: dict[int, list[int]]  # By layer.
+
+
+@dataclass(frozen=True)
+class Calibration:
+    output: str
+    text: str | None  # None for random tokens.
+    sequences: int
+    tokens: int
+    entries: int
+    layers: int
+    layers_resumed: int
+    coverage: ExpertCoverage | None
+    seconds: float
+    warnings: list[str]

@@ -5,19 +5,20 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from streamq.api.planner import conversion_of, imatrix_again, plan_again
 from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored, read_checkpoint
-from streamq.checkpoints.packings.as_affine import integers_as_affine
 from streamq.checkpoints.source import Source, find_source
 from streamq.containers.locations import Location, is_url, output_at
+from streamq.engine.audit.comparison import plan_behind
 from streamq.engine.audit.inspection import inspect_output, inspect_source
 from streamq.engine.audit.status import job_status
 from streamq.engine.audit.verification import Verifier
+from streamq.engine.conversion import Conversion
 from streamq.engine.lazy_arrays import output_arrays, source_arrays
 from streamq.engine.runners.resources import Resources
+from streamq.engine.state.manifest import Manifest
 from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
 from streamq.errors import InputError, explained_os_errors
-from streamq.planning.order import repeated_order
-from streamq.planning.plan import Plan, make_plan
 from streamq.planning.settings import Settings
 from streamq.results import (
     Inspection,
@@ -47,16 +48,18 @@ def verify(
             "--repair, --revision and --imatrix need --source, the model that was quantized."
         )
 
-    def plan_source(settings: Settings, made_from: str | None, moves_integers: bool) -> Plan:
+    def work_from(settings: Settings, manifest: Manifest | None) -> Conversion:
         assert source is not None
-        order = repeated_order(settings, imatrix, encodes=repair)
+        importance = imatrix_again(settings, imatrix, encodes=repair)
         settings.check()
-        checkpoint = read_checkpoint(find_source(source, revision, made_from))
-        return make_plan(checkpoint if moves_integers else integers_as_affine(checkpoint), order)
+        commit = manifest.hub.commit if manifest and manifest.hub else None
+        checkpoint = read_checkpoint(find_source(source, revision, commit))
+        plan = plan_again(checkpoint, settings, manifest, importance)
+        return conversion_of(plan_behind(manifest, plan) if manifest else plan)
 
     folder = output_at(output)
     resources = Resources(memory, workers, progress=progress)
-    verifier = Verifier(folder, None if source is None else plan_source, resources)
+    verifier = Verifier(folder, None if source is None else work_from, resources)
     with explained_os_errors(folder.locate()):
         return verifier.verify_and_repair() if repair else verifier.verify()
 

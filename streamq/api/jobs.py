@@ -1,28 +1,33 @@
-"""The functions that convert a model, and the dry run."""
+"""The functions that run a job, and those that say what a job would do."""
 
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from streamq.api.job_result import job_result
 from streamq.api.planner import Planner
-from streamq.api.tuning import equip
+from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.locations import Location
-from streamq.engine.conversion import Conversion
+from streamq.containers.locations import Location, output_at
 from streamq.engine.disk import disk_needed
-from streamq.engine.job import Job
+from streamq.engine.job import Job, Outcome, discard_early
 from streamq.engine.runners.resources import Resources
-from streamq.engine.stores.finished import new_store, writable_folder
-from streamq.errors import explained_os_errors
+from streamq.engine.stores.finished import new_store, open_finished, writable_folder
+from streamq.errors import InputError, explained_os_errors
 from streamq.planning import summary
-from streamq.planning.remarks import source_notes
+from streamq.planning.folding import fold_decisions
+from streamq.planning.layout import Layout
+from streamq.planning.options import Options
+from streamq.planning.remarks import folding_warnings, source_notes
+from streamq.recipes.dialects import native
+from streamq.recipes.presets import PRESETS
 from streamq.results import (
     JobResult,
     PlanSummary,
+    Presets,
     Progress,
+    RecipeText,
 )
 
 if TYPE_CHECKING:
@@ -68,23 +73,45 @@ def quantize(
     """Quantize `source` into `output`, continuing an interrupted job if there is one."""
     started = time.monotonic()
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
-    planner, folder = Planner(locals(), resources), writable_folder(output)
+    options = Options(
+        source,
+        output,
+        to=to,
+        bits=bits,
+        group_size=group_size,
+        size=size,
+        bpw=bpw,
+        method=method,
+        shard_size=shard_size,
+        recipe=recipe,
+        rule=rule,
+        family=family,
+        emit=emit,
+        imatrix=imatrix,
+        text=text,
+        iters=iters,
+        tokens=tokens,
+        tensor_type=tensor_type,
+        tensor_type_file=tensor_type_file,
+        output_tensor_type=output_tensor_type,
+        token_embedding_type=token_embedding_type,
+        pure=pure,
+        pre_tokenizer=pre_tokenizer,
+        replace_non_finite=replace_non_finite,
+        revision=revision,
+        strict=strict,
+    )
+    planner, folder = Planner(options, resources), writable_folder(output)
     with explained_os_errors(folder.locate()):
-        chosen = planner.for_job(folder, restart)
-        planned, needs = chosen.plan, chosen.memory_needs(folder)
-        equipped = equip(planned, resources, needs, folder)
-        with equipped.resources.runner(equipped.needs) as runner:
-            if planned.model.checkpoint.source.needs_download:
-                # Only now, when all that can be refused from headers has been.
-                Job(work := Conversion(planned), new_store(folder, work), runner, restart).survey()
-                planned = planner.downloaded(chosen)
-                equipped = equip(planned, resources, needs, folder)
-            work = Conversion(planned)
-            work.estimate = chosen.estimate
-            outcome = Job(work, new_store(folder, work), runner, restart, equipped.tuner).run()
-    notes = [*chosen.notes, *source_notes(planned)]
-    warnings = [*summary.warnings(planned), *equipped.warnings]
-    return job_result(folder, work.layout, outcome, started, warnings, notes)
+        try:
+            work, needs, resources, notes, warnings = planner.for_job(folder, restart)
+            with resources.runner(needs) as runner:
+                outcome = Job(work, new_store(folder, work), runner, restart).run()
+        except InputError:
+            discard_early(folder)
+            raise
+    notes, warnings = [*notes, *source_notes(work.plan)], [*summary.warnings(work.plan), *warnings]
+    return _job_result(folder, work.layout, outcome, started, warnings, notes)
 
 
 def dequantize(
@@ -161,16 +188,118 @@ def plan(
 ) -> PlanSummary:
     """What `quantize` would do. Only a budget reads weights; no output or cluster is touched."""
     resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
-    planner = Planner(locals(), resources)
+    options = Options(
+        source,
+        output,
+        to=to,
+        bits=bits,
+        group_size=group_size,
+        size=size,
+        bpw=bpw,
+        method=method,
+        shard_size=shard_size,
+        recipe=recipe,
+        rule=rule,
+        family=family,
+        emit=emit,
+        imatrix=imatrix,
+        text=text,
+        iters=iters,
+        tokens=tokens,
+        tensor_type=tensor_type,
+        tensor_type_file=tensor_type_file,
+        output_tensor_type=output_tensor_type,
+        token_embedding_type=token_embedding_type,
+        pure=pure,
+        pre_tokenizer=pre_tokenizer,
+        replace_non_finite=replace_non_finite,
+        revision=revision,
+        strict=strict,
+    )
+    planner = Planner(options, resources)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
-        chosen = planner.for_dry_run(folder, is_named=output is not None)
-        planned = chosen.plan
-        work = Conversion(planned)
+        work, needs, resources, notes, warnings = planner.for_dry_run(folder, output is not None)
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
-    equipped = equip(planned, resources, chosen.memory_needs(folder), folder)
-    budget = equipped.resources.budget(equipped.needs)
-    found = summary.summarize(planned, disk, budget.peak, budget.cap, budget.workers, explain)
+    budget = resources.budget(needs)
+    found = summary.summarize(work.plan, disk, budget.peak, budget.cap, budget.workers, explain)
     files = list(map(folder.shown, found.files))
-    notes, warnings = [*chosen.notes, *found.notes], [*found.warnings, *equipped.warnings]
-    return replace(found, files=files, notes=notes, warnings=warnings)
+    return replace(
+        found, files=files, notes=[*notes, *found.notes], warnings=[*found.warnings, *warnings]
+    )
+
+
+def export(
+    store: Location,
+    output: Location,
+    *,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    scheduler_file: Location | None = None,
+    client: "Client | None" = None,
+    progress: Progress | None = None,
+) -> JobResult:
+    """Write the runtime's own files from a zarr store, with no requantizing."""
+    started = time.monotonic()
+    resources = Resources(memory, workers, scheduler, scheduler_file, client, progress)
+    from streamq.engine.export import Export  # Other jobs start sooner without it.
+
+    origin, folder = output_at(store), writable_folder(output)
+    with explained_os_errors(folder.locate()):
+        finished = open_finished(origin)
+        work = Export(finished)
+        needs = finished.memory_needs(
+            not all(isinstance(each, LocalFolder) for each in (origin, folder))
+        )
+        with resources.runner(needs) as runner:
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
+    return _job_result(folder, work.layout, outcome, started, [], [])
+
+
+def recipe(
+    source: Location,
+    *,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> RecipeText:
+    """What the options of `quantize` come to for this source, as a short recipe to edit."""
+    resources = Resources(memory, workers, progress=progress)
+    with explained_os_errors(os.fspath(source)):
+        planned = Planner(Options(source, **options), resources).as_ordered()
+    folded = fold_decisions(planned.decisions, planned.settings.to)
+    return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
+
+
+def presets() -> Presets:
+    return Presets(PRESETS)
+
+
+def _job_result(
+    folder: Folder,
+    layout: Layout,
+    outcome: Outcome,
+    started: float,
+    warnings: list[str],
+    notes: list[str],
+) -> JobResult:
+    manifest = outcome.manifest
+    totals = summary.totals(layout)
+    return JobResult(
+        output=folder.locate(manifest.files[0].name if folder.is_named_as_file else ""),
+        fingerprint=manifest.fingerprint,
+        already_finished=outcome.already_finished,
+        pieces=layout.piece_count,
+        pieces_resumed=outcome.pieces_resumed,
+        output_bytes=manifest.output_bytes,
+        bits_per_weight=totals.bits_per_weight,
+        quantized_share=totals.quantized_share,
+        relative_error=manifest.error.relative,
+        seconds=time.monotonic() - started,
+        warnings=[*warnings, *manifest.warnings],
+        notes=notes,
+        method=manifest.settings.method,
+    )

@@ -1,116 +1,191 @@
-"""Finds the plan that a command stands for, given its budget, its cap and what the output holds."""
+"""From a command's options to its work: settings, source, codecs, method, layout, stages."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from streamq.api.tuning import plan_with_text
 from streamq.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from streamq.checkpoints.packings.as_affine import (
-    MOVES_INTEGERS,
-    has_symmetric_integers,
-    integers_as_affine,
-)
-from streamq.checkpoints.source import Source, download, find_source
+from streamq.checkpoints.packings.as_affine import integers_as_affine
+from streamq.checkpoints.source import download, find_source
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.earlier import earlier_identity, earlier_method
+from streamq.containers.locations import Location
+from streamq.engine.conversion import Conversion
+from streamq.engine.earlier import earlier_method
+from streamq.engine.job import Job
+from streamq.engine.peaks import Peaks
 from streamq.engine.runners.resources import Resources
+from streamq.engine.runners.threads import ThreadRunner
+from streamq.engine.state.manifest import MANIFEST, Manifest
+from streamq.engine.stores.finished import new_store
 from streamq.errors import InputError
-from streamq.planning.given_options import Options
+from streamq.importance.imatrix import Imatrix, read_imatrix
+from streamq.methods import choose_method, method_named, with_method_options
+from streamq.methods.method import Inputs, NothingToRoundError, Text
+from streamq.planning.decisions import make_outline, read_model
 from streamq.planning.memory import MemoryNeeds
-from streamq.planning.order import Order, order_from
-from streamq.planning.plan import Plan, make_plan
-from streamq.planning.settings import AUTO
+from streamq.planning.options import Options, settings_from
+from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
+from streamq.planning.rounding import Rounding
+from streamq.planning.settings import AUTO, Settings
 from streamq.sizes import MiB
 
 if TYPE_CHECKING:
-    from streamq.api.budgets import BudgetPlanner
-    from streamq.engine.estimate import Estimate
+    from streamq.budget.fitting import Fitting
+
+_Result = TypeVar("_Result")
 
 
-class Chosen(NamedTuple):
-    order: Order
-    plan: Plan
-    notes: Sequence[str] = ()
-    program: int = 0  # The memory that the process keeps from a budget's measuring,
-    estimate: "Estimate | None" = None  # and the importance, if that estimated it.
-
-    def memory_needs(self, output: Folder) -> MemoryNeeds:
-        source = self.plan.model.checkpoint.source
-        is_streamed = not (isinstance(source.folder, LocalFolder) or source.needs_download)
-        needs = self.plan.memory_needs(is_streamed or not isinstance(output, LocalFolder))
-        return replace(needs, program=max(needs.program, self.program))
+class Planned(NamedTuple):
+    work: Conversion
+    needs: MemoryNeeds
+    resources: Resources
+    notes: Sequence[str]  # Beside those of the plan.
+    warnings: Sequence[str]
 
 
 class Planner:
-    def __init__(self, arguments: Mapping[str, Any], resources: Resources) -> None:
-        """From the arguments of `quantize`. It refuses what is wrong with them alone."""
-        self._source, self._revision = arguments["source"], arguments.get("revision")
-        self._strict, self._resources = arguments.get("strict", False), resources
-        self._order = order_from(arguments)
-        self._as_affine = False
-        self._budget: BudgetPlanner | None = None
-        if (given := Options.among(arguments)).budget:
-            from streamq.api import budgets  # Other jobs start sooner without it.
+    def __init__(self, options: Options, resources: Resources) -> None:
+        """Refuses what is wrong with the options alone."""
+        self._options, self._resources = options, resources
+        imatrix = None if options.imatrix is None else read_imatrix(options.imatrix)
+        settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
+        self.settings = with_method_options(settings, options)
+        self.settings.check()
+        _require_imatrix(self.settings, imatrix)
+        text = None if options.text is None else Text(options.text)
+        self._inputs = Inputs(imatrix, text, tuple(warnings))
+        if options.budget:
+            from streamq.budget.limits import limit_from  # Other jobs start sooner without it.
 
-            self._budget = budgets.BudgetPlanner(given, self._revision, self._strict, resources)
+            self._limit = limit_from(options.size, options.bpw, options.group_size)
 
-    def as_ordered(self) -> Chosen:
+    def as_ordered(self) -> Plan:
         """Whatever an output holds, and whatever the cap."""
-        return self._plan(self._order, None)
+        return _tunable(self._read(), self._plan)[0]
 
-    def for_job(self, output: Folder, restart: bool) -> Chosen:
-        return self._suited(output, continues=not restart, is_job=True)
+    def for_dry_run(self, output: Folder, continues: bool) -> Planned:
+        plan = functools.partial(self._plan, output=output, continues=continues)
+        return self._fitted(output, *_tunable(self._read(), plan))
 
-    def for_dry_run(self, output: Folder, is_named: bool) -> Chosen:
-        return self._suited(output, continues=is_named, is_job=False)
+    def for_job(self, output: Folder, restart: bool) -> Planned:
+        checkpoint = self._read()
+        source = checkpoint.source
+        if source.needs_download or self._options.budget:
+            _tunable(checkpoint, functools.partial(self._survey, output=output, restart=restart))
+        if source.needs_download:
+            local = download(source, self._options.revision, checkpoint.needed_files)
+            checkpoint = read_checkpoint(local)
+        writes = restart or not output.stat(MANIFEST)
+        plan = functools.partial(self._plan, output=output, continues=not restart, writes=writes)
+        return self._fitted(output, *_tunable(checkpoint, plan))
 
-    def downloaded(self, chosen: Chosen) -> Plan:
-        """The same plan, on a Hub model's files in the local cache."""
-        checkpoint = chosen.plan.model.checkpoint
-        local = download(checkpoint.source, self._revision, checkpoint.needed_files)
-        return plan_with_text(self._read(local), chosen.order, self._strict)
+    def _read(self) -> Checkpoint:
+        return read_checkpoint(find_source(self._options.source, self._options.revision))
 
-    def _suited(self, output: Folder, continues: bool, is_job: bool) -> Chosen:
+    def _plan(
+        self,
+        checkpoint: Checkpoint,
+        output: Folder | None = None,
+        continues: bool = False,
+        writes: bool = False,
+    ) -> tuple[Plan, Sequence[str], int]:
+        """With a budget's notes, and the memory that its measuring keeps."""
+        if self._options.budget:
+            return self._fitting(checkpoint).fit(self._resources, output if writes else None)
+        outline = make_outline(read_model(checkpoint, self.settings), self.settings)
+        plan_with = functools.cache(
+            lambda rounding: make_plan(outline, rounding, self._options.strict)
+        )
+
+        def cap_needed(rounding: Rounding) -> str | None:
+            if output is None or self._resources.memory is None:
+                return None
+            needs = _memory_needs(plan_with(rounding), output)
+            least = (needs.on_dask_worker() if self._resources.is_cluster else needs).peak(1)
+            return f"{-(-least // MiB)}MiB" if least > self._resources.cap() else None
+
         # A manifest may be large, so it is not read where the method is named.
-        is_default = self._order.settings.method == AUTO
-        earlier = earlier_method(output) if continues and is_default else None
-        order = self._order.continuing(earlier)
-        chosen = self._plan(order, output if is_job else None)
-        if continues and MOVES_INTEGERS in chosen.plan.identity:
-            identity = earlier_identity(output)
-            if identity and MOVES_INTEGERS not in identity:  # That job encoded them anew.
-                del chosen
-                self._as_affine = True
-                chosen = self._plan(order, output if is_job else None)
-        if is_default and not (earlier or self._budget):
-            return self._within_cap(chosen, output)
-        return chosen
+        is_default = self.settings.method == AUTO
+        earlier = earlier_method(output) if output and continues and is_default else None
+        return plan_with(choose_method(outline, self._inputs, earlier, cap_needed)), (), 0
 
-    def _read(self, source: Source) -> Checkpoint:
-        checkpoint = read_checkpoint(source)
-        return integers_as_affine(checkpoint) if self._as_affine else checkpoint
+    def _fitting(self, checkpoint: Checkpoint) -> "Fitting":
+        from streamq.budget.fitting import Fitting
 
-    def _plan(self, order: Order, output: Folder | None) -> Chosen:
-        checkpoint = self._read(find_source(self._source, self._revision))
-        try:
-            if self._budget:
-                return Chosen(order, *self._budget.fit(checkpoint, order, output, self._read))
-            return Chosen(order, plan_with_text(checkpoint, order, self._strict))
-        except InputError:
-            # Repacking can leave nothing to tune, in a command that the first release ran.
-            if order.text is None or self._as_affine or not has_symmetric_integers(checkpoint):
-                raise
-        self._as_affine = True
-        return self._plan(order, output)
+        model = read_model(checkpoint, self.settings)
+        return Fitting(model, self.settings, self._inputs, self._limit, self._options.strict)
 
-    def _within_cap(self, chosen: Chosen, output: Folder) -> Chosen:
-        """A cap that serves rtn must serve a command that names no method."""
-        resources, needs = self._resources, chosen.memory_needs(output)
-        least = (needs.on_dask_worker() if resources.is_cluster else needs).peak(1)
-        is_estimated = chosen.plan.importance.estimated_from
-        if not is_estimated or resources.memory is None or least <= resources.cap():
-            return chosen
-        order = chosen.order._replace(why_rtn=f"the search needs --memory {-(-least // MiB)}MiB")
-        return Chosen(order, make_plan(chosen.plan.model.checkpoint, order, self._strict))
+    def _survey(self, checkpoint: Checkpoint, output: Folder, restart: bool) -> None:
+        """Refuses all that headers can show, before a download or a budget's measuring."""
+        if self._options.budget:
+            work = conversion_of(self._fitting(checkpoint).smallest_plan())
+            if earlier_method(output) is None:  # An earlier job can be held only against the mix.
+                Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
+            return
+        planned = self._fitted(output, *self._plan(checkpoint, output, not restart))
+        with planned.resources.runner(planned.needs) as runner:
+            Job(planned.work, new_store(output, planned.work), runner, restart).survey()
+
+    def _fitted(self, output: Folder, plan: Plan, notes: Sequence[str], program: int) -> Planned:
+        work, needs, resources = conversion_of(plan), _memory_needs(plan, output), self._resources
+        needs = replace(needs, program=max(needs.program, program))
+        for stage in work.stages:
+            needs, resources = stage.fit(needs, resources, output)
+        warnings = [warning for stage in work.stages for warning in stage.warnings]
+        return Planned(work, needs, resources, notes, warnings)
+
+
+def conversion_of(plan: Plan) -> Conversion:
+    work = Conversion(plan)
+    peaks = [Peaks(work)] if plan.scale_groups and not plan.unmeasured else []
+    work.stages = [*peaks, *method_named(plan.settings.method).stages(work)]
+    return work
+
+
+def plan_again(
+    checkpoint: Checkpoint, settings: Settings, manifest: Manifest | None, imatrix: Imatrix | None
+) -> Plan:
+    """The plan of a finished job, from the settings that it stored."""
+    if settings.tuning and not (manifest and MOVES_INTEGERS in manifest.identity):
+        checkpoint = integers_as_affine(checkpoint)
+    outline = make_outline(read_model(checkpoint, settings), settings)
+    return make_plan(outline, choose_method(outline, Inputs(imatrix)))
+
+
+def imatrix_again(settings: Settings, path: Location | None, encodes: bool) -> Imatrix | None:
+    """That of a finished job. Only encoding needs it."""
+    imatrix = None if path is None else read_imatrix(path)
+    if imatrix and imatrix.checksum != settings.imatrix:
+        raise InputError(
+            f"{imatrix.path} is not the importance data that this output was made with. "
+            + ("Give that file." if settings.imatrix else "It had none: leave out --imatrix.")
+        )
+    if encodes:
+        _require_imatrix(settings, imatrix)
+    return imatrix
+
+
+def _require_imatrix(settings: Settings, imatrix: Imatrix | None) -> None:
+    if settings.imatrix and not imatrix:
+        raise InputError(
+            "That run used an importance matrix, of which its manifest holds only a checksum. "
+            "Give the file with --imatrix."
+        )
+
+
+def _tunable(checkpoint: Checkpoint, step: Callable[[Checkpoint], _Result]) -> _Result:
+    """Where repacking a source's integers leaves nothing to tune, they are encoded anew."""
+    try:
+        return step(checkpoint)
+    except NothingToRoundError:
+        if (affine := integers_as_affine(checkpoint)) is checkpoint:
+            raise
+    return step(affine)
+
+
+def _memory_needs(plan: Plan, output: Folder) -> MemoryNeeds:
+    source = plan.model.checkpoint.source
+    is_streamed = not (isinstance(source.folder, LocalFolder) or source.needs_download)
+    return plan.memory_needs(is_streamed or not isinstance(output, LocalFolder))

@@ -1,75 +1,113 @@
 """Finds each stack's error under each of its codecs, by the job's own method and importance."""
 
 import math
+import time
+import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from streamq.budget.kept_errors import KeptErrors, Table
+import msgspec
+
 from streamq.budget.samples import Errors, MeasureStack, draw
 from streamq.budget.units import Stack, Unit
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
-from streamq.engine.changed_source import refuse_changed_source
-from streamq.engine.estimate import Estimate
-from streamq.engine.importance import estimate, readable
-from streamq.engine.makers import ImportanceRow
-from streamq.engine.runners.runner import Runner
-from streamq.models.weights import Model, TargetTensor
-from streamq.planning.methods import choose_guidance
-from streamq.planning.order import Order
-from streamq.targets.target import Decision
+from streamq.containers.checksums import checksum
+from streamq.containers.limits import JSON_ERRORS
+from streamq.engine.known_sources import user_cache
+from streamq.engine.stage import Stage, Workspace
+from streamq.importance import layer_files
+from streamq.methods import choose_method
+from streamq.methods.method import Inputs
+from streamq.planning.decisions import Outline
+from streamq.planning.settings import Settings
+from streamq.version import __version__
+
+VERSION = 1  # Raise it whenever the same weights would measure otherwise.
+
+Table = dict[str, dict[str, float | None]]  # By stack, then by codec.
+_SECONDS_BETWEEN_WRITES = 1.0
 
 
-class Measurements:
-    estimate: Estimate | None = None  # Where measuring needed one.
+class _File(msgspec.Struct):
+    version: int
+    checksum: str
+    errors: msgspec.Raw
 
-    def __init__(self, order: Order, model: Model, units: Sequence[Unit]) -> None:
-        self._model, self._units = model, units
-        self._replaces = order.settings.replace_non_finite
-        usual = [
-            Decision(tensor, codec, "")
-            for unit in units
-            for codec in [_usual_codec(unit)]
-            for stack in unit.stacks
-            for tensor in stack.tensors
-        ]
-        method, self.importance = choose_guidance(order, model, usual)
-        self._kept = KeptErrors(model.checkpoint, order.settings, method.name)
+
+class KeptErrors:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        files = sorted((name, e.size, e.stamp) for name, e in checkpoint.weight_files.items())
+        key = (
+            (VERSION, __version__, layer_files.VERSION),
+            (checkpoint.source.locate(), files, checkpoint.config),
+            (settings.to, settings.family, settings.method, settings.imatrix),
+        )
+        self._is_stamped = all(stamp for *_, stamp in files)
+        self._path = user_cache() / "budgets" / f"{checksum(ascii(key).encode())}.json"
+
+    def read(self) -> Table:
+        with suppress(OSError, ValueError, *JSON_ERRORS):
+            file = msgspec.json.decode(self._path.read_bytes(), type=_File)
+            if (file.version, file.checksum) == (VERSION, checksum(bytes(file.errors))):
+                return msgspec.json.decode(file.errors, type=Table)
+        return {}
+
+    def write(self, table: Table) -> None:
+        if not self._is_stamped:  # Nothing would show that the source has changed.
+            return
+        errors = msgspec.json.encode(table)
+        file = _File(VERSION, checksum(errors), msgspec.Raw(errors))
+        partial = self._path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(msgspec.json.encode(file))
+            partial.replace(self._path)
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+
+
+class Measurements(Stage):
+    """It measures what the user's cache lacks, and keeps its results there for any output."""
+
+    name = "samples"
+
+    def __init__(self, outline: Outline, inputs: Inputs, units: Sequence[Unit]) -> None:
+        self._units, self.rounding = units, choose_method(outline, inputs)
+        self._kept = KeptErrors(outline.model.checkpoint, self.rounding.settings)
         self._table: Table = self._kept.read()
 
     def error(self, stack: Stack, codec: Codec) -> float | None:
-        return self._table[_name(stack)][_versioned(codec)] if _loses(stack, codec) else 0.0
+        return self._table[_name(stack)][_versioned(codec)] if stack.loses(codec) else 0.0
 
-    def complete(self, runner: Runner) -> None:
-        """Measures what the cache lacks. What is done is kept, also after an interruption."""
-        if not (missing := list(self._missing())):
-            return
-        checkpoint = self._model.checkpoint
-        source = checkpoint.source.folder
+    def stages(self) -> list[Stage]:
+        """What has to run before `error` can answer."""
+        needed = (self.rounding.importance.tables, self) if any(self._missing()) else ()
+        return [stage for stage in needed if isinstance(stage, Stage)]
 
-        def check() -> None:
-            refuse_changed_source(source, checkpoint.weight_files, "Run the same command again.")
-
-        if model := self.importance.estimated_from:
-            self.estimate = estimate(model, runner, after_layer=check)
-
-        def importance(tensor: TargetTensor, matrix: int) -> ImportanceRow | None:
-            if not (rows := self.importance.rows.get(tensor.name)):
-                return None
-            return readable(rows[matrix], self.estimate)
-
-        stage = runner.meter("measuring errors", sum(_source_bytes(stack) for stack, _ in missing))
+    def run(self, workspace: Workspace) -> None:
+        missing, written = list(self._missing()), time.monotonic()
+        total = sum(_source_bytes(stack) for stack, _ in missing)
+        meter = workspace.runner.meter("measuring errors", total)
 
         def collect(measured: tuple[Stack, Errors]) -> None:
+            nonlocal written
             stack, errors = measured
             found = {_versioned(codec): error for codec, error in errors.items()}
             self._table[_name(stack)] = self._table.get(_name(stack), {}) | found
-            stage.advance(_source_bytes(stack))
+            if time.monotonic() - written > _SECONDS_BETWEEN_WRITES:
+                written = time.monotonic()
+                self._kept.write(self._table)
+            meter.advance(_source_bytes(stack))
 
+        importance, replaces = self.rounding.importance, self.rounding.settings.replace_non_finite
         tasks = (
-            MeasureStack(source, s, draw(s, importance), codecs, self._replaces)
-            for s, codecs in missing
+            MeasureStack(workspace.source, stack, draw(stack, importance), codecs, replaces)
+            for stack, codecs in missing
         )
         try:
-            runner.run(tasks, collect)
+            workspace.runner.run(tasks, collect)
         finally:
             self._kept.write(self._table)
 
@@ -78,25 +116,9 @@ class Measurements:
             for stack in unit.stacks:
                 known = self._table.get(_name(stack), {})
                 if codecs := [
-                    c for c in unit.sizes if _loses(stack, c) and _versioned(c) not in known
+                    c for c in unit.sizes if stack.loses(c) and _versioned(c) not in known
                 ]:
                     yield stack, codecs
-
-
-def _usual_codec(unit: Unit) -> Codec:
-    """The method is settled before the codecs are, as it would be for about 4.5 bits."""
-    weights = sum(len(stack.tensors) * math.prod(stack.first.shape) for stack in unit.stacks)
-    return min(
-        unit.sizes,
-        key=lambda codec: (
-            not any(_loses(stack, codec) for stack in unit.stacks),
-            abs(16 * unit.sizes[codec] - 9 * weights),
-        ),
-    )
-
-
-def _loses(stack: Stack, codec: Codec) -> bool:
-    return codec.quantizes and not Decision(stack.first, codec, "").is_repack
 
 
 def _name(stack: Stack) -> str:

@@ -1,8 +1,7 @@
 """Draws rows from a stack, the same ones on every machine, and measures codecs on them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from streamq.codecs.codec import Codec, UnencodableError
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
-from streamq.engine.makers import Encode, ImportanceRow
-from streamq.models.weights import TargetTensor
+from streamq.engine.makers import Encode
+from streamq.planning.rounding import Importance, ImportanceRow
 
 _RUNS = 16  # Of adjacent rows. Each is one read.
 _LEAST_RUN_ROWS, _LEAST_RUN_VALUES = 2, 2048
@@ -32,30 +31,28 @@ class MatrixSample(NamedTuple):
     importance: ImportanceRow | None
 
 
-def draw(
-    stack: Stack, importance: Callable[[TargetTensor, int], ImportanceRow | None]
-) -> list[MatrixSample]:
+def draw(stack: Stack, importance: Importance) -> list[MatrixSample]:
     """One run of rows from each of equal parts of the stack, so from up to that many experts."""
     *leading, height, columns = stack.first.weights[0].shape
     in_weight = math.prod(leading)
     in_tensor = in_weight * len(stack.first.weights)
     length = min(height, max(_LEAST_RUN_ROWS, -(-_LEAST_RUN_VALUES // columns)))
     in_matrix = height // length
-    cuts: dict[int, list[Cut]] = defaultdict(list)
+    samples: dict[int, MatrixSample] = {}
     for run in _spread(len(stack.tensors) * in_tensor * in_matrix, stack.first.name):
         matrix, place = divmod(run, in_matrix)
         weight = stack.tensors[matrix // in_tensor].weights[matrix % in_tensor // in_weight]
+        if matrix not in samples:
+            row = importance.row(weight, matrix % in_weight) if importance.covers(weight) else None
+            samples[matrix] = MatrixSample([], row)
         if weight.by_head:  # The order of rows does not bear on their error.
             weight = replace(weight, by_head=None, strides=None)
         start = (matrix % in_weight * height + place * length) * columns
         values = range(start, start + length * columns)
-        cuts[matrix].append(
+        samples[matrix].cuts.append(
             cut_of(weight.stored, weight.start, weight.shape, weight.strides, weight.add, values)
         )
-    return [
-        MatrixSample(own, importance(stack.tensors[matrix // in_tensor], matrix % in_tensor))
-        for matrix, own in cuts.items()
-    ]
+    return list(samples.values())
 
 
 def _spread(count: int, seed: str) -> Iterator[int]:
@@ -79,7 +76,7 @@ class MeasureStack:
         rows = [np.concatenate([self._read(cut) for cut in s.cuts]) for s in self.samples]
         for sample, data in zip(self.samples, _without_spikes(rows, dtype, columns), strict=True):
             exact = widen(data, dtype).reshape(-1, columns).astype(np.float64)
-            importance = sample.importance.read() if sample.importance else None
+            importance = sample.importance() if sample.importance else None
             shares = np.ones(columns) if importance is None else _shares(importance)
             energy += float(np.square(exact).sum())
             for codec in self.codecs:

@@ -1,5 +1,6 @@
 """Sorts a model's tensors into those that are settled, and the units that a budget moves."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import byte_size
 from streamq.models.weights import Model, TargetTensor
-from streamq.planning.decisions import obstacle_to_quantizing
+from streamq.planning.decisions import Outline, obstacle_to_quantizing
 from streamq.planning.folding import fold_decisions
 from streamq.planning.selection import Selection
-from streamq.planning.settings import Settings
+from streamq.planning.settings import AUTO, Settings
 from streamq.recipes.recipe import BUDGET, Recipe
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision
@@ -33,6 +34,9 @@ class Stack(NamedTuple):
     @property
     def first(self) -> TargetTensor:
         return self.tensors[0]
+
+    def loses(self, codec: Codec) -> bool:
+        return codec.quantizes and not Decision(self.first, codec, "").is_repack
 
     def size(self, codec: Codec) -> int:
         parts = codec.parts(Decision(self.first, codec, "").dtype, self.first.shape)
@@ -52,7 +56,8 @@ class Units:
         self._settings, target = settings, TARGETS[settings.to]
         self.tensors = target.arrange(model)
         menu = Menu(target, model, group_size)
-        selection = Selection(
+        self._model = model
+        self._selection = selection = Selection(
             replace(settings, recipes=(_OPEN, *settings.recipes)), model, self.tensors
         )
         self._settled: dict[str, Codec] = {}
@@ -71,6 +76,20 @@ class Units:
         for tie in ruled.keys() & ties.keys():
             self._settled |= {tensor.name: ruled[tie] for tensor in ties.pop(tie)}
         self.free = [_unit(list(_stacks(tensors)), menu) for tensors in ties.values()]
+
+    def usual_outline(self) -> Outline:
+        """What the method of measuring is chosen on: about 4.5 bits, and no sample can be tuned."""
+        settings = self._settings
+        if settings.tuning:
+            settings = replace(settings, method=AUTO, tuning=None)
+        decisions = [
+            Decision(tensor, codec, "")
+            for unit in self.free
+            for codec in [_usual_codec(unit)]
+            for stack in unit.stacks
+            for tensor in stack.tensors
+        ]
+        return Outline(settings, self._model, self._selection, decisions)
 
     def settings(self, codecs: Sequence[Codec]) -> Settings:
         """With one codec for each free unit, as a recipe under the user's."""
@@ -98,3 +117,14 @@ def _unit(stacks: list[Stack], menu: Menu) -> Unit:
     first, *others = (menu.codecs(stack.first) for stack in stacks)
     shared = [codec for codec in first if all(codec in own for own in others)] or [COPY]
     return Unit(stacks, {codec: sum(stack.size(codec) for stack in stacks) for codec in shared})
+
+
+def _usual_codec(unit: Unit) -> Codec:
+    weights = sum(len(stack.tensors) * math.prod(stack.first.shape) for stack in unit.stacks)
+    return min(
+        unit.sizes,
+        key=lambda codec: (
+            not any(stack.loses(codec) for stack in unit.stacks),
+            abs(16 * unit.sizes[codec] - 9 * weights),
+        ),
+    )

@@ -106,8 +106,8 @@ settings = _together(
         "--method",
         defaults.METHOD,
         "NAME",
-        "rtn: the format's reference rounding, fastest; search: less loss at the same size; "
-        "tune: least loss, slowest, needs --text; auto: search where it has measured better.",
+        "".join(f"{name}: {use}; " for name, use in defaults.METHODS.items())
+        + "auto: search where it has measured better.",
     ),
     imatrix,
     click.option("--text", metavar="FILE", help="Tune on this text."),

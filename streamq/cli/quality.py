@@ -12,7 +12,8 @@ from streamq.cli.reporting import reporting
 from streamq.sizes import format_size
 
 if TYPE_CHECKING:
-    from streamq.evaluation.results import Calibration, Evaluation, OutputQuality
+    from streamq.evaluation.results import Evaluation, OutputQuality
+    from streamq.results import Calibration
 
 
 def _count(name: str, default: int, text: str) -> Callable[[Any], Any]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,8 +10,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
 from streamq.engine import known_sources
-from streamq.engine.importance import estimate, readable
-from streamq.engine.makers import Encode
+from streamq.engine.makers import Encode, Piece, Slot
 from streamq.engine.manifest_records import build_manifest, source_checksums
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import FileRecord, Manifest
@@ -21,13 +19,8 @@ from streamq.engine.work import Work, identity_changes
 from streamq.models.weights import Weight
 from streamq.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from streamq.engine.estimate import Estimate
-
 
 class Conversion(Work):
-    estimate: "Estimate | None" = None
-
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         checkpoint = plan.model.checkpoint
@@ -49,11 +42,6 @@ class Conversion(Work):
         self.plan = self.plan.with_global_scales(self.plan.global_scales_from(peaks))
         self.layout, self.weight_files = self.plan.layout, self.plan.files.weights
 
-    def estimate_again(self, runner: Runner) -> None:
-        """A finished job keeps no estimate, and the same source gives the same one."""
-        if not self.estimate and (model := self.plan.importance.estimated_from):
-            self.estimate = estimate(model, runner)
-
     def reading_order(self) -> Iterator[int]:
         runs = sorted(
             (weight.stored.file, weight.stored.offset, weight.start, numbers.start, numbers.stop)
@@ -61,32 +49,42 @@ class Conversion(Work):
         )
         return (number for *_, start, stop in runs for number in range(start, stop))
 
-    def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode]:
+    def _find(self, number: int) -> tuple[int, Weight, range]:
+        """A piece's tensor, its weight, and its elements within that weight."""
         index, piece = self.layout.find(number)
-        tensor, weights = self.layout.tensors[index], self.plan.decisions[index].tensor.weights
-        elements = tensor.grid.elements(piece)
-        which, within = divmod(elements.start, math.prod(weights[0].shape))
-        cuts = weights[which].cuts(range(within, within + len(elements)))
-        reads = tuple(span for cut in cuts for span in cut.spans())
-        twin = cuts[1] if len(cuts) > 1 else None
-        maker = Encode(
+        weights = self.plan.decisions[index].tensor.weights
+        elements = self.layout.tensors[index].grid.elements(piece)
+        which, start = divmod(elements.start, math.prod(weights[0].shape))
+        return index, weights[which], range(start, start + len(elements))
+
+    def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode]:
+        return self._recipe(*self._find(number))
+
+    def _recipe(self, index: int, weight: Weight, run: range) -> tuple[tuple[Span, ...], Encode]:
+        tensor, cuts = self.layout.tensors[index], weight.cuts(run)
+        return tuple(span for cut in cuts for span in cut.spans()), Encode(
             tensor.codec,
             tensor.dtype,
             cuts[0],
-            twin,
+            cuts[1] if len(cuts) > 1 else None,
             self._repacks[index],
+            first_column=run.start % tensor.columns,
             columns=tensor.columns,
             global_scale=tensor.global_scale,
             replace_non_finite=self.settings.replace_non_finite,
         )
-        if rows := self.plan.importance.rows.get(tensor.name):
-            matrix = math.prod(weights[0].shape[-2:])
-            own = tuple(
-                readable(row, self.estimate)
-                for row in rows[elements[0] // matrix : elements[-1] // matrix + 1]
-            )
-            maker = replace(maker, importance=own, first_column=elements.start % tensor.shape[-1])
-        return reads, maker
+
+    def piece(self, number: int, slots: tuple[Slot, ...]) -> Piece:
+        index, weight, run = self._find(number)
+        reads, encode = self._recipe(index, weight, run)
+        for stage in self.stages:
+            if maker := stage.maker(number, encode):
+                return Piece(number, reads, maker, slots)
+        importance, size = self.plan.rounding.importance, math.prod(weight.shape[-2:])
+        if importance.covers(weight):
+            matrices = range(run[0] // size, run[-1] // size + 1)
+            encode = replace(encode, importance=tuple(importance.row(weight, n) for n in matrices))
+        return Piece(number, reads, encode, slots)
 
     def _bytes_read(self, weight: Weight, numbers: range) -> int:
         if weight.strides or weight.twin or weight.is_quantized:

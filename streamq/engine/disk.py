@@ -1,7 +1,6 @@
 """How much disk a job needs."""
 
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.conversion import Conversion
 from streamq.engine.stores.store import Store
 from streamq.engine.work import Work
 from streamq.errors import StreamqError
@@ -13,10 +12,9 @@ _BOOKKEEPING_PER_TENSOR = 1500
 
 def disk_needed(work: Work, store: Store, on_cluster: bool) -> int:
     layout = work.layout
-    tuned = work.plan.tuned.tensors if isinstance(work, Conversion) and work.plan.tuned else ()
     return (
         store.disk_bytes(work.output_bytes, on_cluster)
-        + sum(tensor.size for tensor in layout.tensors if tensor.name in tuned)
+        + sum(stage.disk_bytes for stage in work.stages)
         + layout.piece_count * _BOOKKEEPING_PER_PIECE
         + len(layout.tensors) * _BOOKKEEPING_PER_TENSOR
     )

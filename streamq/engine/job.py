@@ -5,29 +5,28 @@ removing it is the one step that finishes the job.
 """
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.changed_source import refuse_changed_source
-from streamq.engine.conversion import Conversion
 from streamq.engine.disk import refuse_small_disk
 from streamq.engine.earlier import Earlier, is_deleted, owned_by, read_earlier
-from streamq.engine.makers import Piece
 from streamq.engine.ownership import (
     refuse_foreign_files,
     refuse_overlap,
     refuse_taken_names,
     remove_owned,
 )
-from streamq.engine.preparation import Preparation
 from streamq.engine.resume import drop_lost_pieces, source_changes
 from streamq.engine.runners.runner import Runner
+from streamq.engine.stage import KeptWorkspace, Stage, Workspace
 from streamq.engine.state import job_record
-from streamq.engine.state.job_record import RECORD, WORK, JobRecord, Owned, write_record
+from streamq.engine.state.job_record import EARLY, RECORD, WORK, JobRecord, Owned, write_record
 from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence, locked, remove_job_folders
 from streamq.engine.state.manifest import Headline, decode_headline
@@ -38,9 +37,7 @@ from streamq.engine.tasks import Made, MakePieces, batches
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import InputError, StreamqError, bulleted
 
-if TYPE_CHECKING:
-    from streamq.engine.tuned_parts import TunedParts
-    from streamq.engine.tuned_stage import Tuner
+_CURE = "Run the same command again: it checks the work so far against the file as it is now."
 
 
 @dataclass(frozen=True)
@@ -51,10 +48,7 @@ class Outcome:
 
 
 class Job:
-    def __init__(
-        self, work: Work, store: Store, runner: Runner, restart: bool, tuner: "Tuner | None" = None
-    ) -> None:
-        self.tuner = tuner
+    def __init__(self, work: Work, store: Store, runner: Runner, restart: bool) -> None:
         self.work, self.store, self.runner, self.restart = work, store, runner, restart
         self.output = store.folder
         self.identity = {**work.identity, "the kind of output": store.kind}
@@ -70,16 +64,21 @@ class Job:
             return self._confirm(earlier)
         del earlier
         with locked(self.output) as fence:
-            earlier = self.survey()
-            if isinstance(earlier, Finished) and not self.restart:
-                return self._confirm(earlier)
-            self.runner.admit(work.source, work.source_files, fence)
-            if isinstance(earlier, JobRecord) and not self.restart:
-                record, receipts = self._resume(earlier)
-            else:
-                record, receipts = self._begin(earlier), Receipts()
-            del earlier
-            return self._complete(self._clear(record), receipts, fence)
+            outcome = self._run_locked(fence)
+            self.output.remove_tree(EARLY)
+            return outcome
+
+    def _run_locked(self, fence: Fence) -> Outcome:
+        earlier = self.survey()
+        if isinstance(earlier, Finished) and not self.restart:
+            return self._confirm(earlier)
+        self.runner.admit(self.work.source, self.work.source_files, fence)
+        if isinstance(earlier, JobRecord) and not self.restart:
+            record, receipts = self._resume(earlier)
+        else:
+            record, receipts = self._begin(earlier), Receipts()
+        del earlier
+        return self._complete(self._clear(record), receipts, fence)
 
     def survey(self) -> Earlier:
         """What the output holds now. Refuses if the job could not go on from there."""
@@ -113,7 +112,7 @@ class Job:
 
     def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
         receipts = read_journal(self.output, record.folder)
-        prepared = (record.peaks_folder, record.tuning_folder)
+        prepared = (f"{record.folder}/{stage.name}" for stage in self.work.stages)
         for each in (receipts, *(read_journal(self.output, folder) for folder in prepared)):
             self._refuse_changes(source_changes(self.work, record, each, self.runner), "unfinished")
         if record.stamps != self.stamps:
@@ -146,16 +145,13 @@ class Job:
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
-        tuned = None
-        if isinstance(self.work, Conversion):
-            tuned = Preparation(
-                self.work, self.output, record, self.runner, fence, self._refuse_changed_source
-            ).run(receipts, self.tuner)
+        for stage in self.work.stages:
+            self._run_stage(stage, record, receipts, fence)
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)
         resumed = len(receipts)
-        self._make_pieces(record, draft, receipts, fence, tuned)
+        self._make_pieces(record, draft, receipts, fence)
         draft.finish_weights(receipts, self.runner)
 
         files = self.work.weight_file_records()
@@ -175,24 +171,34 @@ class Job:
         self.work.remember(headline.checksum)
         return Outcome(headline, resumed)
 
+    def _run_stage(self, stage: Stage, record: JobRecord, receipts: Receipts, fence: Fence) -> None:
+        own, early = f"{record.folder}/{stage.name}", f"{EARLY}/{stage.name}"
+        stage.run(
+            KeptWorkspace(
+                self.runner,
+                self.work.source,
+                self.work.source_files,
+                _CURE,
+                fence=fence,
+                subfolder=early if self.output.list(early) else own,
+                pin_file=f"{own}-used",
+                has_pieces=bool(receipts),
+            )
+        )
+        for receipt in list(filter(stage.outdates, receipts.values())):
+            del receipts[receipt.piece]
+
     def _make_pieces(
-        self,
-        record: JobRecord,
-        draft: Draft,
-        receipts: Receipts,
-        fence: Fence,
-        tuned: "TunedParts | None",
+        self, record: JobRecord, draft: Draft, receipts: Receipts, fence: Fence
     ) -> None:
         work, runner = self.work, self.runner
         done = sum(receipt.source_bytes for receipt in receipts.values())
-        stage = runner.meter("writing", work.source_bytes, done)
-        pieces: Iterable[Piece] = (
-            Piece(number, *work.recipe_for(number), draft.slots(number))
+        meter = runner.meter("writing", work.source_bytes, done)
+        pieces = (
+            work.piece(number, draft.slots(number))
             for number in work.reading_order()
             if number not in receipts
         )
-        if tuned:
-            pieces = map(tuned.piece, pieces)
         sink = draft.sink(runner.is_cluster)
         tasks = (
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
@@ -209,14 +215,32 @@ class Job:
             def collect(made: Made) -> None:
                 receipts.update((receipt.piece, receipt) for receipt in made.receipts)
                 journal.add(made.receipts, made.unsynced, made.source_files)
-                stage.advance(sum(receipt.source_bytes for receipt in made.receipts))
+                meter.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
             runner.run(tasks, collect)
 
     def _refuse_changed_source(self, names: Iterable[str]) -> None:
-        files = self.work.source_files
-        refuse_changed_source(
-            self.work.source,
-            {name: files[name] for name in files.keys() & names},
-            "Run the same command again: it checks the work so far against the file as it is now.",
-        )
+        Workspace(self.runner, self.work.source, self.work.source_files, _CURE).check(names)
+
+
+def run_early(
+    stages: Sequence[Stage], checkpoint: Checkpoint, runner: Runner, output: Folder | None
+) -> None:
+    """Runs stages that the plan waits for. The job in `output` takes up what they leave there."""
+    source, files = checkpoint.source.folder, checkpoint.weight_files
+    if output is None:
+        for stage in stages:
+            stage.run(Workspace(runner, source, files))
+        return
+    refuse_overlap(output, source, files, whole=checkpoint.source.only_file is None)
+    with locked(output) as fence:
+        for stage in stages:
+            subfolder = f"{EARLY}/{stage.name}"
+            stage.run(KeptWorkspace(runner, source, files, fence=fence, subfolder=subfolder))
+
+
+def discard_early(output: Folder) -> None:
+    """After a refusal, unless an unfinished job may use it or another run holds the output."""
+    if output.list(EARLY) and not output.stat(RECORD):
+        with suppress(InputError), locked(output):
+            output.remove_tree(EARLY)

@@ -14,16 +14,16 @@ from streamq.codecs.codec import (
     Codec,
     ErrorSums,
     UnencodableError,
-    largest_magnitude,
     refuse_non_finite,
     without_non_finite,
 )
 from streamq.codecs.non_finite_codes import refuse_non_finite_codes, without_non_finite_codes
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
 from streamq.containers.folder import Folder, Span
 from streamq.engine.unencodable import explain
 from streamq.errors import InputError
+from streamq.planning.rounding import ImportanceRow
 
 _Result = TypeVar("_Result")
 
@@ -32,10 +32,6 @@ class Slot(Span, frozen=True, array_like=True, gc=False):
     """Where one part of a piece is kept. A last zarr chunk is filled up with zeros."""
 
     padding: int = 0
-
-
-class ImportanceRow(Protocol):
-    def read(self) -> Floats: ...
 
 
 class Tally(NamedTuple):
@@ -141,7 +137,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         sums = []
         for number, row in enumerate(self.importance):
             data, *out = (each[number] for each in matrices)
-            importance = row.read()[self.first_column : self.first_column + count]
+            importance = row()[self.first_column : self.first_column + count]
             try:
                 sums.append(codec.encode_weighted(data, self.dtype, out, importance))
             except UnencodableError as fault:
@@ -162,19 +158,6 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
 def _zeroed(cut: Cut, values: Bytes) -> tuple[Bytes, int]:
     """Zero is what the source is taken to hold, so a shifted norm still gets its shift."""
     return without_non_finite(values, cut.stored.dtype, cut.add)
-
-
-class FindPeak(msgspec.Struct, frozen=True, gc=False):
-    """Makes no bytes. Its sum of squared values is that of the piece's largest value alone."""
-
-    encode: Encode
-
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
-        encode = self.encode
-        peak, _ = encode.on_values(
-            source, encode.own(data), lambda values: largest_magnitude(values, encode.dtype)
-        )
-        return Tally(ErrorSums(0.0, peak**2))
 
 
 class Transfer(msgspec.Struct, frozen=True, gc=False):

@@ -1,37 +1,55 @@
-"""The stage before encoding, for codecs with a scale that whole tensors share: their peaks."""
+"""The stage for codecs with a scale that whole tensors share: it finds their largest values."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 
+import msgspec
+
+from streamq.codecs.codec import ErrorSums, largest_magnitude
+from streamq.containers.checksums import checksum
+from streamq.containers.dtypes import Bytes
+from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion
-from streamq.engine.makers import FindPeak, Piece
-from streamq.engine.runners.runner import Runner
-from streamq.engine.scanning import scan
-from streamq.engine.state.lock import Fence
-from streamq.engine.state.receipt import Receipts
-from streamq.engine.tasks import Made
+from streamq.engine.makers import Encode, Piece, Tally
+from streamq.engine.stage import Stage, Workspace
 
 
-def measure_peaks(
-    work: Conversion,
-    receipts: Receipts,
-    runner: Runner,
-    fence: Fence | None = None,
-    record: Callable[[Made], None] = lambda _: None,
-) -> dict[int, float]:
-    """By tensor. `receipts` has the pieces that were measured before, and gets the rest."""
-    layout = work.layout
-    tensor_of = {n: i for group in work.plan.scale_groups for i in group for n in layout.numbers(i)}
+class FindPeak(msgspec.Struct, frozen=True, gc=False):
+    """Makes no bytes. Its sum of squared values is that of the piece's largest value alone."""
 
-    def piece(number: int) -> Piece:
-        reads, maker = work.recipe_for(number)
-        return Piece(number, reads, FindPeak(maker), ())
+    encode: Encode
 
-    remaining = [n for n in work.reading_order() if n in tensor_of and n not in receipts]
-    stage = runner.meter("measuring", sum(piece(number).size for number in remaining))
-    scan(work.source, map(piece, remaining), receipts, runner, stage, fence, record)
-    peaks: dict[int, float] = defaultdict(float)
-    for number, index in tensor_of.items():
-        peaks[index] = max(peaks[index], math.sqrt(receipts[number].squared_values))
-    return peaks
+    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
+        encode = self.encode
+        peak, _ = encode.on_values(
+            source, encode.own(data), lambda values: largest_magnitude(values, encode.dtype)
+        )
+        return Tally(ErrorSums(0.0, peak**2))
+
+
+class Peaks(Stage):
+    name = "peaks"
+
+    def __init__(self, work: Conversion) -> None:
+        self._work = work
+
+    def run(self, workspace: Workspace) -> None:
+        work, groups = self._work, self._work.plan.scale_groups
+        tensor_of = {n: i for group in groups for i in group for n in work.layout.numbers(i)}
+
+        def piece(number: int) -> Piece:
+            reads, encode = work.recipe_for(number)
+            return Piece(number, reads, FindPeak(encode), ())
+
+        numbers = filter(tensor_of.__contains__, work.reading_order())
+        receipts = workspace.scan("measuring", numbers, piece)
+        peaks: dict[int, float] = defaultdict(float)
+        for number, index in tensor_of.items():
+            peaks[index] = max(peaks[index], math.sqrt(receipts[number].squared_values))
+        workspace.pin(
+            checksum(repr(sorted(peaks.items())).encode()),
+            "whose scales came from other peaks than it finds now: the source has changed, or its "
+            "journal is damaged. Undo the change, or add --restart to replace that job.",
+        )
+        work.take_peaks(peaks)

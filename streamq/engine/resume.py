@@ -1,18 +1,13 @@
 """Decides which of an interrupted job's receipts can be trusted."""
 
-from collections.abc import Mapping
-
-from streamq.containers.checksums import checksum
-from streamq.containers.folder import Folder
 from streamq.engine.conversion import changed_tensor
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
-from streamq.engine.state.job_record import WORK, JobRecord
+from streamq.engine.state.job_record import JobRecord
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import consecutive
 from streamq.engine.work import Work
-from streamq.errors import InputError
 
 
 def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Runner) -> list[str]:
@@ -49,20 +44,6 @@ def _fits(work: Work, receipt: Receipt) -> bool:
     if receipt.piece >= work.layout.piece_count:
         return False
     return len(receipt.read) == len(work.recipe_for(receipt.piece)[0])
-
-
-def refuse_other_peaks(output: Folder, record: JobRecord, peaks: Mapping[int, float]) -> None:
-    """Tensors share a scale, so a peak that was lost and measured anew bears on finished pieces."""
-    name, found = f"{record.folder}/peaks-used", checksum(repr(sorted(peaks.items())).encode())
-    if (used := output.read_whole(name)) is None:
-        output.replace(name, found.encode(), WORK)
-        output.sync([name])
-    elif used != found.encode():
-        raise InputError(
-            f"{output.locate()} holds an unfinished job whose scales came from other peaks than "
-            "it finds now: the source has changed, or its journal is damaged. Undo the change, "
-            "or add --restart to replace that job."
-        )
 
 
 def drop_lost_pieces(store: Store, draft: Draft, receipts: Receipts, runner: Runner) -> None:

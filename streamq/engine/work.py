@@ -1,12 +1,13 @@
 """What a job makes. Quantizing and exporting differ only in this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import FileStat, Folder, Span
-from streamq.engine.makers import Encode, Transfer
+from streamq.engine.makers import Encode, Piece, Slot, Transfer
 from streamq.engine.runners.runner import Runner
+from streamq.engine.stage import Stage
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.planning.layout import Layout
@@ -26,6 +27,7 @@ class Work(ABC):
     weight_files: list[WeightFile]
     file_names: list[str]
     output_bytes: int
+    stages: Sequence[Stage] = ()
 
     @abstractmethod
     def reading_order(self) -> Iterator[int]:
@@ -34,6 +36,10 @@ class Work(ABC):
     @abstractmethod
     def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode | Transfer]:
         """What a piece reads, and how it is made from that."""
+
+    def piece(self, number: int, slots: tuple[Slot, ...]) -> Piece:
+        """Ready to be made, once the stages have run."""
+        return Piece(number, *self.recipe_for(number), slots)
 
     @abstractmethod
     def read_file(self, name: str) -> bytes: ...

@@ -1,29 +1,6 @@
-"""What `calibrate` and `eval` report. Their fields are the keys of --json."""
+"""What `eval` reports. These fields are the keys of --json."""
 
 from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class ExpertCoverage:
-    experts: int  # In all layers.
-    reached: int  # By at least one token.
-    fewest_tokens: int
-    median_tokens: int
-    unreached: dict[int, list[int]]  # By layer.
-
-
-@dataclass(frozen=True)
-class Calibration:
-    output: str
-    text: str | None  # None for random tokens.
-    sequences: int
-    tokens: int
-    entries: int
-    layers: int
-    layers_resumed: int
-    coverage: ExpertCoverage | None
-    seconds: float
-    warnings: list[str]
 
 
 @dataclass(frozen=True)

@@ -4,35 +4,25 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 import transformers
 from torch import Tensor
 
 from streamq.containers.checksums import checksum
-from streamq.engine.changed_source import refuse_changed_source
+from streamq.engine.stage import KeptWorkspace, Stage, Workspace
 from streamq.errors import InputError
-from streamq.evaluation.results import ExpertCoverage
 from streamq.families.matching import Spelling, place
 from streamq.forward.progress import PassProgress
 from streamq.forward.runner import Runner, Tokens
-from streamq.importance.calibration_work import CalibrationWork
+from streamq.importance.calibration_work import CalibrationWork, stage_name
+from streamq.importance.imatrix_formats import MeasuredEntry, write_imatrix
 from streamq.importance.imatrix_names import ImatrixNames
-from streamq.importance.imatrix_writer import Entry, write_imatrix
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight, WeightValues
-from streamq.results import Progress
+from streamq.results import ExpertCoverage
 
 _OUTER = "outer"
-
-
-@dataclass
-class Outcome:
-    layers_resumed: int = 0
-    entries: int = 0
-    coverage: ExpertCoverage | None = None
-    warnings: list[str] = field(default_factory=list)
 
 
 class _Sums:
@@ -40,14 +30,14 @@ class _Sums:
 
     def __init__(self, model: Model, names: ImatrixNames) -> None:
         self._model, self._names = model, names
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, MeasuredEntry] = {}
 
     def __call__(self, weight: Weight, inputs: Tensor) -> None:
         if not (slot := self._names.slot_of(weight)):
             return
         if slot.name not in self._entries:
             empty = np.zeros((slot.matrices, slot.columns), np.float32)
-            self._entries[slot.name] = Entry(slot.name, empty, empty[:, 0].copy())
+            self._entries[slot.name] = MeasuredEntry(slot.name, empty, empty[:, 0].copy())
         # A stack of matrices has an input for each; the strided parts of one matrix share its own.
         matrices = math.prod(weight.shape[:-2])
         inputs = inputs.reshape(-1, 1 if self._is_part(weight) else matrices, slot.columns)
@@ -61,10 +51,9 @@ class _Sums:
         assert config
         return bool(spec.view and place(config, spec, Spelling.OWN, weight.layer).strides)
 
-    def checked(self) -> Iterator[Entry]:
+    def checked(self, workspace: Workspace) -> Iterator[MeasuredEntry]:
         checkpoint = self._model.checkpoint
-        cure = "Run the same command again, with --restart."
-        refuse_changed_source(checkpoint.source.folder, checkpoint.weight_files, cure)
+        workspace.check()
         for entry in self._entries.values():
             if not np.isfinite(entry.sums).all():
                 raise InputError(
@@ -74,7 +63,7 @@ class _Sums:
             yield entry
 
 
-def fingerprint(model: Model, tokens: Tokens) -> str:
+def _fingerprint(model: Model, tokens: Tokens) -> str:
     checkpoint = model.checkpoint
     facts = [
         checkpoint.config,
@@ -93,70 +82,84 @@ def sums_bytes(model: Model) -> int:
     return 2 * 4 * max(columns.values())
 
 
-def calibrate(
-    runner: Runner,
-    values: WeightValues,
-    work: CalibrationWork,
-    dataset: str,
-    progress: Progress | None,
-) -> Outcome:
-    names, outcome = ImatrixNames(runner.model), Outcome()
-    outer = _Sums(runner.model, names)
-    states, calls = runner.start(values, outer)
-    done = work.restore_states(runner, states)
-    if done is None:
-        outcome.warnings.append("The saved progress was damaged, so the pass began again.")
-    outcome.layers_resumed = done or 0
-    shown = PassProgress(runner, "calibrate", progress, outcome.layers_resumed)
-    shared_at_first = calls[0][-1].shared_entries
-    for layer in runner.layers[outcome.layers_resumed :]:
-        sums = _Sums(runner.model, names)
-        runner.advance(layer, values, states, calls, sums)
-        work.save_sums(str(layer.index), sums.checked())
-        # Once a layer has left its keys for later ones, hidden states are not enough to resume.
-        if calls[0][-1].shared_entries == shared_at_first:
-            work.save_states(layer.index + 1, states)
-        shown.after(layer)
-    runner.finish(values, states)
-    for inputs in states:
-        outer(runner.ends.head, inputs)
-    work.save_sums(_OUTER, outer.checked())
-    _publish(runner, names, work, dataset, outcome)
-    shown.finish()
-    return outcome
+class CalibrationStage(Stage):
+    """It resumes by layer, and ends by publishing the imatrix as its workspace's output."""
 
+    layers_resumed = entries = 0
+    coverage: ExpertCoverage | None = None
 
-def _publish(
-    runner: Runner, names: ImatrixNames, work: CalibrationWork, dataset: str, outcome: Outcome
-) -> None:
-    def entries() -> Iterator[Entry]:
-        for stage in (_OUTER, *(str(layer.index) for layer in runner.layers)):
-            yield from work.sums(stage)
+    def __init__(self, runner: Runner, values: WeightValues, dataset: str, restart: bool) -> None:
+        self._runner, self._values, self._dataset, self._restart = runner, values, dataset, restart
+        self.name = stage_name(_fingerprint(runner.model, runner.tokens))
+        self.warnings: list[str] = []
 
-    shapes, counts = {}, {}
-    for entry in entries():
-        shapes[entry.name], counts[entry.name] = entry.sums.shape, entry.counts.astype(int)
-    with work.publishing() as stream:
-        write_imatrix(stream, shapes, entries(), dataset, runner.tokens.shape)
-    outcome.entries = len(shapes)
-    routed = {w.layer or 0: slot for w, slot in names.weights if w.spec.role is Role.EXPERT_DOWN}
-    outcome.coverage = _coverage({layer: counts[slot.name] for layer, slot in routed.items()})
-    if outcome.coverage and outcome.coverage.unreached:
-        idle = outcome.coverage.experts - outcome.coverage.reached
-        outcome.warnings.append(
-            f"{idle:,} expert(s) got no token, so all their columns count alike. "
-            "More --tokens, or a more varied text, may reach them."
-        )
-    unmeasured = {
-        slot.name: None
-        for weight, slot in names.weights
-        if slot.name not in shapes and weight.spec.role not in (Role.EMBEDDING, Role.PARAMETER)
-    }
-    if unmeasured:
-        outcome.warnings.append(
-            f"{len(unmeasured):,} tensor(s), such as {next(iter(unmeasured))}, have no entry: "
-            "transformers does not multiply by them in that form."
-        )
+    def run(self, workspace: Workspace) -> None:
+        assert isinstance(workspace, KeptWorkspace)
+        work = CalibrationWork(workspace, self._restart)
+        try:
+            self._measure(workspace, work)
+        finally:
+            work.discard_if_idle()
+
+    def _measure(self, workspace: Workspace, work: CalibrationWork) -> None:
+        runner, values = self._runner, self._values
+        names = ImatrixNames(runner.model)
+        outer = _Sums(runner.model, names)
+        states, calls = runner.start(values, outer)
+        done = work.restore_states(runner, states)
+        if done is None:
+            self.warnings.append("The saved progress was damaged, so the pass began again.")
+        self.layers_resumed = done or 0
+        shown = PassProgress(runner, "calibrate", workspace.runner.progress, self.layers_resumed)
+        shared_at_first = calls[0][-1].shared_entries
+        for layer in runner.layers[self.layers_resumed :]:
+            sums = _Sums(runner.model, names)
+            runner.advance(layer, values, states, calls, sums)
+            work.save_sums(str(layer.index), sums.checked(workspace))
+            # Once a layer has left its keys for later ones, hidden states are not enough to resume.
+            if calls[0][-1].shared_entries == shared_at_first:
+                work.save_states(layer.index + 1, states)
+            shown.after(layer)
+        runner.finish(values, states)
+        for inputs in states:
+            outer(runner.ends.head, inputs)
+        work.save_sums(_OUTER, outer.checked(workspace))
+        self._publish(names, work)
+        shown.finish()
+
+    def _publish(self, names: ImatrixNames, work: CalibrationWork) -> None:
+        runner = self._runner
+
+        def entries() -> Iterator[MeasuredEntry]:
+            for stage in (_OUTER, *(str(layer.index) for layer in runner.layers)):
+                yield from work.sums(stage)
+
+        shapes, counts = {}, {}
+        for entry in entries():
+            shapes[entry.name], counts[entry.name] = entry.sums.shape, entry.counts.astype(int)
+        with work.publishing() as stream:
+            write_imatrix(stream, shapes, entries(), self._dataset, runner.tokens.shape)
+        self.entries = len(shapes)
+        routed = {
+            w.layer or 0: slot for w, slot in names.weights if w.spec.role is Role.EXPERT_DOWN
+        }
+        self.coverage = _coverage({layer: counts[slot.name] for layer, slot in routed.items()})
+        if self.coverage and self.coverage.unreached:
+            idle = self.coverage.experts - self.coverage.reached
+            self.warnings.append(
+                f"{idle:,} expert(s) got no token, so all their columns count alike. "
+                "More --tokens, or a more varied text, may reach them."
+            )
+        unmeasured = {
+            slot.name: None
+            for weight, slot in names.weights
+            if slot.name not in shapes and weight.spec.role not in (Role.EMBEDDING, Role.PARAMETER)
+        }
+        if unmeasured:
+            self.warnings.append(
+                f"{len(unmeasured):,} tensor(s), such as {next(iter(unmeasured))}, have no entry: "
+                "transformers does not multiply by them in that form."
+            )
 
 
 def _coverage(by_layer: dict[int, np.ndarray]) -> ExpertCoverage | None:

@@ -12,16 +12,21 @@ from numpy.lib.format import read_array, write_array
 
 from streamq.containers.gguf_output import STEM, SUFFIX, GgufOutput
 from streamq.containers.local_folder import sync_drive
+from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.errors import InputError
 from streamq.forward.runner import Runner
 from streamq.forward.states import States
 from streamq.importance.imatrix import read_imatrix
-from streamq.importance.imatrix_writer import Entry
+from streamq.importance.imatrix_formats import MeasuredEntry
 
 VERSION = 1
 _PREFIX = "calibration-"
 _DAMAGE = (zipfile.BadZipFile, FileNotFoundError, EOFError)
+
+
+def stage_name(fingerprint: str) -> str:
+    return f"{_PREFIX}{VERSION}-{fingerprint}"
 
 
 def refuse_other_file(output: GgufOutput) -> None:
@@ -39,10 +44,12 @@ def refuse_other_file(output: GgufOutput) -> None:
 
 
 class CalibrationWork:
-    """Zip files of arrays, whose checksums show damage. The caller holds the output's lock."""
+    """Zip files of arrays, whose checksums show damage."""
 
-    def __init__(self, output: GgufOutput, fingerprint: str, restart: bool) -> None:
-        self._output, self._name = output, f"{WORK}/{_PREFIX}{VERSION}-{fingerprint}"
+    def __init__(self, workspace: KeptWorkspace, restart: bool) -> None:
+        output = workspace.fence.folder
+        assert isinstance(output, GgufOutput)
+        self._output, self._name = output, workspace.subfolder
         self.folder = output.path(self._name)
         for name in (f"{WORK}/{name}" for name in output.list(WORK) if name.startswith(_PREFIX)):
             has_progress = any(output.path(name).glob("states-*"))
@@ -55,13 +62,13 @@ class CalibrationWork:
                 output.remove_tree(name)
         output.make_folder(self._name)
 
-    def save_sums(self, stage: str, entries: Iterable[Entry]) -> None:
+    def save_sums(self, stage: str, entries: Iterable[MeasuredEntry]) -> None:
         joined = ((e.name, np.column_stack([e.sums, e.counts])) for e in entries)
         self._save(f"sums-{stage}", joined)
 
-    def sums(self, stage: str) -> Iterator[Entry]:
+    def sums(self, stage: str) -> Iterator[MeasuredEntry]:
         for name, joined in self._load(f"sums-{stage}"):
-            yield Entry(name, joined[:, :-1], joined[:, -1])
+            yield MeasuredEntry(name, joined[:, :-1], joined[:, -1])
 
     def save_states(self, layers_done: int, states: States) -> None:
         """By sequence, since the next run may have other batches."""

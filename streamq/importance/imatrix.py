@@ -1,8 +1,8 @@
 """An importance matrix: the mean squared activation that meets each column of each weight."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
-import msgspec
 import numpy as np
 
 from streamq.containers.checksums import checksum, combined_checksum
@@ -12,31 +12,7 @@ from streamq.containers.locations import Location, folder_at, is_url, local_path
 from streamq.containers.safetensors_file import BadFileError
 from streamq.errors import InputError, explained_os_errors
 from streamq.importance.imatrix_formats import StoredEntry, read_contents
-
-
-class ImatrixRow(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """All that a worker needs to read the importance of one expert, or of a dense weight."""
-
-    folder: str
-    file: str
-    offset: int
-    columns: int
-    count: float | None
-    calls: int
-    neutral: bool  # Nothing was measured, so the row is all ones.
-    checksum: str  # Of what `read` returns.
-
-    def read(self) -> Floats:
-        if self.neutral:
-            return np.ones(self.columns, np.float32)
-        folder = folder_at(self.folder)
-        counts = None if self.count is None else (self.count,)
-        values = _means(
-            folder, self.file, StoredEntry(self.offset, self.columns, counts, self.calls)
-        )
-        if _checksum(values) != self.checksum:
-            raise _changed(folder, self.file)
-        return values
+from streamq.planning.rounding import ImportanceRow
 
 
 @dataclass(frozen=True)
@@ -49,9 +25,7 @@ class Imatrix:
     chunk_count: int
     entries: dict[str, StoredEntry] = field(repr=False)
     _checksums: dict[str, str] = field(repr=False)
-    _rows: dict[tuple[str, int, int], list[ImatrixRow]] = field(
-        default_factory=dict, repr=False, compare=False
-    )
+    _rows: dict[str, list[str]] = field(default_factory=dict, repr=False)  # Their checksums.
 
     @property
     def path(self) -> str:
@@ -82,34 +56,34 @@ class Imatrix:
         values = _means(folder, self.file, entry)
         if _checksum(values) != self._checksums[name]:
             raise _changed(folder, self.file)
-        values = values.reshape(experts, columns)
-        values[~values.any(axis=1)] = 1
-        return values
+        return _never_zero(values.reshape(experts, columns))
 
-    def rows(self, name: str, experts: int, columns: int) -> list[ImatrixRow] | None:
-        """A reference to each row of `importance`."""
-        key = name, experts, columns
-        if key not in self._rows:
-            values = self.importance(*key)
-            if values is None:
-                return None
-            entry = self.entries[name]
-            # The legacy format marks an expert that was never routed only by its ones.
-            neutral = (values == 1).all(axis=1).tolist()
-            self._rows[key] = [
-                ImatrixRow(
-                    self.folder,
-                    self.file,
-                    entry.offset + 4 * columns * expert,
-                    columns,
-                    entry.counts[expert % len(entry.counts)] if entry.counts else None,
-                    entry.calls,
-                    neutral[expert],
-                    _checksum(row),
-                )
-                for expert, row in enumerate(values)
-            ]
-        return self._rows[key]
+    def unseen(self, name: str, experts: int, columns: int) -> list[bool]:
+        """Readies an entry for `row`. Whether each row is neutral; empty if there is no entry."""
+        if (values := self.importance(name, experts, columns)) is None:
+            return []
+        self._rows[name] = list(map(_checksum, values))
+        # The legacy format marks an expert that was never routed only by its ones.
+        return list((values == 1).all(axis=1).tolist())
+
+    def row(self, entry: str, matrix: int) -> ImportanceRow:
+        (offset, length, counts, calls), checksums = self.entries[entry], self._rows[entry]
+        columns, count = length // len(checksums), counts and (counts[matrix % len(counts)],)
+        stored = StoredEntry(offset + 4 * columns * matrix, columns, count, calls)
+        return partial(_read_row, self.folder, self.file, stored, checksums[matrix])
+
+
+def _read_row(location: str, file: str, stored: StoredEntry, expected: str) -> Floats:
+    folder = folder_at(location)
+    values: Floats = _never_zero(_means(folder, file, stored)[None])[0]
+    if _checksum(values) != expected:
+        raise _changed(folder, file)
+    return values
+
+
+def _never_zero(rows: Floats) -> Floats:
+    rows[~rows.any(axis=1)] = 1
+    return rows
 
 
 def read_imatrix(path: Location) -> Imatrix:

@@ -14,9 +14,9 @@ import numpy as np
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
 from streamq.containers.limits import JSON_ERRORS
-from streamq.importance.coverage import VERSION
 from streamq.importance.imatrix_names import Slot
 
+VERSION = 1  # Raise it whenever the same weights would give another estimate.
 _CHECKSUM, _PREFIX = 16, 24
 _SMALLEST, _LARGEST = 1e-20, 1e20
 _FLOOR = 1e-4  # Of a row's median. A channel that no probe woke is rare, not dead.

@@ -1,1 +1,97 @@
-"""How weights are rounded."""
+"""Which method a job gets. Each method is a module here, under the name that --method takes."""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from streamq import defaults
+from streamq.families.arithmetic.blocks import search_is_default
+from streamq.methods.method import Inputs, Method, NoImportanceError
+from streamq.models.config import text_model
+from streamq.planning.decisions import Outline
+from streamq.planning.options import Options
+from streamq.planning.rounding import Rounding
+from streamq.planning.settings import AUTO, RTN, SEARCH, TUNE, Settings, method_asked_by
+from streamq.targets.target import Decision
+
+
+def method_named(name: str) -> Method:
+    method: Method = importlib.import_module(f"{__name__}.{name}").METHOD
+    return method
+
+
+def with_method_options(settings: Settings, given: Options) -> Settings:
+    """Refuses, before the source is read, the options that the method has no use for."""
+    if given.text is not None and given.method in (None, AUTO):
+        settings = replace(settings, method=TUNE)
+    is_named = settings.method in tuple(defaults.METHODS)
+    return method_named(settings.method if is_named else RTN).take_options(settings, given)
+
+
+def choose_method(
+    outline: Outline,
+    inputs: Inputs,
+    earlier: str | None = None,
+    cap_needed: Callable[[Rounding], str | None] = lambda _: None,
+) -> Rounding:
+    """The method that was named, or else the first row of the table that can run.
+
+    `earlier` is the method of the job that the output holds. `cap_needed` gives the --memory that
+    a rounding needs, if that is more than the user's.
+    """
+    settings = outline.settings
+
+    def planned(name: str, reason: str | None) -> Rounding:
+        named = outline._replace(settings=replace(settings, method=name))
+        found = method_named(name).plan(named, inputs)
+        notes = (f"The method is {name}: {reason}.",) * bool(reason) + found.notes
+        return dataclasses.replace(found, notes=notes, warnings=inputs.warnings + found.warnings)
+
+    if settings.method != AUTO:
+        return planned(settings.method, None)
+    name, reason = _default_method(outline)
+    if name == RTN:
+        return planned(name, reason)
+    # The default may have changed since a job began, and its command must still serve.
+    if earlier == RTN and (settings.to == "gguf" or not settings.imatrix):
+        return planned(RTN, "the output's job began with it. To search, add --restart")
+    try:
+        rounding = planned(name, reason)
+    except NoImportanceError as error:
+        return planned(RTN, f"a search needs importance, and {error.cause}")
+    # A cap that serves rtn must serve a command that names no method.
+    if not earlier and rounding.driver_bytes and (cap := cap_needed(rounding)):
+        return planned(RTN, f"the search needs --memory {cap}")
+    return rounding
+
+
+def _default_method(outline: Outline) -> tuple[str, str | None]:
+    """The first row that applies gives the method, and the reason to tell the user."""
+    settings, config = outline.settings, outline.model.checkpoint.config
+    if settings.imatrix:
+        return SEARCH, None
+    if not any(map(method_named(SEARCH).serves, outline.decisions)):
+        return RTN, None
+    for recipe in reversed(settings.recipes):
+        for word in recipe.methods:
+            if asked := method_asked_by(word):
+                return asked, f"the {recipe.dialect} recipe asks for {word}"
+    encoded = [d for d in outline.decisions if method_named(RTN).serves(d)]
+    unmeasured = [d for d in encoded if not d.codec.search_is_default]
+    if 2 * _weights(unmeasured) > _weights(encoded):
+        return RTN, f"no search has measured better for {unmeasured[0].codec.name}"
+    if config is None:
+        return RTN, "a search needs --imatrix, or a source with a config to estimate it by"
+    if settings.family is not None or not search_is_default(text_model(config).get("model_type")):
+        return RTN, (
+            "a search without data has not been measured on this family. For less error, make an "
+            f"--imatrix with `streamq calibrate`, or try --method {SEARCH}"
+        )
+    return SEARCH, "it measures better on this family"
+
+
+def _weights(decisions: Sequence[Decision]) -> int:
+    return sum(math.prod(decision.tensor.shape) for decision in decisions)

@@ -52,6 +52,10 @@ class Weight(msgspec.Struct, gc=False):
         return 8 * self.stored.size / max(1, math.prod(self.stored.shape))
 
     @property
+    def source_bytes(self) -> int:
+        return round(math.prod(self.shape) * self.source_bits / 8)
+
+    @property
     def is_quantized(self) -> bool:
         return isinstance(self.stored, PackedTensor)
 

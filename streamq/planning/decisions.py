@@ -1,18 +1,60 @@
-"""Holds a recipe's choice against one tensor, falling back where its codec does not fit."""
+"""Gives each output tensor its codec: the recipe's choice, or else a fallback that fits."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.errors import InputError
 from streamq.models.weights import Model, TargetTensor
+from streamq.planning.selection import Selection
+from streamq.planning.settings import Settings
 from streamq.recipes.recipe import Choice
-from streamq.targets.target import Decision, Target
+from streamq.targets import TARGETS
+from streamq.targets.target import Decision, SourceOptions, Target
 
 
-def decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:
+class Outline(NamedTuple):
+    """What is decided before the method is chosen and the files are laid out."""
+
+    settings: Settings
+    model: Model
+    selection: Selection
+    decisions: Sequence[Decision]
+
+
+def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
+    target = TARGETS[settings.to]
+    if checkpoint.gguf_metadata and not target.reads_gguf:
+        raise InputError(
+            f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
+            "gguf, or start from the model's safetensors."
+        )
+    model = target.read_model(checkpoint, SourceOptions(settings.family, settings.pre_tokenizer))
+    if settings.pre_tokenizer is not None and model.config is None:
+        raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
+    if settings.family is not None and model.config is None:
+        raise InputError("This job keeps the source's own names. Leave out --family.")
+    return model
+
+
+def make_outline(model: Model, settings: Settings) -> Outline:
+    target = TARGETS[settings.to]
+    if not any(weight.is_quantized for weight in model.weights):
+        settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
+    tensors = target.arrange(model)
+    selection = Selection(settings, model, tensors)
+    choices = selection.choices
+    decisions = [_decide(t, c, target, model) for t, c in zip(tensors, choices, strict=True)]
+    return Outline(settings, model, selection, _settle_groups(decisions, choices, target))
+
+
+def _decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:
     wanted, columns = target.own_codec(choice.codec, tensor), tensor.shape[-1:]
     if not target.holds(wanted):  # Before any fallback, which would hide the mistake.
         raise InputError(
@@ -43,3 +85,36 @@ def obstacle_to_quantizing(tensor: TargetTensor) -> str | None:
     if tensor.dtype not in QUANTIZABLE:
         return f"{tensor.dtype} is not a dtype that streamq quantizes"
     return tensor.refusal
+
+
+def _settle_groups(
+    decisions: Sequence[Decision], choices: Sequence[Choice], target: Target
+) -> list[Decision]:
+    """Tensors that the runtime joins into one get one codec, or the recipe is refused."""
+    groups: dict[str, list[int]] = defaultdict(list)
+    for index, decision in enumerate(decisions):
+        name = target.codec_group(decision.tensor)
+        if name and not obstacle_to_quantizing(decision.tensor):
+            groups[name].append(index)
+    settled = list(decisions)
+    for name, members in groups.items():
+        asked = {target.own_codec(choices[i].codec, decisions[i].tensor): i for i in members}
+        if len(asked) > 1:
+            first, second, *_ = (
+                f"{decisions[i].tensor.name} gets {codec.name} ({choices[i].reason})"
+                for codec, i in asked.items()
+            )
+            raise InputError(
+                f"The runtime joins {name} into one tensor, so they need one codec, but {first} "
+                f"and {second}. Give them all the same with --rule."
+            )
+        if len({decisions[i].codec for i in members}) > 1:
+            # Some fell back. The furthest fallback fits them all.
+            order = [*target.fallbacks(next(iter(asked))), COPY]
+            fallen = (decisions[i] for i in members if decisions[i].is_fallback)
+            last = max(fallen, key=lambda decision: order.index(decision.codec))
+            reason = f"it is joined with a tensor whose {last.reason}"
+            for index in members:
+                if decisions[index].codec != last.codec:
+                    settled[index] = Decision(decisions[index].tensor, last.codec, reason, True)
+    return settled

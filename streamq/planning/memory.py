@@ -15,11 +15,12 @@ from streamq.errors import InputError
 from streamq.models.weights import Weight
 from streamq.planning.layout import Layout
 from streamq.planning.pieces import choose_piece_shape
+from streamq.planning.rounding import Rounding
 from streamq.sizes import MiB, format_size
 
 PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
 _COMPILER = 125 * MiB  # numba, at the peak of its first compile.
-_EACH_KERNEL = 12 * MiB
+EACH_KERNEL = 12 * MiB
 _REMOTE_CLIENT = 70 * MiB
 _DASK_WORKER = 50 * MiB
 _EACH_SOURCE_TENSOR = 900
@@ -42,11 +43,9 @@ class MemoryNeeds:
         """A tokenizer is parsed before any kernel is compiled, so only the larger peak counts."""
         return replace(self, program=max(self.program, PROGRAM + size * _EACH_PARSED_BYTE))
 
-    def with_search(self, kernels: int, estimate: int) -> "MemoryNeeds":
-        """Only the driver holds an estimate, which has two kernels of its own."""
-        program = self.program + kernels * _EACH_KERNEL
-        estimate += 2 * _EACH_KERNEL * bool(estimate)
-        return replace(self, program=program, bookkeeping=self.bookkeeping + estimate)
+    def with_rounding(self, rounding: Rounding) -> "MemoryNeeds":
+        program = self.program + rounding.kernels * EACH_KERNEL
+        return replace(self, program=program, bookkeeping=self.bookkeeping + rounding.driver_bytes)
 
     def on_dask_worker(self) -> "MemoryNeeds":
         """A worker keeps no plan and no receipts."""
@@ -84,7 +83,7 @@ def memory_needs(
     each_task += 2 * max((_bytes_spanned(w, longest) for w in unusual.values()), default=0)
     decoders = {w.lossless_codec for w in unusual.values() if w.is_quantized}
     compiled = len(kernels) + len(decoders)
-    compiler = _COMPILER + compiled * _EACH_KERNEL if compiled else 0
+    compiler = _COMPILER + compiled * EACH_KERNEL if compiled else 0
     bookkeeping = (
         source_tensors * _EACH_SOURCE_TENSOR
         + len(layout.tensors) * _EACH_OUTPUT_TENSOR

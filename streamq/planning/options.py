@@ -1,7 +1,9 @@
-"""Turns the options that a user gave, and the files that they name, into settings."""
+"""The options that a user gave, and the settings that they and the files they name come to."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -13,16 +15,16 @@ from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.families.user_family import parse_family
-from streamq.planning.gguf_options import gguf_flags, gguf_recipes, with_gguf_preset
-from streamq.planning.given_options import Options, several
 from streamq.planning.settings import AUTO, RTN, Settings
-from streamq.planning.tuning import with_tuning
+from streamq.recipes.dialects import tensor_types
+from streamq.recipes.presets import llama_cpp
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
-from streamq.recipes.recipe import BUDGET, BadRecipeError, Recipe
+from streamq.recipes.recipe import BUDGET, BadRecipeError, Preset, Recipe
 from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
 from streamq.targets import TARGETS
 
+_Item = TypeVar("_Item", bound=Location)
 _IMPLIED_GGUF = "--imatrix with no --to writes GGUF. For another target, give --to, as in --to mlx."
 _LATEST_RUN = 1  # The newest manifest version whose settings these are.
 _LLAMA_CPP = {None, AUTO, RTN}  # The methods that say nothing against GGUF.
@@ -34,18 +36,72 @@ _DEFAULTS = Settings(
     parse_size(defaults.SHARD_SIZE, "--shard-size"),
     repack=True,
 )
+_UNDER_TENSOR_TYPES = "Q8_0"
+_GGUF_ONLY = (
+    "tensor_type",
+    "tensor_type_file",
+    "output_tensor_type",
+    "token_embedding_type",
+    "pure",
+    "pre_tokenizer",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each is a keyword of `quantize` and `plan`, and a flag; a test holds the four together."""
+
+    source: Location
+    output: Location | None = None  # Only its name counts here, which may imply the target.
+    to: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    size: int | str | None = None
+    bpw: float | str | None = None
+    method: str | None = None
+    shard_size: int | str | None = None
+    recipe: Location | Sequence[Location] = ()
+    rule: str | Sequence[str] = ()
+    family: Location | None = None
+    emit: str | Sequence[str] = ()
+    imatrix: Location | None = None
+    text: Location | None = None
+    iters: int | None = None
+    tokens: int | None = None
+    tensor_type: str | Sequence[str] = ()
+    tensor_type_file: Location | Sequence[Location] = ()
+    output_tensor_type: str | None = None
+    token_embedding_type: str | None = None
+    pure: bool = False
+    pre_tokenizer: str | None = None
+    replace_non_finite: bool = False
+    revision: str | None = None
+    strict: bool = False
+
+    @property
+    def budget(self) -> str | None:
+        """The flag that gives one."""
+        if self.size is not None:
+            return "--size"
+        return None if self.bpw is None else "--bpw"
+
+
+def _several(value: _Item | Sequence[_Item] | None) -> Sequence[_Item]:
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    return value or ()
 
 
 def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings, list[str]]:
     """With warnings. An option wins over what a recipe or an earlier run's manifest says.
 
-    `imatrix` is the checksum of its values. A budget's recipe is added later.
+    `imatrix` is the checksum of its values. The method and a budget add theirs later.
     """
     bits, group_size, budget = given.bits, given.group_size, given.budget
     warnings: list[str] = []
-    base, recipes = _read_recipes(several(given.recipe), warnings)
-    recipes += gguf_recipes(given)
-    rules = list(map(read_rule, several(given.rule)))
+    base, recipes = _read_recipes(_several(given.recipe), warnings)
+    recipes += _gguf_recipes(given)
+    rules = list(map(read_rule, _several(given.rule)))
     to, of_target = _target(given, base, recipes, rules)
     warnings += of_target
     if base is _DEFAULTS and to in TARGETS:
@@ -62,9 +118,9 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         if group_size is not None:
             raise InputError("GGUF's types fix their own groups. Leave out --group-size.")
         if not budget:
-            recipes = with_gguf_preset(recipes, bits, bool(given.pure), imatrix is not None)
+            recipes = _with_gguf_preset(recipes, bits, bool(given.pure), imatrix is not None)
         shard_size = shard_size or (base.shard_size if base.to == to else 0)
-    elif flags := gguf_flags(given):
+    elif flags := _gguf_flags(given):
         raise InputError(f"{flags[0]} is for --to gguf, not {to}. Leave out one of the two.")
     else:
         shard_size = shard_size or base.shard_size or _DEFAULTS.shard_size
@@ -77,13 +133,12 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         repack=base.repack and bits is None and (group_size is None or bool(budget)),
         recipes=tuple(recipes),
         family=base.family if given.family is None else read_family(given.family),
-        emit=tuple(sorted({*base.emit, *several(given.emit)})),
+        emit=tuple(sorted({*base.emit, *_several(given.emit)})),
         imatrix=imatrix,
         pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
+        tuning=base.tuning,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
     )
-    settings = with_tuning(settings, given, base.tuning)
-    settings.check()
     return settings, warnings
 
 
@@ -93,7 +148,7 @@ def _target(
     if given.to is not None:
         return given.to, []
     paths = (os.fspath(path or "").rstrip("/") for path in (given.source, given.output))
-    if gguf_flags(given) or any(map(is_gguf_name, paths)):
+    if _gguf_flags(given) or any(map(is_gguf_name, paths)):
         return "gguf", []
     # Where nothing speaks against it, --imatrix is llama-quantize's option.
     if given.imatrix is not None and not (
@@ -177,3 +232,45 @@ def read_family(location: Location) -> str:
         text = read_pasted(location)
     parse_family(text, os.fspath(location))
     return text
+
+
+def _gguf_flags(options: Options) -> list[str]:
+    """Those given that no other target takes."""
+    return [f"--{name.replace('_', '-')}" for name in _GGUF_ONLY if getattr(options, name)]
+
+
+def _gguf_recipes(options: Options) -> list[Recipe]:
+    """The weakest first. Of these options, as within a file, the first match wins."""
+    recipes = []
+    for path in reversed(_several(options.tensor_type_file)):
+        with explained(os.fspath(path)):
+            recipes.append(tensor_types.read(tensor_types.entries_of(read_pasted(path))))
+    if entries := _several(options.tensor_type):
+        with explained("--tensor-type"):
+            recipes.append(tensor_types.read(entries))
+    head, embedding = options.output_tensor_type, options.token_embedding_type
+    if head or embedding:
+        with explained("--output-tensor-type or --token-embedding-type"):
+            recipes.append(tensor_types.type_options(head, embedding))
+    return recipes
+
+
+def _with_gguf_preset(
+    recipes: list[Recipe], bits: int | None, pure: bool, has_importance: bool
+) -> list[Recipe]:
+    """GGUF has no codec of plain --bits, so a preset lies under whatever has no default."""
+    if not any(recipe.preset or recipe.default for recipe in recipes):
+        has_types = any(recipe.dialect == tensor_types.DIALECT for recipe in recipes)
+        usual = _UNDER_TENSOR_TYPES if has_types else llama_cpp.FOR_BITS[defaults.BITS]
+        if name := usual if bits is None else llama_cpp.FOR_BITS.get(bits):
+            recipes = [Recipe(name, preset=Preset(name), target=llama_cpp.TARGET), *recipes]
+    if pure and not any(recipe.preset for recipe in recipes):
+        raise InputError("--pure changes a preset, and there is none. Leave it out.")
+    return [
+        replace(
+            r, preset=replace(r.preset, pure=pure or r.preset.pure, with_importance=has_importance)
+        )
+        if r.preset
+        else r
+        for r in recipes
+    ]

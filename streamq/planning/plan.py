@@ -1,50 +1,50 @@
 """The plan: every decision and offset, from headers alone."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
 from msgspec.structs import replace
 
-from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.codecs import CODECS
-from streamq.codecs.packed import Packed
+from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.side_files import CONFIG
+from streamq.codecs.affine import Centered
+from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.errors import InputError
-from streamq.importance import coverage
+from streamq.errors import InputError, bulleted
 from streamq.models.weights import Model, Weight
-from streamq.planning import tuning
-from streamq.planning.decisions import decide
-from streamq.planning.fused_groups import settle_groups
-from streamq.planning.identity import digest, identity_of
-from streamq.planning.importance import Importance, is_searchable
+from streamq.planning.decisions import Outline
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
-from streamq.planning.methods import Method, choose_guidance, guidance_beside
-from streamq.planning.order import Order
 from streamq.planning.pieces import piece_shape_of
+from streamq.planning.rounding import Rounding
 from streamq.planning.selection import Selection
-from streamq.planning.settings import RTN, Settings
-from streamq.planning.strict import refuse_surprises
+from streamq.planning.settings import Settings
+from streamq.planning.unmatched import describe
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Decision, Files, Request, SourceOptions
+from streamq.targets.target import Decision, Files
+
+MOVES_INTEGERS = "the repacking of integers"  # A key of the identity.
 
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
     model: Model
-    decisions: list[Decision]  # One for each tensor of the layout.
+    decisions: Sequence[Decision]  # One for each tensor of the layout.
     layout: Layout
     files: Files
     side_files: dict[str, int]  # Those to copy, with their sizes.
     departures: list[str]
     selection: Selection
-    method: Method
-    importance: Importance
-    tuned: tuning.Tuned | None
+    rounding: Rounding
     unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
+
+    @property
+    def settings(self) -> Settings:
+        return self.rounding.settings
 
     @property
     def file_names(self) -> list[str]:
@@ -68,10 +68,6 @@ class Plan:
                 yield decision, weight, numbers[place * each : (place + 1) * each]
 
     @cached_property
-    def tuned_layers(self) -> dict[int, list[tuning.TunedMatrix]]:
-        return tuning.by_layer(self.tuned, self.pieces_by_weight()) if self.tuned else {}
-
-    @cached_property
     def scale_groups(self) -> list[list[int]]:
         """The tensors that share a global scale."""
         groups: dict[str, list[int]] = {}
@@ -90,8 +86,7 @@ class Plan:
         }
 
     def with_global_scales(self, scales: Mapping[str, float]) -> "Plan":
-        request = dataclasses.replace(_request(self.settings, self.tuned), global_scales=scales)
-        files = _files(self.settings, self.model, self.decisions, request)
+        files = _files(self.model, self.decisions, self.rounding, scales)
         tensors = [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
         return dataclasses.replace(
             self, files=files, layout=Layout(tensors), unmeasured=self.unmeasured or self
@@ -104,97 +99,37 @@ class Plan:
         )
         tensors = len(self.model.checkpoint.tensors)
         needs = memory_needs(self.layout, tensors, largest, remote, self.model.weights)
-        needs = self.with_search_memory(needs)
+        needs = needs.with_rounding(self.rounding)
         parsed = TARGETS[self.settings.to].embedded_files(self.model)
         return needs.after_parsing(sum(self.model.checkpoint.side_files[n].size for n in parsed))
 
-    def with_search_memory(self, needs: MemoryNeeds) -> MemoryNeeds:
-        estimated = self.importance.estimated_from
-        # A ggml type's search takes the place of its plain kernel. Others serve every width.
-        kernels = len({type(CODECS[n]) for n in self.searches if isinstance(CODECS[n], Packed)})
-        return needs.with_search(kernels, coverage.driver_bytes(estimated) if estimated else 0)
-
-    @cached_property
-    def searches(self) -> dict[str, int]:
-        """The codecs that search, with the version of each search."""
-        if self.settings.method == RTN:
-            return {}
-        codecs = {d.codec for d in self.decisions if is_searchable(d)}
-        return dict(sorted((codec.name, codec.search_version) for codec in codecs))
-
     @cached_property
     def identity(self) -> dict[str, str]:
-        return self.unmeasured.identity if self.unmeasured else identity_of(self)
+        return self.unmeasured.identity if self.unmeasured else _identity(self)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.identity)
+        return _digest(self.identity)
 
 
-def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
-    target = TARGETS[settings.to]
-    if checkpoint.gguf_metadata and not target.reads_gguf:
-        raise InputError(
-            f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
-            "gguf, or start from the model's safetensors."
-        )
-    model = target.read_model(checkpoint, SourceOptions(settings.family, settings.pre_tokenizer))
-    if settings.pre_tokenizer is not None and model.config is None:
-        raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
-    if settings.family is not None and model.config is None:
-        raise InputError("This job keeps the source's own names. Leave out --family.")
-    return model
-
-
-def make_plan(checkpoint: Checkpoint, order: Order, strict: bool = False) -> Plan:
-    """With no imatrix where the settings have one, the plan is only good for comparing."""
-    settings = order.settings
-    target, model = TARGETS[settings.to], read_model(checkpoint, settings)
-    if not any(weight.is_quantized for weight in model.weights):
-        settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
-    tensors = target.arrange(model)
-    selection = Selection(settings, model, tensors)
-    decisions = [
-        decide(t, c, target, model) for t, c in zip(tensors, selection.choices, strict=True)
-    ]
-    decisions = settle_groups(decisions, selection.choices, target)
-    tuned = (
-        tuning.choose_tuned(settings, order.tokens, model, decisions) if settings.tuning else None
-    )
-    if tuned:
-        method, importance = guidance_beside(tuned, order, model, decisions)
-    else:
-        method, importance = choose_guidance(order, model, decisions)
-    importance = dataclasses.replace(importance, warnings=(*order.warnings, *importance.warnings))
-    settings = replace(settings, method=method.name)
-    files = _files(settings, model, decisions, _request(settings, tuned))
+def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Plan:
+    settings, model, selection, decisions = outline
+    target, files = TARGETS[settings.to], _files(model, decisions, rounding, {})
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
-    copied = checkpoint.side_files if target.copies_side_files else {}
+    copied = model.checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
     departures = target.warnings(model, decisions)
-    plan = Plan(
-        settings,
-        model,
-        decisions,
-        layout,
-        files,
-        side_files,
-        departures,
-        selection,
-        method,
-        importance,
-        tuned,
-    )
+    plan = Plan(model, decisions, layout, files, side_files, departures, selection, rounding)
     if strict:
-        refuse_surprises(plan)
+        _refuse_surprises(plan)
     return plan
 
 
-def _request(settings: Settings, tuned: tuning.Tuned | None) -> Request:
-    return dataclasses.replace(settings.request(), tuned=tuned.tensors if tuned else frozenset())
-
-
-def _files(settings: Settings, model: Model, decisions: list[Decision], request: Request) -> Files:
+def _files(
+    model: Model, decisions: Sequence[Decision], rounding: Rounding, scales: Mapping[str, float]
+) -> Files:
+    settings = rounding.settings
+    request = dataclasses.replace(settings.request(), global_scales=scales, tuned=rounding.tuned)
     files = TARGETS[settings.to].files(model, decisions, request)
     for name in settings.emit:
         files = EMITTERS[name](files, decisions, request)
@@ -205,3 +140,64 @@ def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> Outpu
     tensor, codec = decision.tensor, decision.codec
     piece_shape = piece_shape_of(tensor, codec)
     return OutputTensor(tensor.name, codec.name, decision.dtype, tensor.shape, piece_shape, parts)
+
+
+def _refuse_surprises(plan: Plan) -> None:
+    fallbacks = [f"{d.tensor.name}: {d.reason}" for d in plan.decisions if d.is_fallback]
+    unmatched = [f"no tensor matches {describe(rule)}" for rule in plan.selection.unmatched]
+    if surprises := [
+        *plan.model.notes,
+        *plan.departures,
+        *unmatched,
+        *plan.selection.overruled,
+        *fallbacks,
+    ]:
+        raise InputError(
+            f"--strict refuses the plan for {plan.model.checkpoint.source.locate()}:"
+            f"{bulleted(surprises)}Change the recipe or the options, or leave out --strict."
+        )
+
+
+def _identity(plan: Plan) -> dict[str, str]:
+    """What the fingerprint covers, in parts, so that a refusal can name what changed."""
+    checkpoint = plan.model.checkpoint
+    tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
+    codecs = sorted({(d.codec.name, d.codec.version) for d in plan.decisions})
+    config = plan.model.config.values if plan.model.config else {}
+    packings = sorted(
+        (name, repr(t.packing), [part.dtype for part in t.parts])
+        for name, t in checkpoint.tensors.items()
+        if isinstance(t, PackedTensor)
+    )
+    moves_integers = any(
+        isinstance(own := d.tensor.source_codec, Centered) and d.is_repack and d.codec != own
+        for d in plan.decisions
+    )
+    return {
+        **plan.settings.as_options(),
+        **({"the way the source is quantized": _digest(packings)} if packings else {}),
+        **({MOVES_INTEGERS: "1"} if moves_integers else {}),
+        "the source's tensor names, dtypes or shapes": _digest(tensors),
+        f"the source's {CONFIG}": checksum(
+            json.dumps({**config, "_name_or_path": None}, sort_keys=True).encode()
+        ),
+        "the source's side files": _digest(sorted(plan.side_files.items())),
+        **{f"the version of codec {name}": str(version) for name, version in codecs},
+        **{f"the version of {name}": str(v) for name, v in plan.rounding.versions.items()},
+        "the output's layout": combined_checksum(
+            [_digest(plan.layout.tensors), *map(checksum, plan.files.generated.values())]
+        ),
+        **_headers_identity(plan),
+    }
+
+
+def _headers_identity(plan: Plan) -> dict[str, str]:
+    """Where there is no config, the headers hold what it and the side files would."""
+    if plan.file_names:
+        return {}
+    headers = combined_checksum(checksum(file.header) for file in plan.files.weights)
+    return {"the output's metadata or tokenizer": headers}
+
+
+def _digest(value: object) -> str:
+    return checksum(msgspec.json.encode(value))

@@ -10,9 +10,8 @@ from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.roles import Role
 from streamq.models.weights import TargetTensor
 from streamq.planning.decisions import obstacle_to_quantizing
-from streamq.planning.methods import method_asked_by
 from streamq.planning.plan import Plan
-from streamq.planning.tuning import asks_for_tuning
+from streamq.planning.settings import TUNE, WITH_ITERS, method_asked_by
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix
@@ -26,12 +25,12 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     for recipe in settings.recipes:
         yield from recipe.notes
         asked = [word for word in recipe.methods if method_asked_by(word) != settings.method]
-        if not settings.tuning and (tuning := next(filter(asks_for_tuning, asked), None)):
+        if not settings.tuning and (tuning := next(filter(_asks_for_tuning, asked), None)):
             yield (
                 f"The {recipe.dialect} recipe asks for {tuning}, but this job does not tune: it "
                 f"runs as {settings.method}, and the output says so. To tune, give --text FILE."
             )
-        if asked := [word for word in asked if not asks_for_tuning(word)]:
+        if asked := [word for word in asked if not _asks_for_tuning(word)]:
             lack = "" if all(map(method_asked_by, asked)) else ", which streamq does not have"
             yield (
                 f"The {recipe.dialect} recipe asks for {' and '.join(asked)}{lack}. It runs as "
@@ -46,7 +45,11 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     yield from _idle_bits(plan)
     yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
-    yield from plan.importance.warnings
+    yield from plan.rounding.warnings
+
+
+def _asks_for_tuning(word: str) -> bool:
+    return word == TUNE or word.startswith(WITH_ITERS)
 
 
 def folding_warnings(plan: Plan) -> list[str]:
@@ -129,7 +132,5 @@ def source_notes(plan: Plan) -> list[str]:
         if decision.tensor.weights[0].is_quantized
     )
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
-    if plan.method.reason:
-        notes.append(f"The method is {plan.method.name}: {plan.method.reason}.")
     of_target = TARGETS[plan.settings.to].notes(plan.decisions, plan.settings.request())
-    return [*notes, *plan.importance.notes, *of_target]
+    return [*notes, *plan.rounding.notes, *of_target]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
+from streamq import defaults
 from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS
 from streamq.containers.checksums import checksum
@@ -13,7 +14,9 @@ from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Request
 
-AUTO, RTN, SEARCH, TUNE = METHODS = ("auto", "rtn", "search", "tune")  # A plan never has the first.
+AUTO, RTN, SEARCH, TUNE = "auto", "rtn", "search", "tune"  # A plan never has the first.
+_ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}  # By a recipe's word.
+WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
 
 
@@ -63,7 +66,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             ("--to", [self.to], tuple(TARGETS)),
             ("--bits", [self.bits], (*WIDTHS, 16)),
             ("--group-size", [self.group_size, *sizes], GROUP_SIZES),
-            ("--method", [self.method], METHODS),
+            ("--method", [self.method], (AUTO, *defaults.METHODS)),
             ("--emit", self.emit, tuple(EMITTERS)),
             ("The codec", filter(None, codecs), tuple(CODECS)),
         ):
@@ -106,3 +109,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             **(self.tuning.as_options() if self.tuning else {}),
         }
         return {option: value for option, value in options.items() if value}
+
+
+def method_asked_by(word: str) -> str | None:
+    """Of a word in a recipe. Tuning needs a text, so no word alone selects it."""
+    return _ASKS_FOR.get(word)

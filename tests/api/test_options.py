@@ -6,12 +6,13 @@ import inspect
 import pytest
 
 import streamq
+from streamq.api import jobs
 from streamq.cli.main import main
 from streamq.engine.runners.resources import Resources
-from streamq.planning.given_options import Options
+from streamq.planning.options import Options
 
 OPTIONS = {field.name: field for field in dataclasses.fields(Options)}
-ELSEWHERE = {"revision", "strict", "restart", "explain"} | set(Resources.__dataclass_fields__)
+ELSEWHERE = {"restart", "explain"} | set(Resources.__dataclass_fields__)
 
 
 @pytest.mark.parametrize("name", ["quantize", "plan"])
@@ -23,3 +24,14 @@ def test_a_function_its_command_and_the_planner_know_the_same_options(name):
             assert (parameter.annotation, parameter.default) == (field.type, field.default)
     flags = {flag.name for flag in main.commands[name].params}
     assert flags - {"as_json"} == parameters.keys() - {"client", "progress"}
+
+
+@pytest.mark.parametrize("name", ["quantize", "plan"])
+def test_each_option_reaches_the_planner(name, monkeypatch):
+    def planner(options, resources):
+        raise LookupError(options)
+
+    monkeypatch.setattr(jobs, "Planner", planner)
+    with pytest.raises(LookupError) as seen:
+        getattr(streamq, name)(**{option: option for option in OPTIONS})
+    assert dataclasses.asdict(seen.value.args[0]) == {option: option for option in OPTIONS}

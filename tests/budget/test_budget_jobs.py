@@ -3,6 +3,7 @@
 import itertools
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support.commands import COMMAND
 from support.files import contents, edit_tensors, flip_bit, manifest_of, raw_tensors
 from support.gguf_sources import gguf_ready
 from support.interrupting import interrupt
+from support.plans import settings_of
 from support.quantized_sources import deepseek_v4, requantized
 from support.recipes import codecs_of, recipe_file
 
@@ -25,8 +27,8 @@ from streamq.checkpoints.source import find_source
 from streamq.cli.main import main
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.weights import read_stored
-from streamq.planning.order import order_from
-from streamq.planning.plan import read_model
+from streamq.planning.decisions import read_model
+from streamq.planning.rounding import Importance, key_of
 from streamq.sizes import MiB
 
 # Few kernels to compile.
@@ -238,11 +240,13 @@ def test_the_command_takes_a_budget(shared_model, tmp_path, monkeypatch):
 
 def test_samples_are_rows_from_all_over_the_experts_with_their_importance(tmp_path):
     source = generate(tmp_path / "source", experts=40, fused=True)
-    settings = order_from({}).settings
+    settings = settings_of()
     model = read_model(read_checkpoint(find_source(source)), settings)
     stacks = [stack for unit in Units(settings, model, None).free for stack in unit.stacks]
     stack = next(stack for stack in stacks if stack.first.role == "expert_up")
-    folder, drawn = model.checkpoint.source.folder, samples.draw(stack, lambda _, matrix: matrix)
+    entries = {key_of(weight): ("up", weight.expert) for weight in stack.first.weights}
+    importance = Importance(SimpleNamespace(row=lambda _, matrix: matrix), entries)
+    folder, drawn = model.checkpoint.source.folder, samples.draw(stack, importance)
     experts = [sample.importance for sample in drawn]
     assert len(set(experts)) >= 12
     assert min(experts) < 3 and max(experts) > 36

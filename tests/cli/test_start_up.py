@@ -8,9 +8,10 @@ import streamq
 from streamq.engine.state import manifest
 
 UNUSED = re.compile(
-    r"streamq\.(budget|quality|report|engine\.(audit|export|lazy_arrays|tuned_\w+))"
+    r"streamq\.(budget|evaluation|forward|report|methods\.tune.*)"
+    r"|streamq\.engine\.(audit|export|lazy_arrays)"
     r"|streamq\.engine\.runners\.(cluster|worker_check)"
-    r"|streamq\.api\.(audit|budgets|exports|plans|quality|report)"
+    r"|streamq\.api\.(audit|quality|report)"
     r"|rich|torch|transformers|distributed|zarr|fsspec|huggingface_hub|gguf"
 )
 

@@ -17,10 +17,13 @@ import streamq
 from streamq import api
 from streamq.api.report import report
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.runners.threads import ThreadRunner
+from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import RECORD, WORK
+from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.stores.finished import open_finished
-from streamq.engine.tuned_parts import TunedParts
+from streamq.methods.tune.parts import TunedParts
 
 STORED = Path(__file__).parents[1] / "stored/version-1"
 SOURCE = STORED / "source"
@@ -184,17 +187,21 @@ def test_the_record_of_a_tuned_layer(tmp_path):
     finished = open_finished(LocalFolder(STORED / "finished"))
     layout, output = finished.store.layout, LocalFolder(tmp_path)
     output.make_folder(WORK)
-    matrix = SimpleNamespace(numbers=layout.numbers(0))
+    matrix = SimpleNamespace(numbers=layout.numbers(0), weight=SimpleNamespace(source_bytes=1))
+    output.create("fence", b"1")
+    place = KeptWorkspace(
+        ThreadRunner(1, None), output, {}, fence=Fence(output, "fence"), subfolder="tuning"
+    )
     tuned = [finished.store.folder.read(slot) for slot in finished.store.slots(0)]
-    parts = TunedParts(output, "tuning", layout, "source")
+    parts = TunedParts(place, layout, {0: [matrix]}, "source")
     parts.write(matrix, tuned)
-    parts.commit(0, [matrix])
+    parts.commit(0)
     path = tmp_path / "tuning/layer-0"
 
     def attempt(data):
         path.write_bytes(data)
-        again = TunedParts(output, "tuning", layout, "source")
-        if not again.recover(0, [matrix]):
+        again = TunedParts(place, layout, {0: [matrix]}, "source")
+        if again.remaining:
             raise streamq.InputError("The layer would be tuned again.")
         assert list(map(bytes, again.read(matrix))) == list(map(bytes, tuned))
 

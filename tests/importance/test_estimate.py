@@ -12,7 +12,7 @@ from generate_checkpoint import generate
 from hypothesis import given
 from hypothesis import strategies as st
 from support import quantized_sources
-from support.estimates import estimated, recognized
+from support.estimates import ESTIMATE, estimated, estimated_names, recognized
 from support.files import edit_json, edit_tensors, flip_bit
 
 from streamq.containers.checksums import checksum
@@ -23,13 +23,12 @@ from streamq.errors import InputError
 from streamq.families.arithmetic import layer, probing
 from streamq.families.arithmetic import numerics as arithmetic
 from streamq.importance import layer_files
-from streamq.importance.coverage import driver_bytes, estimated_names
 from streamq.importance.imatrix_names import ImatrixNames
 
 
 def all_rows(model, estimate):
     slots = [slot for _, slot in ImatrixNames(model).weights]
-    return {(slot.name, slot.first): estimate.row(slot.name, slot.first) for slot in slots}
+    return {(slot.name, slot.first): estimate.row(slot.name, slot.first)() for slot in slots}
 
 
 def assert_usable(model):
@@ -85,9 +84,9 @@ def test_threads_and_windows_change_no_bit(shared_model, monkeypatch):
 def test_another_cpu_gives_the_same_bits(shared_model, work):
     """The files hold the probes in F32, where a last bit shows."""
     estimated(recognized(shared_model), work)
-    files = sorted(work.path("work/estimate").iterdir())
+    files = sorted(work.path(ESTIMATE).iterdir())
     expected = [file.read_bytes() for file in files]
-    work.remove_tree("work")
+    work.remove_tree(ESTIMATE)
     code = (
         "import sys; from support.estimates import *; "
         "from streamq.containers.locations import folder_at; "
@@ -107,9 +106,9 @@ def test_another_cpu_gives_the_same_bits(shared_model, work):
 def test_a_cancelled_run_resumes_by_layer(shared_model, work, crossings):
     model = recognized(shared_model)
 
-    def cancel(done, total):
-        assert total == 3
-        if done == 1:
+    def cancel(stage, done, total):
+        if done:
+            assert done == total // 3
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -121,7 +120,7 @@ def test_a_cancelled_run_resumes_by_layer(shared_model, work, crossings):
 
 @pytest.mark.parametrize("damage", ["empty", "torn", "header", "body", "another layer's"])
 def test_a_damaged_file_is_computed_again(shared_model, work, crossings, damage):
-    model, path = recognized(shared_model), work.path("work/estimate/0.bin")
+    model, path = recognized(shared_model), work.path(f"{ESTIMATE}/0.bin")
     estimated(model, work)
     whole = path.read_bytes()
     if damage in ("header", "body"):
@@ -135,10 +134,10 @@ def test_a_damaged_file_is_computed_again(shared_model, work, crossings, damage)
 
 
 def test_a_row_that_changes_later_is_refused(shared_model, work):
-    estimate, path = estimated(recognized(shared_model), work), work.path("work/estimate/1.bin")
+    estimate, path = estimated(recognized(shared_model), work), work.path(f"{ESTIMATE}/1.bin")
     path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(InputError, match=r"1\.bin has changed"):
-        estimate.row("blk.1.ffn_down_exps.weight", 3)
+        estimate.row("blk.1.ffn_down_exps.weight", 3)()
 
 
 def test_files_of_another_fine_tune_are_not_trusted(tmp_path, work):
@@ -159,15 +158,14 @@ def test_a_remote_folder_serves(shared_model, tmp_path, crossings):
     rows = all_rows(model, estimated(model, folder))
     assert crossings == [0, 1]
     np.testing.assert_equal(rows, all_rows(model, estimated(model)))
-    folder.remove_tree("work")
+    folder.remove_tree(ESTIMATE)
 
 
-def test_the_temporary_folder_lasts_as_long_as_the_estimate(shared_model, tmp_path, monkeypatch):
+def test_with_no_output_it_has_no_file_that_a_kill_could_leave(shared_model, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     estimate = estimated(recognized(shared_model))
     gc.collect()
-    assert estimate.row("output.weight", 0).shape == (128,)
-    del estimate
+    assert estimate.row("output.weight", 0)().shape == (128,)
     assert not list(tmp_path.iterdir())
 
 
@@ -195,8 +193,8 @@ def test_a_separate_embedding_guards_its_own_large_channels(tmp_path):
 
     edit_tensors(folder, add_outliers)
     estimate = estimated(recognized(folder))
-    assert estimate.row("token_embd.weight", 0).argmax() == 3
-    assert estimate.row("output.weight", 0).argmax() == 9
+    assert estimate.row("token_embd.weight", 0)().argmax() == 3
+    assert estimate.row("output.weight", 0)().argmax() == 9
 
 
 @pytest.mark.parametrize("packer", [quantized_sources.deepseek_v32, quantized_sources.deepseek_v4])
@@ -240,10 +238,7 @@ def test_what_it_cannot_compute_it_leaves_out(tmp_path, change):
     folder = generate(tmp_path / "model", "llama", headers_only=True)
     assert estimated_names(recognized(folder))
     edit_json(folder / "config.json", lambda config: config.update(change))
-    model = recognized(folder)
-    assert (estimated_names(model), driver_bytes(model)) == (frozenset(), 0)
-    with pytest.raises(KeyError):
-        estimated(model).row("output.weight", 0)
+    assert not estimated_names(recognized(folder))
 
 
 def test_planning_needs_no_kernel():

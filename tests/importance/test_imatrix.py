@@ -1,16 +1,16 @@
 """Importance matrices in both formats, good and bad."""
 
 import functools
+import pickle
 import struct
 
-import msgspec
 import numpy as np
 import pytest
 from support.fuzzing import fuzz, mutate_bytes
 from support.imatrices import CHUNK, write_gguf
 
 from streamq.errors import InputError
-from streamq.importance.imatrix import ImatrixRow, read_imatrix
+from streamq.importance.imatrix import read_imatrix
 
 DENSE, EXPERTS = "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"
 
@@ -49,15 +49,14 @@ def test_values_and_rows(write):
     assert (values[1:3] == 1).all()
     assert imatrix.importance("output.weight", 1, 64) is None
 
-    sent = msgspec.msgpack.encode(imatrix.rows(EXPERTS, 4, 64))
-    rows = msgspec.msgpack.decode(sent, type=list[ImatrixRow])
-    np.testing.assert_array_equal([row.read() for row in rows], values)
-    assert [row.neutral for row in rows] == [False, True, True, False]
+    assert imatrix.unseen(EXPERTS, 4, 64) == [False, True, True, False]
+    sent = pickle.dumps([imatrix.row(EXPERTS, expert) for expert in range(4)])
+    np.testing.assert_array_equal([read() for read in pickle.loads(sent)], values)
 
 
 def test_one_count_may_serve_several_heads(write):
     imatrix = read_imatrix(write(measurements()))
-    heads = [row.read() for row in imatrix.rows(DENSE, 2, 32)]
+    heads = [imatrix.row(DENSE, head)() for head, _ in enumerate(imatrix.unseen(DENSE, 2, 32))]
     np.testing.assert_array_equal(np.concatenate(heads), imatrix.importance(DENSE, 1, 64)[0])
 
 
@@ -86,10 +85,10 @@ def test_bad_numbers_are_refused(write, bad):
 def test_a_file_that_changes_is_noticed(write):
     measured = measurements()
     imatrix = read_imatrix(write(measured))
-    (row,) = imatrix.rows(DENSE, 1, 64)
+    imatrix.unseen(DENSE, 1, 64)
     measured[DENSE][0][0, 0] += 1
     write(measured)
-    for read in (row.read, lambda: imatrix.importance(DENSE, 1, 64)):
+    for read in (imatrix.row(DENSE, 0), lambda: imatrix.importance(DENSE, 1, 64)):
         with pytest.raises(InputError, match="has changed"):
             read()
 
@@ -122,7 +121,7 @@ def test_damage_raises_nothing_but_input_errors(write):
     def attempt(data):
         path.write_bytes(data)
         imatrix = read_imatrix(path)
-        imatrix.rows(DENSE, 1, 64)
-        imatrix.rows(EXPERTS, 4, 64)
+        imatrix.unseen(DENSE, 1, 64)
+        imatrix.unseen(EXPERTS, 4, 64)
 
     fuzz("imatrix rows", good, functools.partial(mutate_bytes, within=500), attempt, 300)

@@ -6,16 +6,15 @@ import re
 import pytest
 import recipe_models
 from support.commands import run_json
-from support.plans import plan_order
+from support.plans import plan_of
 from support.recipes import codecs_of, published, recipe_file
 
 import streamq
 from streamq import api
-from streamq.planning.order import order_from
 
 
 def generated(source, name, **options):
-    return json.loads(plan_order(source, order_from(options)).files.generated[name])
+    return json.loads(plan_of(source, **options).files.generated[name])
 
 
 def test_every_axquant_record_is_honoured(tmp_path):

@@ -6,12 +6,12 @@ import tomllib
 import pytest
 from support.dialects import FAMILY, JSON_RECIPES, RECIPES
 from support.fuzzing import fuzz, mutate_bytes, mutate_json, mutate_value
+from support.plans import settings_of
 from support.recipes import recipe_file
 from support.targets import tiny_model
 
 import streamq
 from streamq.families import registry
-from streamq.planning.order import order_from
 
 MARKS = [*"{}[]()*?+|\\.^$=,#'\"-\n", "{0-3}", "{9}", "(?", "re:", "\u201c", "\u200b", "```"]
 
@@ -66,7 +66,7 @@ def test_recipes(dialect, source, tmp_path):
 
 @pytest.mark.parametrize("dialect", ["toml", "jang", "tensor-types", "auto-round"])
 def test_the_settings_of_a_manifest(dialect, source, tmp_path):
-    note = order_from({"recipe": recipe_file(tmp_path, RECIPES[dialect])}).settings.as_note()
+    note = settings_of(recipe=recipe_file(tmp_path, RECIPES[dialect])).as_note()
 
     def attempt(data):
         whole = b'{"format": "streamq-manifest", "version": 1, "settings": %s}' % data

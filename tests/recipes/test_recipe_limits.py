@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support.dialects import JSON_RECIPES
 from support.files import edit_tensors
 from support.fuzzing import capped
+from support.plans import settings_of
 from support.recipes import recipe_file
 from support.targets import tiny_model
 
@@ -21,7 +22,6 @@ from streamq.checkpoints import name_search
 from streamq.checkpoints.name_search import BadRegexError, NameSearch, check_regex
 from streamq.checkpoints.packings.compressed import _Group, _targeting
 from streamq.checkpoints.packings.pairing import UnreadableError
-from streamq.planning.order import order_from
 from streamq.recipes import limits, pasted_text
 
 ENDLESS = r"(.|.|\w|\w\w)*\1\1\1\1\1\1"
@@ -40,7 +40,7 @@ def impatient(monkeypatch):
 
 
 def manifest(**rule):
-    stored = json.loads(order_from({}).settings.as_note())
+    stored = json.loads(settings_of().as_note())
     stored["recipes"] = [{"dialect": "TOML", "rules": [{"codec": "copy", **rule}]}]
     return {"format": "streamq-manifest", "version": 1, "settings": stored}
 

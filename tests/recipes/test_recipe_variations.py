@@ -5,11 +5,11 @@ import tomllib
 
 import pytest
 from support.dialects import FAMILY, JSON_RECIPES, O0, O1, RECIPES, variations
+from support.plans import settings_of
 from support.recipes import axquant, codecs_of, published, recipe_file
 from support.targets import every_quantizing_target, plan_for, tiny_model
 
 import streamq
-from streamq.planning.order import order_from
 from streamq.recipes.pasted_text import read_unwrapped
 from streamq.recipes.reading import read_recipe
 
@@ -51,7 +51,7 @@ def test_every_variation_reads_as_the_clean_file(dialect, tmp_path):
 
 def test_every_variation_of_a_family_file_reads_as_the_clean_one(tmp_path):
     for name, vary in variations("family").items():
-        text = order_from({"family": recipe_file(tmp_path, vary(FAMILY))}).settings.family
+        text = settings_of(family=recipe_file(tmp_path, vary(FAMILY))).family
         assert tomllib.loads(text) == tomllib.loads(FAMILY), name
 
 

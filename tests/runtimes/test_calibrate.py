@@ -101,7 +101,7 @@ def test_every_matrix_has_an_entry_or_a_warning(case, shared_model, tmp_path):
     shapes = {s.name: (s.matrices, s.columns) for w, s in slots if w.spec.role != Role.EMBEDDING}
     imatrix = read_imatrix(tmp_path / "imatrix.gguf")
     turned = [f"blk.{layer}.attn_k_b.weight" for layer in range(2)] if case == "deepseek" else []
-    assert [name for name, shape in shapes.items() if not imatrix.rows(name, *shape)] == turned
+    assert [name for name, shape in shapes.items() if not imatrix.unseen(name, *shape)] == turned
     assert any("have no entry" in warning for warning in result.warnings) == bool(turned)
 
 

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 from oracles import relative_error, torch
 from recipe_families import tiny
-from support.estimates import estimated, recognized
+from support.estimates import estimated, estimated_names, recognized
 from tiny_moe_models import CASES, ROPE, SIZES, random_model, store
 
 from streamq.families.arithmetic.blocks import estimated_types
 from streamq.families.arithmetic.layer import probe_tokens
 from streamq.families.registry import family_of
-from streamq.importance.coverage import estimated_names
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.weights import read_values
 
@@ -74,7 +73,7 @@ def check(torch_model, folder):
         if "per_layer" in weight.stored.name and "embed" in weight.stored.name:
             continue
         assert slot.name in names
-        row = estimate.row(slot.name, slot.matrices - 1)
+        row = estimate.row(slot.name, slot.matrices - 1)()
         assert row.shape == (slot.columns,)
         inputs = seen.get(read_values(model.checkpoint.source.folder, weight).tobytes())
         if inputs is not None:

@@ -3,11 +3,10 @@
 import pytest
 import tiny_moe_models
 from streamed import opened
-from support.plans import plan_order
+from support.plans import plan_of
 
 from streamq.importance.imatrix_names import ImatrixNames
-from streamq.planning.importance import is_searchable
-from streamq.planning.order import order_from
+from streamq.importance.matching import takes_importance
 
 
 @pytest.mark.parametrize(
@@ -20,11 +19,14 @@ from streamq.planning.order import order_from
 )
 def test_only_matrices_that_lie_as_measured_are_guided(case, to, left_out, shared_model, tmp_path):
     folder = tiny_moe_models.saved(tmp_path / "model", shared_model, case)[1]
-    plan = plan_order(folder, order_from({"to": to, "method": "search"}))
-    names = {d.tensor.name for d in plan.decisions if is_searchable(d)}
+    plan = plan_of(folder, to=to, method="search")
+    names = {d.tensor.name for d in plan.decisions if takes_importance(d)}
     unguided = {name for name in names if left_out and left_out in name}
     assert bool(unguided) == bool(left_out)
-    assert names - plan.importance.rows.keys() == unguided
+    covers = plan.rounding.importance.covers
+    assert (
+        names - {d.tensor.name for d in plan.decisions if covers(d.tensor.weights[0])} == unguided
+    )
 
 
 def test_columns_that_llama_cpp_reorders_have_a_name_of_their_own(shared_model, tmp_path):

@@ -65,8 +65,7 @@ def test_both_formats_of_one_run_read_alike(tmp_path):
     assert new.checksum == old.checksum
     assert set(new.entries) == set(old.entries) == shapes.keys() - {"token_embd.weight"}
     neutral, also = (
-        {name: [row.neutral for row in each.rows(name, *shapes[name])] for name in each.entries}
-        for each in (new, old)
+        {name: each.unseen(name, *shapes[name]) for name in each.entries} for each in (new, old)
     )
     assert neutral == also
 

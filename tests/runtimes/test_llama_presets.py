@@ -7,11 +7,10 @@ import subprocess
 import pytest
 import recipe_models
 from support.gguf_sources import gguf_ready, write_imatrix
-from support.plans import plan_order
+from support.plans import plan_of
 from support.recipes import published
 
 import streamq
-from streamq.planning.order import order_from
 from streamq.recipes.presets.llama_cpp import DESCRIPTIONS
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
@@ -23,7 +22,7 @@ _LINE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+), .*?(?:\((\w+)\))?$"
 
 def hollow_gguf(source, path):
     """The header of a BF16 conversion, which is all that a dry run reads."""
-    [file] = plan_order(source, order_from({"recipe": "BF16"})).files.weights
+    [file] = plan_of(source, recipe="BF16").files.weights
     with path.open("wb") as stream:
         stream.write(file.header)
         stream.truncate(file.size)
@@ -40,7 +39,7 @@ def their_types(model, preset, *options):
 
 
 def our_types(source, **options):
-    plan = plan_order(source, order_from(options))
+    plan = plan_of(source, **options)
     return {
         t.name: t.dtype if t.codec == "copy" else t.codec.removeprefix("ggml-").upper()
         for t in plan.layout.tensors

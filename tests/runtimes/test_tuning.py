@@ -17,13 +17,12 @@ from peak_memory import measure
 from support import commands
 from support.files import contents, edit_tensors, flip_bit, looks_finished
 from support.interrupting import interrupt
-from support.plans import plan_order
+from support.plans import plan_of
 from support.recipes import published, recipe_file
 
 import streamq
 from streamq.methods.tune import descent, matrices
 from streamq.methods.tune import model as tuning_model
-from streamq.planning.order import order_from
 from streamq.sizes import MiB
 
 WORDS = np.random.default_rng(0).integers(3, 100, 256)
@@ -285,8 +284,7 @@ def test_a_manifest_without_its_recipe_s_iters_is_not_tuned_by_guess(source, tex
 
 
 def test_axquant_s_manifest_says_what_was_not_tuned(source, quick):
-    order = order_from({"emit": "axquant", **quick})
-    files = plan_order(source, order).files.generated
+    files = plan_of(source, emit="axquant", **quick).files.generated
     records = json.loads(files["axquant_quantizer_execution.json"])["records"]
     untuned = {record["module_path"] for record in records if record["note"] != "streamq, tune"}
     assert untuned == {"lm_head", "model.embed_tokens"}

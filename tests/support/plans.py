@@ -1,10 +1,13 @@
 """The whole plan behind a command, of which `streamq.plan` gives only a summary."""
 
-from streamq.checkpoints.checkpoint import read_checkpoint
-from streamq.checkpoints.source import find_source
-from streamq.planning.plan import make_plan
+from streamq.api.planner import Planner
+from streamq.engine.runners.resources import Resources
+from streamq.planning.options import Options
 
 
-def plan_order(source, order, strict=False):
-    order.settings.check()
-    return make_plan(read_checkpoint(find_source(source, None)), order, strict)
+def plan_of(source, **options):
+    return Planner(Options(source, **options), Resources()).as_ordered()
+
+
+def settings_of(**options):
+    return Planner(Options("unread", **options), Resources()).settings

@@ -7,14 +7,13 @@ from collections import Counter
 import pytest
 import recipe_models
 from generate_checkpoint import Tensor, generate, write_checkpoint
-from support.plans import plan_order
+from support.plans import plan_of, settings_of
 from support.recipes import codecs_of, published, recipe_file
 
 import streamq
 from streamq import api
 from streamq.errors import InputError
 from streamq.models.roles import Role, module_role
-from streamq.planning.order import order_from
 
 CT, AR = "compressed-tensors", "auto-round"
 Q, OUT, EXPERT = (
@@ -30,7 +29,7 @@ def moe(tmp_path_factory):
 
 
 def config_of(source, **options):
-    plan = plan_order(source, order_from(options))
+    plan = plan_of(source, **options)
     return json.loads(plan.files.generated["config.json"])
 
 
@@ -205,7 +204,7 @@ def test_the_published_autoround_recipe_is_honoured(tmp_path):
             assert codec == "ar-mxfp4-a4"
         elif re.match(r"model\.layers.*_proj", name):
             assert codec == "ar-mxfp8-a8"
-    assert len(order_from({"recipe": path}).settings.as_note()) < 6000
+    assert len(settings_of(recipe=path).as_note()) < 6000
     assert len(json.dumps(config_of(source, recipe=path))) < 3000
     folded = api.recipe(source, revision=None, strict=True, recipe=path)
     assert any("iters: 50" in warning for warning in folded.warnings)

@@ -9,7 +9,7 @@ import pytest
 from ml_dtypes import bfloat16
 from support.files import contents, edit_json, edit_tensors, load_tensors, manifest_of, raw_tensors
 from support.gguf_sources import gguf
-from support.plans import plan_order
+from support.plans import plan_of
 from support.quantized_sources import deepseek_v3, requantized
 from support.targets import (
     KEEPING_NAMES,
@@ -23,7 +23,6 @@ from support.targets import (
 
 import streamq
 from streamq.engine.conversion import Conversion
-from streamq.planning.order import order_from
 
 CONFIG = "config.json"
 
@@ -143,8 +142,7 @@ def test_a_scalar_and_an_empty_tensor_are_copied(target, source, any_output):
 
 def last_piece_of_up(target, source):
     """Its bytes, after a check that they end where the tensor's parts do."""
-    order = order_from({"source": source, **options_for(target)})
-    work = Conversion(plan_order(source, order, strict=True))
+    work = Conversion(plan_of(source, strict=True, **options_for(target)))
     [index] = [n for n, tensor in enumerate(work.layout.tensors) if "up" in tensor.name]
     tensor, numbers = work.layout.tensors[index], work.layout.numbers(index)
     spans, (reads, maker) = tensor.spans(len(numbers) - 1), work.recipe_for(numbers[-1])

@@ -1,13 +1,9 @@
 """MXFP4 and INT4 sources, in every target that can hold their codes."""
 
-import os
-
 import numpy as np
 import pytest
 from support import quantized_sources as sources
-from support.files import contents
 from support.gguf_sources import decoded, tensors_in
-from support.interrupting import interrupt
 from support.number_jobs import EXPERT, small_model
 from support.read_back import opened
 
@@ -72,29 +68,6 @@ def test_codes_move_without_loss(packer, options, codec, method, packed, small_p
 def test_the_plan_warns_of_error_that_buys_nothing(packer, options, harm, cure, packed):
     [warning] = (w for w in streamq.plan(packed[packer][0], **options).warnings if harm in w)
     assert f"As {cure} they are repacked" in warning if cure else "repacked" not in warning
-
-
-@pytest.mark.parametrize("options", [options for _, options, _ in HELD[2:4]])
-@pytest.mark.parametrize("method", [{}, {"method": "rtn"}])
-def test_a_job_that_an_earlier_release_encoded_goes_on_that_way(options, method, packed, tmp_path):
-    source, output, half = packed[INT4][0], tmp_path / "out", tmp_path / "half"
-    options = options | method
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SymmetricIntegers, "lossless_codec", Grouped.lossless_codec)
-        earlier = streamq.quantize(source, output, **options)
-        done = interrupt(source, half, 0.3, **options)
-    expected = contents(output)
-    assert streamq.plan(source, output, **options).fingerprint == earlier.fingerprint
-    assert streamq.quantize(source, output, **options).already_finished
-    assert streamq.quantize(source, half, **options).pieces_resumed == done
-    (output / "streamq-manifest.json").unlink()
-    os.truncate(max(half.iterdir(), key=os.path.getsize), 50_000)
-    for damaged in (output, half):
-        assert streamq.verify(damaged, source=source, repair=True).ok
-        assert contents(damaged) == expected
-    anew = streamq.quantize(source, output, restart=True, **options)
-    assert anew.fingerprint != earlier.fingerprint
-    assert streamq.quantize(source, output, **options).already_finished
 
 
 @pytest.mark.parametrize("group", [32, 128])

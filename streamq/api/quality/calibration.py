@@ -9,11 +9,13 @@ from streamq.api.quality.model_pass import prepare_pass
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
+from streamq.engine.runners.threads import ThreadRunner
+from streamq.engine.stage import KeptWorkspace
+from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import locked
 from streamq.errors import InputError, explained_os_errors
-from streamq.evaluation.results import Calibration
 from streamq.models.weights import Model
-from streamq.results import Progress
+from streamq.results import Calibration, Progress
 
 
 def calibrate(
@@ -38,7 +40,7 @@ def calibrate(
     job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
     from streamq.forward.runner import Runner
     from streamq.importance import calibration
-    from streamq.importance.calibration_work import CalibrationWork, refuse_other_file
+    from streamq.importance.calibration_work import refuse_other_file
 
     model, (ids, warnings) = job.model, job.sequences
     _refuse_within_source(destination, model)
@@ -47,23 +49,30 @@ def calibrate(
         refuse_other_file(destination)
         reserve = calibration.sums_bytes(model)
         runner = Runner(model, ids, job.cap, reserve=reserve, spill_folder=destination.root)
-        with locked(destination):
-            work = CalibrationWork(destination, calibration.fingerprint(model, ids), restart)
-            try:
-                outcome = calibration.calibrate(runner, job.values, work, dataset, progress)
-            finally:
-                work.discard_if_idle()
+        stage = calibration.CalibrationStage(runner, job.values, dataset, restart)
+        checkpoint, cure = model.checkpoint, "Run the same command again, with --restart."
+        with locked(destination) as fence:
+            stage.run(
+                KeptWorkspace(
+                    ThreadRunner(1, progress),
+                    checkpoint.source.folder,
+                    checkpoint.weight_files,
+                    cure,
+                    fence=fence,
+                    subfolder=f"{WORK}/{stage.name}",
+                )
+            )
     return Calibration(
         output=destination.locate(),
         text=None if text is None else os.fspath(text),
         sequences=len(ids),
         tokens=ids.size,
-        entries=outcome.entries,
+        entries=stage.entries,
         layers=len(runner.layers),
-        layers_resumed=outcome.layers_resumed,
-        coverage=outcome.coverage,
+        layers_resumed=stage.layers_resumed,
+        coverage=stage.coverage,
         seconds=time.monotonic() - started,
-        warnings=[*warnings, *outcome.warnings],
+        warnings=[*warnings, *stage.warnings],
     )
 
 

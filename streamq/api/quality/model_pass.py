@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.side_files import CONFIG
 from streamq.checkpoints.source import download, find_source
-from streamq.containers.locations import Location, is_url, local_path
+from streamq.containers.locations import Location, local_path
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError, explained_os_errors
-from streamq.extras import require_quality
 from streamq.families.recognition import recognize
+from streamq.forward import check_requirements
 from streamq.models.weights import Model, WeightValues, read_values
 from streamq.planning.options import read_family
 from streamq.sizes import parse_size
@@ -21,12 +21,6 @@ if TYPE_CHECKING:
     from streamq.forward.tokens import Sequences
 
 _MOST_TOKENS = 2**24  # An imatrix counts them in float32.
-
-
-def check_requirements(text: Location | None) -> None:
-    if text is not None and (is_url(text) or not local_path(text).exists()):
-        raise InputError(f"{text}: no such file. Give --text a plain text file on this machine.")
-    require_quality()
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
     relative_error: float | None
 
 
-def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
+def plan_behind(manifest: Manifest, plan: Plan) -> Plan:
     """The plan's sources in the manifest's layout, which a later release may not choose again."""
     decisions = {decision.tensor.name: decision for decision in plan.decisions}
     ordered = [
@@ -48,7 +48,7 @@ def conversion_behind(manifest: Manifest, plan: Plan) -> Conversion:
         )
     if scales := {o.name: o.global_scale for o in manifest.outputs if o.global_scale is not None}:
         plan = plan.with_global_scales(scales)
-    return Conversion(replace(plan, decisions=ordered, layout=Layout(manifest.outputs)))
+    return replace(plan, decisions=ordered, layout=Layout(manifest.outputs))
 
 
 class _Compared(NamedTuple):

@@ -18,10 +18,9 @@ from streamq.containers.zarr_store import METADATA
 from streamq.engine.audit.damage import Findings
 from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Piece, Slot
-from streamq.engine.peaks import measure_peaks
 from streamq.engine.runners.runner import Runner
-from streamq.engine.scanning import scan
 from streamq.engine.sinks import Chunks, InPlace, Sink
+from streamq.engine.stage import Workspace
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import FileRecord
@@ -63,12 +62,11 @@ def repair(
     finished: Finished, findings: Findings, work: Conversion, fence: Fence, runner: Runner
 ) -> None:
     store, folder = finished.store, finished.store.folder
-    tuned = (n for own in work.plan.tuned_layers.values() for m in own for n in m.numbers)
-    if any(number in findings.pieces for number in tuned):
+    if any(number in stage.unrepeatable for stage in work.stages for number in findings.pieces):
         raise _was_tuned(f"The damaged weights of {folder.locate()}")
     if findings.pieces:
-        work.estimate_again(runner)
-    pieces = [Piece(n, *work.recipe_for(n), store.slots(n)) for n in sorted(findings.pieces)]
+        _run_stages(work, runner)
+    pieces = [work.piece(n, store.slots(n)) for n in sorted(findings.pieces)]
     touched = {*findings.files, *(slot.file for piece in pieces for slot in piece.writes)}
     files = {
         file: _good_bytes(finished, file, work)
@@ -85,7 +83,7 @@ def repair(
 
     checked = _OnlyExpected(sink, {p.writes: finished.checksums(p.number) for p in pieces}, folder)
     stage = runner.meter("repairing", sum(piece.size for piece in pieces))
-    scan(work.source, pieces, Receipts(), runner, stage, fence, sink=checked)
+    runner.scan(stage, work.source, pieces, Receipts(), fence, sink=checked)
     for file, data in files.items():
         if file in in_place and isinstance(folder, LocalFolder):
             for span in (span for span in finished.paddings() if span.file == file.name):
@@ -97,6 +95,13 @@ def repair(
         if name in findings.files:
             folder.replace(name, data, WORK)
     folder.sync(touched)
+
+
+def _run_stages(work: Conversion, runner: Runner) -> None:
+    """A finished job keeps no stage's results, and the same source gives the same ones."""
+    for stage in work.stages:
+        if not stage.unrepeatable:
+            stage.run(Workspace(runner, work.source, work.source_files))
 
 
 def _open_for_patching(folder: LocalFolder, file: FileRecord, is_framed: bool) -> None:
@@ -127,20 +132,18 @@ def _good_bytes(finished: Finished, file: FileRecord, work: Conversion) -> bytes
 
 def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
-    if work.plan.tuned:
+    if any(stage.unrepeatable for stage in work.stages):
         raise _was_tuned("The manifest")
-    if work.plan.scale_groups:
-        work.take_peaks(measure_peaks(work, Receipts(), runner))
-    work.estimate_again(runner)
+    _run_stages(work, runner)
 
     def piece(number: int) -> Piece:
         tensor, own = work.layout.find(number)
         spans = work.layout.tensors[tensor].spans(own)
         slots = tuple(Slot(span.file, span.offset, span.size) for span in spans)
-        return Piece(number, *work.recipe_for(number), slots)
+        return work.piece(number, slots)
 
     receipts, stage = Receipts(), runner.meter("remaking the manifest", work.source_bytes)
-    scan(work.source, map(piece, work.reading_order()), receipts, runner, stage)
+    runner.scan(stage, work.source, map(piece, work.reading_order()), receipts)
     files = work.weight_file_records()
     for _ in work.recorded_files(files):
         pass

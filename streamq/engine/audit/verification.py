@@ -1,14 +1,13 @@
 """`verify`: rehash, compare with the source, and repair."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from streamq.checkpoints.packings.as_affine import MOVES_INTEGERS
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.zarr_store import LIBRARY_BYTES
-from streamq.engine.audit.comparison import Comparison, compare, conversion_behind
+from streamq.engine.audit.comparison import Comparison, compare
 from streamq.engine.audit.damage import find_damage, read_with_safetensors
 from streamq.engine.audit.repair import remake_manifest, repair, stored_settings
 from streamq.engine.conversion import Conversion
@@ -17,7 +16,7 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence, locked
-from streamq.engine.state.manifest import MANIFEST, DamagedManifestError, decode_manifest
+from streamq.engine.state.manifest import MANIFEST, DamagedManifestError, Manifest, decode_manifest
 from streamq.engine.stores.finished import (
     Finished,
     is_output,
@@ -27,7 +26,6 @@ from streamq.engine.stores.finished import (
     with_manifest,
 )
 from streamq.errors import InputError, StreamqError, bulleted
-from streamq.planning.plan import Plan
 from streamq.planning.settings import Settings
 from streamq.results import Damage, Verification
 
@@ -35,8 +33,8 @@ from streamq.results import Damage, Verification
 @dataclass(frozen=True)
 class Verifier:
     output: Folder
-    # It also takes the Hub commit, and whether the job repacked symmetric integers.
-    plan_source: Callable[[Settings, str | None, bool], Plan] | None
+    # The work that made the output, from its settings and, unless that is lost, its manifest.
+    work_from: Callable[[Settings, Manifest | None], Conversion] | None
     resources: Resources
 
     def verify(self) -> Verification:
@@ -77,7 +75,7 @@ class Verifier:
         remote = not all(isinstance(folder, LocalFolder) for folder in folders)
         if found:
             needs = found.memory_needs(remote)
-            needs = work.plan.with_search_memory(needs) if work else needs
+            needs = needs.with_rounding(work.plan.rounding) if work else needs
         else:
             assert work
             needs = work.plan.memory_needs(remote)
@@ -89,13 +87,7 @@ class Verifier:
         self, found: Finished, stack: ExitStack, fence: Fence | None, repaired: list[Damage]
     ) -> Verification:
         manifest = found.manifest
-        work = None
-        if self.plan_source:
-            commit = manifest.hub.commit if manifest.hub else None
-            moves_integers = MOVES_INTEGERS in manifest.identity
-            work = conversion_behind(
-                manifest, self.plan_source(manifest.settings, commit, moves_integers)
-            )
+        work = self.work_from(manifest.settings, manifest) if self.work_from else None
         runner = self._runner(found, work, stack)
         findings = find_damage(found, runner)
         comparison = Comparison([], [], None)
@@ -127,16 +119,10 @@ class Verifier:
             relative_error=None if findings.pieces else comparison.relative_error,
         )
 
-    def _possible_plans(self) -> Iterator[Plan]:
-        assert self.plan_source
-        if settings := stored_settings(self.output):
-            # Repacking can leave nothing to tune, and that is not why a tuned job is refused.
-            yield (plan := self.plan_source(settings, None, not settings.tuning))
-            if MOVES_INTEGERS in plan.identity:
-                yield self.plan_source(settings, None, False)
-
     def _restore_manifest(self, stack: ExitStack) -> Finished:
-        for work in map(Conversion, self._possible_plans()):
+        assert self.work_from
+        if settings := stored_settings(self.output):
+            work = self.work_from(settings, None)
             runner = self._runner(None, work, stack)
             data = remake_manifest(work, runner)
             found = with_manifest(self.output, decode_manifest(data, self.output))

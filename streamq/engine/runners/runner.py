@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from streamq.containers.folder import FileStat, Folder, Span
+from streamq.engine.makers import Piece
+from streamq.engine.sinks import Discard, Sink
 from streamq.engine.state.lock import Fence
-from streamq.engine.tasks import Hashed, HashPieces, batches
+from streamq.engine.state.receipt import Receipts
+from streamq.engine.tasks import Hashed, HashPieces, Made, MakePieces, batches
 from streamq.results import Progress
 
 Result = TypeVar("Result")
@@ -47,7 +50,7 @@ class Runner(ABC):
 
     def hash_pieces(
         self,
-        stage: Meter,
+        meter: Meter,
         folder: Folder,
         pieces: Iterator[tuple[int, Sequence[Span]]],
         collect: Callable[[int, tuple[str | None, ...]], None],
@@ -56,7 +59,28 @@ class Runner(ABC):
         def take(results: list[Hashed]) -> None:
             for result in results:
                 collect(result.number, result.checksums)
-            stage.advance(sum(result.size for result in results))
+            meter.advance(sum(result.size for result in results))
 
         groups = batches(pieces, lambda piece: sum(s.size for s in piece[1]), self.task_bytes)
         self.run((HashPieces(folder, group, whole_files) for group in groups), take)
+
+    def scan(
+        self,
+        meter: Meter,
+        source: Folder,
+        pieces: Iterable[Piece],
+        receipts: Receipts,
+        fence: Fence | None = None,
+        record: Callable[[Made], None] = lambda _: None,
+        sink: Sink | None = None,
+    ) -> None:
+        """Makes pieces apart from a job's writing. What goes to a `sink` is synced at once."""
+
+        def collect(made: Made) -> None:
+            receipts.update((receipt.piece, receipt) for receipt in made.receipts)
+            record(made)
+            meter.advance(sum(receipt.source_bytes for receipt in made.receipts))
+
+        groups = batches(pieces, lambda piece: piece.size, self.task_bytes)
+        tasks = (MakePieces(source, g, sink or Discard(), fence, sync=bool(sink)) for g in groups)
+        self.run(tasks, collect)

@@ -12,6 +12,7 @@ from streamq.errors import InputError
 
 WORK = ".streamq-work"
 RECORD = f"{WORK}/job.json"
+EARLY = f"{WORK}/early"  # For stages that run before their job has a plan, as for a budget.
 VERSION = 1  # Of the record, and of the journal beside it.
 _OF_GGUF = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.gguf|streamq-manifest\.json")
 
@@ -78,16 +79,6 @@ class JobRecord(msgspec.Struct, frozen=True):
     @property
     def folder(self) -> str:
         return f"{WORK}/job-{self.id}"
-
-    @property
-    def peaks_folder(self) -> str:
-        """For the journal of what was measured before encoding."""
-        return f"{self.folder}/peaks"
-
-    @property
-    def tuning_folder(self) -> str:
-        """For tuned parts, and the journal of the source that they were tuned on."""
-        return f"{self.folder}/tuning"
 
 
 class _Versioned(msgspec.Struct):

@@ -10,7 +10,7 @@ from streamq.forward.experts import Experts
 from streamq.forward.parameters import WeightTensors, tensors_of
 from streamq.forward.states import States
 from streamq.methods.tune.matrices import InputSquares, Matrices
-from streamq.planning.tuning import TunedMatrix
+from streamq.methods.tune.parts import TunedMatrix
 
 BATCH_TOKENS = 512
 MOST_TOKENS = 8 * BATCH_TOKENS

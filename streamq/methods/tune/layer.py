@@ -18,7 +18,7 @@ from streamq.forward.runner import Calls, Runner
 from streamq.forward.states import States
 from streamq.methods.tune.experts import Routing, tune_experts
 from streamq.methods.tune.matrices import InputSquares, Matrices
-from streamq.planning.tuning import TunedMatrix
+from streamq.methods.tune.parts import TunedMatrix
 
 # From a batch's number, then the experts' inputs, the chosen experts and their shares.
 _RunExperts = Callable[[int, Tensor, Tensor, Tensor], Tensor]

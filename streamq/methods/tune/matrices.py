@@ -1,4 +1,4 @@
-"""Takes matrices from the source, through the search and the descent, to the ledger."""
+"""Takes matrices from the source, through the search and the descent, to their stored parts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,34 +10,34 @@ from streamq.codecs.chosen_codes import pack, read_scales
 from streamq.codecs.codec import UnencodableError
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
-from streamq.engine.tuned_stage import Ledger
 from streamq.errors import InputError
 from streamq.forward.parameters import WeightTensors, as_tensor
 from streamq.methods.tune.descent import descend
 from streamq.methods.tune.grids import Grid, grid_for
+from streamq.methods.tune.parts import TunedMatrix, TunedParts
 from streamq.models.weights import Weight, read_stored, read_values
-from streamq.planning.tuning import Place, TunedMatrix, place_of
+from streamq.planning.rounding import WeightKey, key_of
 
 
 class InputSquares:
     """An observer that sums the square of each input channel, for the search."""
 
     def __init__(self) -> None:
-        self._sums: dict[Place, Tensor] = {}
+        self._sums: dict[WeightKey, Tensor] = {}
 
     def __call__(self, weight: Weight, inputs: Tensor) -> None:
         sums = inputs.reshape(-1, inputs.shape[-1]).square().sum(0)
-        self._sums[place_of(weight)] = sums + self._sums.get(place_of(weight), 0)
+        self._sums[key_of(weight)] = sums + self._sums.get(key_of(weight), 0)
 
     def of(self, weight: Weight) -> Floats | None:
-        sums = self._sums.get(place_of(weight))
+        sums = self._sums.get(key_of(weight))
         return sums.cpu().numpy() if sums is not None and sums.isfinite().all() else None
 
 
 @dataclass(frozen=True)
 class Matrices:
     source: Folder
-    ledger: Ledger
+    results: TunedParts
     iters: int
     device: torch.device
 
@@ -46,12 +46,12 @@ class Matrices:
 
     def as_tuned(self, matrices: Sequence[TunedMatrix]) -> WeightTensors:
         """These decoded from their stored bytes, and all other weights from the source."""
-        by_place = {place_of(matrix.weight): matrix for matrix in matrices}
+        by_key = {key_of(matrix.weight): matrix for matrix in matrices}
 
         def tensor(weight: Weight) -> Tensor:
-            if (matrix := by_place.get(place_of(weight))) is None:
+            if (matrix := by_key.get(key_of(weight))) is None:
                 return as_tensor(self.original(weight))
-            values = matrix.codec.decode(self.ledger.read(matrix), weight.stored.dtype)
+            values = matrix.codec.decode(self.results.read(matrix), weight.stored.dtype)
             return as_tensor(values.reshape(weight.shape))
 
         return tensor
@@ -64,22 +64,22 @@ class Matrices:
         batches: int,
     ) -> None:
         """`loss` gets a batch's number, and any weight on the device."""
-        places = [place_of(matrix.weight) for matrix in matrices]
-        fixed: dict[Place, Tensor] = {}
+        keys = [key_of(matrix.weight) for matrix in matrices]
+        fixed: dict[WeightKey, Tensor] = {}
         # Products in BF16 take half the time, but their rounding would drown that of wide codes.
         in_bf16 = _multiplies_bf16(self.device) and all(
             matrix.codec.bits <= 4 and matrix.weight.stored.dtype == "BF16" for matrix in matrices
         )
 
         def loss_of_values(batch: int, values: Sequence[Tensor]) -> Tensor:
-            moving = dict(zip(places, values, strict=True))
+            moving = dict(zip(keys, values, strict=True))
 
             def tensor(weight: Weight) -> Tensor:
-                if (place := place_of(weight)) in moving:
-                    return moving[place].view(weight.shape)
-                if place not in fixed:
-                    fixed[place] = as_tensor(self.original(weight)).to(self.device)
-                return fixed[place]
+                if (key := key_of(weight)) in moving:
+                    return moving[key].view(weight.shape)
+                if key not in fixed:
+                    fixed[key] = as_tensor(self.original(weight)).to(self.device)
+                return fixed[key]
 
             with torch.autocast(self.device.type, torch.bfloat16, enabled=in_bf16):
                 return loss(batch, tensor)
@@ -89,7 +89,7 @@ class Matrices:
         for matrix, grid in zip(matrices, grids, strict=True):
             parts = _empty_parts(matrix)
             pack(matrix.codec, *grid.kept(), matrix.weight.stored.dtype, parts)
-            self.ledger.write(matrix, parts)
+            self.results.write(matrix, parts)
 
     def _start(self, matrix: TunedMatrix, importance: Floats | None) -> Grid:
         weight, codec, dtype = matrix.weight, matrix.codec, matrix.weight.stored.dtype

@@ -13,8 +13,8 @@ from streamq.forward.budget import Budget, choose_budget, weight_bytes
 from streamq.forward.rehearsal import rehearse
 from streamq.forward.runner import Runner
 from streamq.methods.tune.experts import BATCH_TOKENS, MOST_TOKENS
+from streamq.methods.tune.parts import TunedMatrix
 from streamq.models.weights import Weight
-from streamq.planning.tuning import TunedMatrix
 from streamq.sizes import MiB
 
 # Beside a weight's value: its place, its gradient, two codes, a BF16 copy, and the allocator's.

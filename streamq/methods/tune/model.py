@@ -1,16 +1,18 @@
 """Takes two streams of hidden states through the model: the source's, and the tuned model's."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
-from streamq.engine.tuned_stage import Ledger
 from streamq.forward.budget import SmallCapError
-from streamq.forward.runner import Runner
+from streamq.forward.runner import Runner, Tokens
 from streamq.methods.tune.layer import LayerTuner, Stream
 from streamq.methods.tune.matrices import Matrices
 from streamq.methods.tune.memory import tuning_budget
-from streamq.planning.plan import Plan
+from streamq.methods.tune.parts import TunedMatrix, TunedParts
+from streamq.models.weights import Model
+from streamq.planning.settings import Tuning
 
 _UNLIMITED = 2**62
 _CPU = torch.device("cpu")
@@ -18,15 +20,21 @@ _CPU = torch.device("cpu")
 
 class ModelTuner:
     def __init__(
-        self, plan: Plan, cap: int, reserve: int, threads: int | None, spill_folder: Path | None
+        self,
+        model: Model,
+        tokens: Tokens,
+        settings: Tuning,
+        layers: Mapping[int, Sequence[TunedMatrix]],
+        cap: int,
+        reserve: int,
+        threads: int | None,
+        spill_folder: Path | None,
     ) -> None:
         """Reads no weights. `cap` is for the whole process, in which the job takes `reserve`."""
-        assert plan.tuned and plan.tuned.tokens is not None and plan.settings.tuning
-        self._settings, self._threads = plan.settings.tuning, threads
-        model, tokens = plan.tuned.model, plan.tuned.tokens
+        self._settings, self._threads = settings, threads
         # One sequence at a time, so that the cap has no bearing on the result.
         self._runner = Runner(model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder)
-        self._device, layers = _best_device(), plan.tuned_layers
+        self._device = _best_device()
         self.warnings: list[str] = []
         try:
             self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
@@ -42,21 +50,21 @@ class ModelTuner:
         self.peak = cap - self._runner.budget.spare
 
     @torch.no_grad()
-    def __call__(self, ledger: Ledger) -> None:
+    def __call__(self, results: TunedParts) -> None:
         """Layers that an earlier run tuned are only run, which brings both streams up to date."""
         if self._threads:
             torch.set_num_threads(self._threads)
         runner, source = self._runner, self._runner.model.checkpoint.source.folder
-        matrices = Matrices(source, ledger, self._settings.iters, self._device)
+        matrices = Matrices(source, results, self._settings.iters, self._device)
         reference, inputs = (Stream(*runner.start(matrices.original)) for _ in range(2))
         for layer in runner.layers:
-            own = ledger.layers.get(layer.index, [])
-            if layer.index in ledger.remaining:
+            own = results.layers.get(layer.index, [])
+            if layer.index in results.remaining:
                 LayerTuner(runner, matrices, layer, reference, inputs).tune(own)
-                ledger.commit(layer.index)
+                results.commit(layer.index)
             else:
                 runner.advance(layer, matrices.original, *reference)
-            if layer.index == ledger.remaining[-1]:
+            if layer.index == results.remaining[-1]:
                 return
             with layer.loaded(matrices.as_tuned(own if self._settings.quantized_inputs else [])):
                 for batch, calls in enumerate(inputs.calls):

@@ -1,4 +1,4 @@
-"""The side inputs that tuning leaves in a job's work folder, and the pieces that refer to them.
+"""What tuning leaves in a job's work folder, and the pieces that are copied from there.
 
 Each matrix has a file, named by its content. Each layer has a record, written after its files,
 that names the record before it: a layer is tuned on the outputs of those below, so it counts only
@@ -6,25 +6,31 @@ while they are the same.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 
 from streamq.codecs.codec import measure_error
+from streamq.codecs.packed import Packed
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder, MissingBytesError, Span
 from streamq.containers.limits import JSON_ERRORS
-from streamq.engine.makers import Encode, Piece, Tally
-from streamq.engine.state.job_record import WORK
-from streamq.engine.state.receipt import Receipts
+from streamq.engine.makers import Encode, Tally
+from streamq.engine.stage import KeptWorkspace
 from streamq.errors import StreamqError
+from streamq.models.weights import Weight
 from streamq.planning.layout import Layout
-from streamq.planning.tuning import TunedMatrix
 
 VERSION = 1
+
+
+class TunedMatrix(NamedTuple):
+    weight: Weight
+    codec: Packed
+    numbers: range  # Of its pieces.
 
 
 class TunedPiece(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -78,22 +84,34 @@ def _read(output: Folder, folder: str, piece: TunedPiece, sizes: Sequence[int]) 
 
 
 class TunedParts:
-    def __init__(self, output: Folder, folder: str, layout: Layout, source: str) -> None:
+    """A tuner `write`s each matrix of the `remaining` layers, and `commit`s them in order."""
+
+    def __init__(
+        self,
+        workspace: KeptWorkspace,
+        layout: Layout,
+        layers: Mapping[int, Sequence[TunedMatrix]],
+        source: str,
+    ) -> None:
         """`source` is a checksum of all the weights, which the first record names."""
-        self._output, self._folder, self._layout = output, folder, layout
+        self._workspace, self._layout, self.layers = workspace, layout, layers
+        self._output, self._folder = workspace.fence.folder, workspace.subfolder
         self.pieces: dict[int, TunedPiece] = {}
         self._last_record = source
+        self.remaining = list(itertools.dropwhile(self._recover, layers))
+        sizes = {n: sum(m.weight.source_bytes for m in own) for n, own in layers.items()}
+        done = sum(size for n, size in sizes.items() if n not in self.remaining)
+        self._meter = workspace.runner.meter("tuning", sum(sizes.values()), done)
 
-    def recover(self, layer: int, matrices: Sequence[TunedMatrix]) -> bool:
+    def _recover(self, layer: int) -> bool:
         """Take up what an earlier run left of the next layer, if all of that is sound."""
-        line = self._output.read_whole(self._record_name(layer)) or b""
-        expected, _, text = line.partition(b" ")
+        expected, _, text = self._workspace.load(f"layer-{layer}").partition(b" ")
         if expected != checksum(text).encode():
             return False
         try:
             record = msgspec.json.decode(text, type=_LayerRecord)
             header = record.version, record.below, list(record.pieces)
-            if header != (VERSION, self._last_record, list(_numbers(matrices))):
+            if header != (VERSION, self._last_record, list(self._numbers(layer))):
                 return False
             for number, piece in record.pieces.items():
                 _read(self._output, self._folder, piece, self._sizes(number))
@@ -112,10 +130,11 @@ class TunedParts:
         pieces = list(zip(*cut, strict=True))
         data = np.concatenate([part for piece in pieces for part in piece])
         file, offset = checksum(data), 0
-        self._store(f"{self._folder}/{file}", data)
+        self._workspace.store(file, data)
         for number, piece in zip(matrix.numbers, pieces, strict=True):
             self.pieces[number] = TunedPiece(file, offset, tuple(map(checksum, piece)))
             offset += sum(part.size for part in piece)
+        self._meter.advance(matrix.weight.source_bytes)
 
     def read(self, matrix: TunedMatrix) -> list[Bytes]:
         pieces = (
@@ -124,37 +143,20 @@ class TunedParts:
         )
         return [np.concatenate(part) for part in zip(*pieces, strict=True)]
 
-    def commit(self, layer: int, matrices: Sequence[TunedMatrix]) -> None:
-        pieces = {number: self.pieces[number] for number in _numbers(matrices)}
+    def commit(self, layer: int) -> None:
+        self._workspace.check()
+        pieces = {number: self.pieces[number] for number in self._numbers(layer)}
         text = msgspec.json.encode(_LayerRecord(VERSION, self._last_record, pieces))
         self._last_record = checksum(text)
-        self._store(self._record_name(layer), b"%b %b" % (self._last_record.encode(), text))
+        self._workspace.store(f"layer-{layer}", b"%b %b" % (self._last_record.encode(), text))
 
-    def piece(self, piece: Piece) -> Piece:
-        """As it is, unless it was tuned."""
-        if (own := self.pieces.get(piece.number)) is None:
-            return piece
-        assert isinstance(piece.maker, Encode)
-        maker = CopyTuned(piece.maker, self._output, self._folder, own)
-        return msgspec.structs.replace(piece, maker=maker)
+    def maker(self, number: int, encode: Encode) -> CopyTuned | None:
+        piece = self.pieces.get(number)
+        return CopyTuned(encode, self._output, self._folder, piece) if piece else None
 
-    def drop_other_results(self, receipts: Receipts) -> None:
-        """A layer that was lost and tuned again may have come out otherwise."""
-        for number, piece in self.pieces.items():
-            if number in receipts and receipts[number].wrote != piece.checksums:
-                del receipts[number]
-
-    def _store(self, name: str, data: bytes | Bytes) -> None:
-        self._output.replace(name, data, WORK)
-        self._output.sync([name])
-
-    def _record_name(self, layer: int) -> str:
-        return f"{self._folder}/layer-{layer}"
+    def _numbers(self, layer: int) -> Iterator[int]:
+        return (number for matrix in self.layers[layer] for number in matrix.numbers)
 
     def _sizes(self, number: int) -> list[int]:
         index, piece = self._layout.find(number)
         return [span.size for span in self._layout.tensors[index].spans(piece)]
-
-
-def _numbers(matrices: Sequence[TunedMatrix]) -> Iterator[int]:
-    return (number for matrix in matrices for number in matrix.numbers)

@@ -1,0 +1,143 @@
+"""Importance from the weights alone: probe tokens cross the model, and each layer leaves a file."""
+
+import functools
+import math
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from streamq.containers.checksums import checksum, combined_checksum
+from streamq.containers.dtypes import ITEM_SIZES, Floats, widen
+from streamq.containers.folder import Span
+from streamq.engine.stage import ChangedSourceError, Stage, Workspace
+from streamq.errors import InputError
+from streamq.families.arithmetic import probing
+from streamq.families.arithmetic.blocks import blocks_of
+from streamq.families.arithmetic.layer import PROBES, WINDOW, Block, ProbedLayer, Threads
+from streamq.importance.imatrix_names import ImatrixNames, Slot
+from streamq.importance.layer_files import LayerFile, pack, unpack
+from streamq.models.roles import Role
+from streamq.models.weights import Model
+from streamq.planning.memory import EACH_KERNEL
+from streamq.planning.rounding import ImportanceRow
+from streamq.sizes import MiB
+
+_MOST_THREADS = 4  # They outrun a disk.
+_CACHED_ROWS = 32
+_NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
+
+
+class Estimate(Stage):
+    """It resumes by layer. Once run, it holds only offsets and checksums of its files."""
+
+    name = "estimate"
+
+    def __init__(self, model: Model, names: ImatrixNames) -> None:
+        self._checkpoint, self._blocks = model.checkpoint, blocks_of(model)
+        self._slots = {
+            number: {key: slot for key, w in block.measured.items() if (slot := names.slot_of(w))}
+            for number, block in self._blocks.items()
+        }
+        self.entries = {slot.name for slots in self._slots.values() for slot in slots.values()}
+        self._rows: dict[str, tuple[Span, list[str]]] = {}  # The first, and the checksum of each.
+
+    def memory(self) -> int:
+        """The most that it adds to the driver, with its two kernels."""
+        each = (_bytes_for(block, self._slots[number]) for number, block in self._blocks.items())
+        return 2 * EACH_KERNEL + max(each)
+
+    @property
+    def checksum(self) -> str:
+        """Of the names and values alone."""
+        rows = sorted(self._rows.items())
+        return combined_checksum(f"{name}={combined_checksum(own)};" for name, (_, own) in rows)
+
+    def row(self, entry: str, matrix: int) -> ImportanceRow:
+        first, checksums = self._rows[entry]
+        span = Span(first.file, first.offset + matrix * first.size, first.size)
+        if self._is_sent:  # Only the driver may be able to read the files.
+            return self._read(span, checksums[matrix]).copy
+        return lambda: self._read(span, checksums[matrix]).copy()
+
+    def run(self, workspace: Workspace) -> None:
+        self._is_sent = workspace.runner.is_cluster
+        self._read = functools.lru_cache(_CACHED_ROWS)(functools.partial(_read_row, workspace))
+        if not all(entry.stamp for entry in workspace.source_files.values()):
+            workspace.clear()  # Nothing would show that its files are stale.
+        threads = min(workspace.runner.driver_threads, _MOST_THREADS)
+        pool = ThreadPoolExecutor(threads, thread_name_prefix="streamq")
+        try:
+            with np.errstate(all="ignore"):
+                self._cross_layers(workspace, pool, threads)
+        finally:
+            pool.shutdown(wait=True, cancel_futures=True)
+        workspace.pin(
+            self.checksum,
+            "whose importance was estimated from other weights than the source has now. Undo the "
+            "change, choose another output, or add --restart to replace that job.",
+        )
+
+    def _cross_layers(self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int) -> None:
+
+        checkpoint, shared = self._checkpoint, Threads(pool, threads)
+        layers = {
+            n: ProbedLayer(workspace.source, block, shared) for n, block in self._blocks.items()
+        }
+        # Two fine-tunes have the same headers, so a file that was touched starts the pass afresh.
+        files = sorted((name, e.size, e.stamp) for name, e in checkpoint.weight_files.items())
+        source = checksum(ascii((files, checkpoint.config)).encode())
+        size, count = sum(size for _, size, _ in files), len(layers)
+        meter = workspace.runner.meter("estimating importance", size)
+        state = probing.enter(layers[None])
+        for done, number in enumerate([*range(count - 1), None]):
+            layer, name = layers.pop(number), f"{'head' if number is None else number}.bin"
+            probes = (checksum(values.tobytes()) for values in state.values())
+            origin = combined_checksum([source, workspace.path(name), *probes])
+            if not (file := unpack(workspace.load(name), origin)):
+                state = (probing.leave if number is None else probing.cross)(layer, state)
+                data = pack(origin, self._slots[number], layer.importance, state)
+                workspace.store(name, data)
+                file = unpack(data, origin)
+                assert file
+                del data
+            self._add(name, file)
+            state = file.state
+            del file
+            try:
+                workspace.check()
+            except ChangedSourceError:
+                workspace.clear()  # The file may be swapped back.
+                raise
+            meter.advance(size * (done + 1) // count - size * done // count)
+
+    def _add(self, name: str, file: LayerFile) -> None:
+        for entry, table in file.tables.items():
+            size = 2 * table.columns
+            rows = file.body[table.offset :][: table.matrices * size].reshape(-1, size)
+            first = Span(name, file.start + table.offset, size)
+            self._rows[entry] = first, [checksum(row) for row in rows]
+
+
+def _read_row(workspace: Workspace, span: Span, expected: str) -> Floats:
+    if checksum(data := workspace.read(span)) != expected:
+        raise InputError(
+            f"{workspace.locate(span.file)} has changed since it was written. "
+            "Run the same command again, which computes it anew."
+        )
+    return widen(data, "BF16")
+
+
+def _bytes_for(block: Block, slots: Mapping[str, Slot]) -> int:
+    """The factors are measured on layers of the largest models, with a margin."""
+    kinds = [weights[0] for weights in block.weights.values()]
+    read = [w for w in kinds if len(w.shape) > 1 and w.spec.role not in _NOT_MULTIPLIED]
+    widths = (math.prod(w.shape[:-2]) * max(w.shape[-2:]) for w in read)
+    activations = 4 * PROBES * max(widths, default=0)
+    rows = 4 * sum(slot.matrices * slot.columns for slot in slots.values())
+    window = min(WINDOW, max((math.prod(w.shape) for w in read), default=0))
+    copies = 2 if any(w.is_quantized or w.strides for w in read) else 1
+    each_thread = copies * window * max(ITEM_SIZES[w.stored.dtype] for w in read or kinds)
+    if experts := block.weights.get("expert_down"):  # Each thread has an expert's activations.
+        each_thread += 4 * PROBES * (2 * experts[0].shape[0] + 6 * experts[0].shape[1])
+    return 4 * activations + rows + _MOST_THREADS * each_thread + 16 * MiB

@@ -1,0 +1,82 @@
+"""What every method provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from streamq.containers.locations import Location
+from streamq.engine.conversion import Conversion
+from streamq.engine.stage import Stage
+from streamq.errors import InputError
+from streamq.importance.imatrix import Imatrix
+from streamq.models.weights import Model
+from streamq.planning.decisions import Outline
+from streamq.planning.options import Options
+from streamq.planning.rounding import Rounding
+from streamq.planning.settings import RTN, SEARCH, TUNE, Settings
+from streamq.targets.target import Decision
+
+
+@dataclass
+class Text:
+    """--text. A budget plans several times, so the method keeps the tokens here once read."""
+
+    path: Location
+    sequences: tuple[NDArray[np.int64], list[str]] | None = None  # With warnings.
+
+
+class Inputs(NamedTuple):
+    """The data of which settings hold only checksums. A plan without it serves only to compare."""
+
+    imatrix: Imatrix | None = None
+    text: Text | None = None
+    warnings: tuple[str, ...] = ()  # From reading the options.
+
+
+class NoImportanceError(InputError):
+    def __init__(self, model: Model, cause: str) -> None:
+        super().__init__(
+            f"--method {SEARCH} has no importance for {model.checkpoint.source.locate()}: "
+            f"{cause}. Give --imatrix, or --method {RTN}."
+        )
+        self.cause = cause
+
+
+class NothingToRoundError(InputError):
+    """The method serves none of the job's tensors."""
+
+
+class Method(ABC):
+    """A way to choose codes. It holds no state: all that it decides is in its `Rounding`."""
+
+    @abstractmethod
+    def serves(self, decision: Decision) -> bool:
+        """Whether it can round this tensor in this codec."""
+
+    @abstractmethod
+    def plan(self, outline: Outline, inputs: Inputs) -> Rounding:
+        """From headers alone. It refuses what the method cannot do."""
+
+    def stages(self, work: Conversion) -> list[Stage]:
+        """What must run before pieces are encoded."""
+        tables = work.plan.rounding.importance.tables
+        return [tables] if isinstance(tables, Stage) else []
+
+    def take_options(self, settings: Settings, given: Options) -> Settings:
+        """Stores the options that are the method's own, and refuses those of other methods."""
+        if (given.text, given.iters, given.tokens) != (None, None, None):
+            raise InputError(
+                f"--text, --iters and --tokens are for tuning. Give --method {TUNE} and --text, "
+                "or leave them out. For other methods, `streamq calibrate` makes an --imatrix."
+            )
+        return without_tuning(settings)
+
+
+def without_tuning(settings: Settings) -> Settings:
+    """What recipes ask of tuning is stored with it, so it has no bearing on other jobs."""
+    recipes = tuple(replace(r, iters=None, quantized_inputs=None) for r in settings.recipes)
+    return replace(settings, recipes=recipes, tuning=None)
