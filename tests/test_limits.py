@@ -12,9 +12,9 @@ from support.tokenizer_keys import metadata_of
 
 import streamq
 from streamq.api import inspect
-from streamq.checkpoints import checkpoint, hand_written, json_files, name_search, side_files
+from streamq.checkpoints import checkpoint, hand_written, name_search, side_files
 from streamq.containers import folder, gguf_file, limits, safetensors_file
-from streamq.containers.gguf_values import Kind, Value, string
+from streamq.containers.gguf_values import Value, ValueType, string
 from streamq.families import user_family
 from streamq.importance import imatrix_formats
 from streamq.importance.imatrix import read_imatrix
@@ -28,7 +28,7 @@ STATED = [
     *(gguf_file.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
     *(gguf_file.MOST_ITEMS, gguf_file.MOST_ARRAYS, gguf_file.DEEPEST_ARRAY),
     *(imatrix_formats.LARGEST_FILE, imatrix_formats.LONGEST_ENTRY),
-    *(json_files.LARGEST_CONFIG, json_files.LARGEST_INDEX, limits.DEEPEST_JSON),
+    *(side_files.LARGEST_CONFIG, side_files.LARGEST_INDEX, limits.DEEPEST_JSON),
     *(side_files._LARGEST, vocabulary.MOST_TOKENS, plain_lists.LONGEST_TIKTOKEN),
     *(recipe_limits.LARGEST_FILE, recipe_limits.LARGEST_NOT_JSON, hand_written.DEEPEST),
     *(recipe_limits.MOST_VALUES, recipe_limits.MOST_RULES, recipe_limits.MOST_NAMES),
@@ -72,7 +72,7 @@ def gguf_of(tensors=(), **metadata):
 
 
 def claimed_array(kind, count):
-    return gguf_of(key=Value(Kind.ARRAY, struct.pack("<IQ", kind, count)))[0], 2**28
+    return gguf_of(key=Value(ValueType.ARRAY, struct.pack("<IQ", kind, count)))[0], 2**28
 
 
 SOURCES = {
@@ -83,8 +83,8 @@ SOURCES = {
     "2,097,153 tensors.gguf": (struct.pack("<4sIQQ", b"GGUF", 3, 2**21 + 1, 0), 2**28),
     "65,537 metadata keys.gguf": (struct.pack("<4sIQQ", b"GGUF", 3, 0, 2**16 + 1), 2**28),
     "4,097 bytes.gguf": gguf_of(**{"a" * 4097: string("")}),
-    "200,000,002 values.gguf": claimed_array(Kind.U8, 200_000_000),
-    "1,000,001 arrays.gguf": claimed_array(Kind.ARRAY, 1_000_000),
+    "200,000,002 values.gguf": claimed_array(ValueType.U8, 200_000_000),
+    "1,000,001 arrays.gguf": claimed_array(ValueType.ARRAY, 1_000_000),
     "16,777,216 tensors and experts.gguf": gguf_of([("blk.0.a_exps.weight", 0, (2**24, 1, 1))]),
 }
 
@@ -116,7 +116,7 @@ def test_a_long_empty_tensor_opens(tmp_path):
     assert streamq.open(tmp_path)["a"].compute().shape == (0, 2**31)
 
 
-@pytest.mark.parametrize("name", [string("\udcff"), Value(Kind.U8, b"1")])
+@pytest.mark.parametrize("name", [string("\udcff"), Value(ValueType.U8, b"1")])
 def test_an_architecture_must_be_a_name(name, tmp_path):
     file = gguf_of([("a", 0, (8,))], **{"general.architecture": name})
     assert "not a name" in refusal(inspect, tmp_path / "m.gguf", *file)

@@ -10,8 +10,7 @@ from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored, read_chec
 from streamq.checkpoints.source import Source, find_source
 from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.comparison import plan_behind
-from streamq.engine.audit.inspection import inspect_output, inspect_source
-from streamq.engine.audit.status import job_status
+from streamq.engine.audit.inspection import inspect_output, inspect_source, job_status
 from streamq.engine.audit.verification import Verifier
 from streamq.engine.conversion import Conversion
 from streamq.engine.lazy_arrays import output_arrays, source_arrays

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamq.checkpoints.gguf import gguf_files, read_gguf
-from streamq.checkpoints.json_files import LARGEST_CONFIG, LARGEST_INDEX, read_json_object
-from streamq.checkpoints.missing_files import no_weights, why_absent
 from streamq.checkpoints.packings.detection import (
     is_mlx_block,
     quantization_block,
@@ -21,21 +19,19 @@ from streamq.checkpoints.side_files import (
     CONFIG,
     INDEX,
     JANG_CONFIGS,
+    LARGEST_CONFIG,
+    LARGEST_INDEX,
+    read_json_object,
     side_files_in,
     unusable_side_files,
 )
-from streamq.checkpoints.source import Source
+from streamq.checkpoints.source import Source, no_weights, why_absent
 from streamq.containers.dtypes import numpy_dtype
 from streamq.containers.folder import FileStat, Folder, Span, is_safe_name
 from streamq.containers.gguf_values import Value
-from streamq.containers.limits import MOST_TENSORS, excess
+from streamq.containers.limits import MOST_TENSORS, BadFileError, excess
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.safetensors_file import (
-    BadFileError,
-    SafetensorsHeader,
-    StoredTensor,
-    read_header,
-)
+from streamq.containers.safetensors_file import SafetensorsHeader, StoredTensor, read_header
 from streamq.errors import InputError, bulleted
 
 _SHARD = re.compile(r"(.*-)([0-9]{1,5})(-of-0*([0-9]{1,5})\.safetensors)")

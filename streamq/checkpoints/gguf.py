@@ -12,9 +12,9 @@ from streamq.containers.folder import FileStat
 from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_file import GgufHeader, TensorInfo, read_header
 from streamq.containers.gguf_output import SPLIT, is_gguf_name, split_name
-from streamq.containers.gguf_values import Kind, Value
-from streamq.containers.limits import MOST_TENSORS
-from streamq.containers.safetensors_file import BadFileError, StoredTensor, refuse_excess
+from streamq.containers.gguf_values import Value, ValueType
+from streamq.containers.limits import MOST_TENSORS, BadFileError, refuse_excess
+from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 
 ARCHITECTURE = "general.architecture"
@@ -73,7 +73,7 @@ def read_gguf(
     if not tensors or ARCHITECTURE not in metadata:
         raise InputError(f"{source.locate()} is a GGUF file, but not a model. Check the path.")
     named = metadata[ARCHITECTURE]
-    if named.kind != Kind.STRING or not named.value.isprintable():
+    if named.kind != ValueType.STRING or not named.value.isprintable():
         raise InputError(
             f"{source.folder.locate(files[0])} is damaged: its {ARCHITECTURE} is {named!r:.60}, "
             "which is not a name. Download or copy it again."

@@ -1,11 +1,13 @@
-"""Which of a model's other files travel with its weights."""
+"""A model's files beside its weights: reading its config and index, and which travel with it."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from typing import Any
 
 from streamq.containers.folder import FileStat, Folder, Span
-from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
+from streamq.containers.limits import DEEPEST_JSON, BadFileError, nesting, refuse_lfs_pointer
 from streamq.sizes import MiB
 
 CONFIG = "config.json"
@@ -52,6 +54,9 @@ _ABOUT_OLD_WEIGHTS = re.compile(
     r"|(.*\.)?streamq-manifest\.json|zarr\.json|(sha\d*|md5|check)sums?\.txt",
     re.IGNORECASE,
 )
+LARGEST_CONFIG = 64 * MiB  # A quantized model's may have an entry for each expert.
+LARGEST_INDEX = 256 * MiB
+_TOO_DEEP = f"it is nested more than {DEEPEST_JSON} levels deep"
 
 
 def side_files_in(listing: dict[str, FileStat]) -> dict[str, FileStat]:
@@ -101,3 +106,28 @@ def _check(folder: Folder, name: str, size: int) -> None:
         raise BadFileError(
             f"it is truncated or malformed: its {size:,} bytes do not end as JSON does"
         )
+
+
+def read_json_object(folder: Folder, name: str, size: int, largest: int) -> dict[str, Any]:
+    """As in transformers, the last of two equal keys wins, and NaN and Infinity are numbers."""
+    if not size:
+        raise BadFileError("it is empty")
+    if size > largest:
+        raise BadFileError(f"it is {size:,} bytes, and the limit is {largest // MiB} MiB")
+    data = folder.read(Span(name, 0, size)).tobytes()
+    refuse_lfs_pointer(data[:256], size)
+    try:
+        value = json.loads(data)  # From bytes, json works out UTF-8, UTF-16 and a BOM by itself.
+    except RecursionError:
+        raise BadFileError(_TOO_DEEP) from None
+    except UnicodeDecodeError as error:
+        raise BadFileError(f"it is neither UTF-8 nor UTF-16, at byte {error.start:,}") from None
+    except ValueError as error:
+        is_page = data.lstrip().startswith(b"<")
+        cause = "a web page, not JSON" if is_page else f"not valid JSON ({error})"
+        raise BadFileError(f"it is {cause}") from None
+    if not isinstance(value, dict):
+        raise BadFileError("it is not a JSON object")
+    if nesting(value) > DEEPEST_JSON:
+        raise BadFileError(_TOO_DEEP)
+    return value

@@ -7,9 +7,9 @@ import numpy as np
 
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
+from streamq.codecs.compressed.floats import Mx
 from streamq.codecs.compressed.integers import Integers
-from streamq.codecs.compressed.mx import Mx
-from streamq.codecs.minifloats import E8M0
+from streamq.codecs.microscaled import E8M0
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Bytes, Floats, narrow, widen
 

@@ -12,13 +12,27 @@ import numpy as np
 from streamq.codecs.codec import ErrorSums, Part, refuse_lost_groups
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import E4M3_ALONE, KINDS, POWER_ABOVE
-from streamq.codecs.minifloats import E2M1, E4M3, E8M0
 from streamq.codecs.packed import Packed
 from streamq.codecs.search import search_floats
 from streamq.containers.dtypes import Bytes, Floats, Shape
 
 # Bits of a code, values in a group, and whether scales are powers of two.
 MODES = {"mxfp4": (4, 32, True), "mxfp8": (8, 32, True), "nvfp4": (4, 16, False)}
+
+
+def _signed(exponent_bits: int, fraction_bits: int) -> Floats:
+    """The value of every code of a small float. ml_dtypes has them, but loads slowly."""
+    steps = 2**fraction_bits
+    exponent, fraction = np.divmod(np.arange(steps << exponent_bits), steps)
+    bias = 2 ** (exponent_bits - 1) - 1
+    sizes = (fraction / steps + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+E2M1 = _signed(2, 1)
+E4M3 = _signed(4, 3)
+E4M3[[0x7F, 0xFF]] = np.nan
+E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
 
 class Microscaled(Packed):

@@ -8,9 +8,15 @@ import msgspec
 from streamq.containers.dtypes import Shape
 from streamq.containers.folder import Folder, Span
 from streamq.containers.ggml_types import GGML_TYPES, fills_blocks, tensor_bytes
-from streamq.containers.gguf_values import FIXED_SIZES, LENGTH, Kind, Value, string, u32
-from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS, shape_excess
-from streamq.containers.safetensors_file import BadFileError, refuse_excess, refuse_lfs_pointer
+from streamq.containers.gguf_values import FIXED_SIZES, LENGTH, Value, ValueType, string, u32
+from streamq.containers.limits import (
+    LONGEST_NAME,
+    MOST_TENSORS,
+    BadFileError,
+    refuse_excess,
+    refuse_lfs_pointer,
+    shape_excess,
+)
 from streamq.errors import InputError
 from streamq.sizes import MiB, format_size
 
@@ -102,14 +108,14 @@ class _Cursor:
             end = min(max(self.at + count, 4 * held, _FIRST_READ), self._size, LARGEST_HEADER)
             self._data += self._folder.read(Span(self._file, held, end - held)).data
 
-    def _kind(self, key: str) -> Kind:
+    def _kind(self, key: str) -> ValueType:
         number = self.number(4, key)
         try:
-            return Kind(number)
+            return ValueType(number)
         except ValueError:
             raise BadFileError(f"{key} has the unknown value type {number}") from None
 
-    def _skip(self, kind: Kind, count: int, key: str, depth: int) -> None:
+    def _skip(self, kind: ValueType, count: int, key: str, depth: int) -> None:
         self._check_room(count * FIXED_SIZES.get(kind, LENGTH.size), key)
         self._items += count
         refuse_excess(f"its metadata up to {key}", self._items, MOST_ITEMS, "values")
@@ -117,7 +123,7 @@ class _Cursor:
             self._load(count * FIXED_SIZES[kind], key)
             self.at += count * FIXED_SIZES[kind]
             return
-        if kind == Kind.STRING:
+        if kind == ValueType.STRING:
             self._skip_strings(count, key)
             return
         if depth == DEEPEST_ARRAY:
@@ -224,7 +230,7 @@ def _alignment(metadata: dict[str, Value]) -> int:
     given = metadata.get(ALIGNMENT_KEY)
     if given is None:
         return ALIGNMENT
-    if given.kind != Kind.U32 or given.value.bit_count() != 1:
+    if given.kind != ValueType.U32 or given.value.bit_count() != 1:
         raise BadFileError(f"{ALIGNMENT_KEY} is {given!r:.60}, not a power of two of type U32")
     return int(given.value)
 

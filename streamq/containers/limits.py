@@ -1,4 +1,7 @@
-"""Limits on what a file may claim, far above real models. docs/reference/limits.md lists them."""
+"""How a damaged file is refused, and the limits on what a file may claim.
+
+All are far above real models. docs/reference/limits.md lists them.
+"""
 
 import math
 from typing import Any
@@ -6,14 +9,32 @@ from typing import Any
 import msgspec
 
 from streamq.containers.dtypes import Shape
+from streamq.errors import InputError
 
 MOST_TENSORS = 2**21  # In a file or a model, where each expert of a stack counts as one.
 MOST_DIMENSIONS = 32
 MOST_ELEMENTS = 2**48
 LONGEST_NAME = 4096
 DEEPEST_JSON = 64
+LFS_POINTER = b"version https://git-lfs"
 # All that msgspec raises for JSON that is malformed, not UTF-8, or nested too deep.
 JSON_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
+
+
+class BadFileError(InputError):
+    """A file is damaged, or of another kind. The message gives the cause, without its name."""
+
+
+def refuse_excess(subject: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise BadFileError(f"{subject} has {excess(count, limit, what)}")
+
+
+def refuse_lfs_pointer(start: bytes, size: int) -> None:
+    if start.startswith(LFS_POINTER):
+        expected = start.partition(b"\nsize ")[2].strip()
+        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
+        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
 
 
 def excess(count: int, limit: int, what: str) -> str | None:

@@ -8,10 +8,17 @@ import msgspec
 
 from streamq.containers.dtypes import ITEM_SIZES, Shape, byte_size
 from streamq.containers.folder import Folder, Span
-from streamq.containers.limits import JSON_ERRORS, LONGEST_NAME, MOST_TENSORS, excess, shape_excess
+from streamq.containers.limits import (
+    JSON_ERRORS,
+    LONGEST_NAME,
+    MOST_TENSORS,
+    BadFileError,
+    refuse_excess,
+    refuse_lfs_pointer,
+    shape_excess,
+)
 from streamq.errors import InputError
 
-LFS_POINTER = b"version https://git-lfs"
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -38,22 +45,6 @@ class _HeaderEntry(msgspec.Struct, gc=False):
 class SafetensorsHeader(msgspec.Struct):
     tensors: list[StoredTensor]
     metadata: dict[str, str]
-
-
-class BadFileError(InputError):
-    """A file is damaged, or of another kind. The message gives the cause, without its name."""
-
-
-def refuse_excess(subject: str, count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise BadFileError(f"{subject} has {excess(count, limit, what)}")
-
-
-def refuse_lfs_pointer(start: bytes, size: int) -> None:
-    if start.startswith(LFS_POINTER):
-        expected = start.partition(b"\nsize ")[2].strip()
-        sizes = f": expected {int(expected):,} bytes, found {size:,}" if expected.isdigit() else ""
-        raise BadFileError(f"it is a Git LFS pointer (run `git lfs pull`){sizes}")
 
 
 _decode_entry = msgspec.json.Decoder(_HeaderEntry).decode

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint, bad_files, with_sibling_shards
-from streamq.checkpoints.missing_files import why_absent
 from streamq.checkpoints.packings.detection import refuse_integer_weights
 from streamq.checkpoints.side_files import CONFIG
+from streamq.checkpoints.source import why_absent
 from streamq.errors import InputError
 from streamq.families.generic import read_generic
 from streamq.families.matching import match_family

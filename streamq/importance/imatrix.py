@@ -8,8 +8,8 @@ import numpy as np
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder, Span
+from streamq.containers.limits import BadFileError
 from streamq.containers.locations import Location, folder_at, is_url, local_path
-from streamq.containers.safetensors_file import BadFileError
 from streamq.errors import InputError, explained_os_errors
 from streamq.importance.imatrix_formats import StoredEntry, read_contents
 from streamq.planning.rounding import ImportanceRow

@@ -10,9 +10,8 @@ from streamq.containers.dtypes import Floats
 from streamq.containers.folder import Folder, Span
 from streamq.containers.ggml_types import TYPE_IDS
 from streamq.containers.gguf_file import MAGIC, GgufHeader, lay_out, read_header
-from streamq.containers.gguf_values import Kind, string, strings, u32
-from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS
-from streamq.containers.safetensors_file import BadFileError, refuse_excess
+from streamq.containers.gguf_values import ValueType, string, strings, u32
+from streamq.containers.limits import LONGEST_NAME, MOST_TENSORS, BadFileError, refuse_excess
 from streamq.sizes import GiB
 
 LARGEST_FILE = 64 * GiB
@@ -70,7 +69,7 @@ def _gguf_contents(folder: Folder, file: str, header: GgufHeader) -> Contents:
         calls = max(1, math.ceil(float(counts.max()) / chunk_size)) if chunk_size else 1
         entries[name] = StoredEntry(sums.offset, sums.size // 4, tuple(counts.tolist()), calls)
     datasets = header.metadata.get("imatrix.datasets")
-    if datasets is not None and datasets.item_kind != Kind.STRING:
+    if datasets is not None and datasets.item_kind != ValueType.STRING:
         raise BadFileError("imatrix.datasets is not a list of strings")
     listed = [name.encode(errors="replace").decode() for name in datasets.value] if datasets else []
     return Contents(entries, tuple(listed), _whole_number(header, "imatrix.chunk_count"))
@@ -79,7 +78,7 @@ def _gguf_contents(folder: Folder, file: str, header: GgufHeader) -> Contents:
 def _whole_number(header: GgufHeader, key: str) -> int:
     if key not in header.metadata:
         return 0
-    if header.metadata[key].kind != Kind.U32:
+    if header.metadata[key].kind != ValueType.U32:
         raise BadFileError(f"{key} is not of type U32")
     return int(header.metadata[key].value)
 

@@ -11,7 +11,7 @@ from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.decisions import Outline
 from streamq.planning.rounding import Importance, Rounding, WeightKey, key_of
-from streamq.recipes.number_sets import fold
+from streamq.recipes.patterns import fold
 from streamq.targets.target import Decision
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"

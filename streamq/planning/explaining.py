@@ -6,7 +6,7 @@ from streamq.errors import InputError
 from streamq.planning.plan import Plan
 from streamq.planning.unmatched import describe, report_unmatched
 from streamq.recipes.dialects import native
-from streamq.recipes.number_sets import fold
+from streamq.recipes.patterns import fold
 from streamq.recipes.reading import explained
 from streamq.recipes.recipe import Choice
 from streamq.results import Explanation, RuleApplied

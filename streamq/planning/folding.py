@@ -8,7 +8,7 @@ from streamq.codecs.copy import COPY
 from streamq.models.roles import Role
 from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.recipes.dialects import native
-from streamq.recipes.number_sets import fold, format_numbers
+from streamq.recipes.patterns import fold, format_numbers
 from streamq.recipes.recipe import Recipe, Rule
 from streamq.recipes.uniform import uniform_choice
 from streamq.targets import TARGETS

@@ -11,7 +11,7 @@ from streamq.codecs.copy import COPY
 from streamq.models.roles import Role
 from streamq.models.weights import TargetTensor
 from streamq.recipes.dialects import auto_round, compressed_config
-from streamq.recipes.number_sets import expand
+from streamq.recipes.patterns import expand
 from streamq.recipes.recipe import Choice, Recipe, Rule
 from streamq.recipes.uniform import SPARED_ON_SERVERS, is_never_a_matrix
 

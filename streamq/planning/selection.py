@@ -17,7 +17,7 @@ from streamq.planning.settings import Settings
 from streamq.planning.unmatched import refusal, refuse_other_model, report_unmatched
 from streamq.recipes.dialects import native, tensor_types
 from streamq.recipes.limits import checked
-from streamq.recipes.number_sets import expand, parse_numbers
+from streamq.recipes.patterns import expand, parse_numbers
 from streamq.recipes.presets import preset_choices
 from streamq.recipes.reading import explained
 from streamq.recipes.recipe import BUDGET, Choice, Recipe, Rule

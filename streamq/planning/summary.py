@@ -10,7 +10,7 @@ from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
 from streamq.planning.plan import Plan
 from streamq.planning.remarks import recipe_warnings, source_notes
-from streamq.recipes.number_sets import template_of
+from streamq.recipes.patterns import template_of
 from streamq.results import PlanSummary, TensorGroup
 from streamq.targets import TARGETS
 

@@ -12,8 +12,7 @@ from streamq.models.weights import Model
 from streamq.planning.module_rules import MODULE_DIALECTS
 from streamq.planning.name_index import NameIndex
 from streamq.recipes.dialects import native
-from streamq.recipes.number_sets import count_names, expand, fold, template_of
-from streamq.recipes.patterns import names_matching
+from streamq.recipes.patterns import count_names, expand, fold, names_matching, template_of
 from streamq.recipes.recipe import Recipe
 from streamq.results import UnmatchedRule
 

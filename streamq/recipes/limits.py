@@ -1,7 +1,7 @@
 """What a recipe may ask of the planner. Every limit is far above any real recipe."""
 
 from streamq.checkpoints.name_search import NameSearch, check_regex
-from streamq.recipes.number_sets import count_names, parse_numbers, without_sets
+from streamq.recipes.patterns import count_names, parse_numbers, without_sets
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 from streamq.sizes import MiB
 

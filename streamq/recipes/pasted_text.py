@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from streamq.checkpoints.hand_written import TOML_STRING_OR_COMMENT
-from streamq.containers.safetensors_file import LFS_POINTER
+from streamq.containers.limits import LFS_POINTER
 from streamq.recipes.limits import LARGEST_FILE, MOST_VALUES
 from streamq.recipes.recipe import BadRecipeError
 from streamq.sizes import MiB, format_size

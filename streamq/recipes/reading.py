@@ -38,7 +38,7 @@ KINDS = (
     "streamq manifest, or streamq's TOML"
 )
 _DIALECTS = (axquant, jang_config, compressed_config, auto_round, mlx_block)
-_MOST_DOUBTS = 3
+_MOST_KEYS_SHOWN = 3
 
 _Pairs = list[tuple[str, Any]]
 
@@ -61,11 +61,11 @@ def read_recipe(location: Location, warnings: list[str] | None = None) -> Recipe
             f"--recipe {os.fspath(location)}: no such file, and no preset of that name. "
             + (f"Did you mean {near[0]}?" if near else "`streamq recipe --list` shows the presets.")
         )
-    doubts: list[str] = []
+    found_warnings: list[str] = []
     with explained(str(path)):
-        found = _parse(read_unwrapped(path), doubts.append)
+        found = _parse(read_unwrapped(path), found_warnings.append)
     if warnings is not None:
-        warnings += (f"{path}: {doubt}." for doubt in doubts)
+        warnings += (f"{path}: {each}." for each in found_warnings)
     return found
 
 
@@ -99,7 +99,7 @@ def explained(place: str) -> Iterator[None]:
 def _parse(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
     try:
         if _JSON_START.match(text):
-            return read_json(text, warn)
+            return _read_json(text, warn)
         if tensor_types.recognizes(_small(text)):
             return tensor_types.read(tensor_types.entries_of(text))
         return checked(native.read(load_toml(text)))
@@ -114,7 +114,7 @@ def _small(text: str) -> str:
     return text
 
 
-def read_json(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
+def _read_json(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
     """The dialects skip keys that they do not know, and JSON hides all but the last of a key."""
     keys: set[str] = set()
     repeated: set[str] = set()
@@ -132,10 +132,12 @@ def read_json(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
         known = _known_keys()
         meant = {key: usual for key, usual in meant.items() if usual in known}
     if meant and _differs(content, load_json(text, lambda p: {meant.get(k, k): v for k, v in p})):
-        wrong = ", ".join(f"{key!r:.60} for {meant[key]}" for key in sorted(meant)[:_MOST_DOUBTS])
+        wrong = ", ".join(
+            f"{key!r:.60} for {meant[key]}" for key in sorted(meant)[:_MOST_KEYS_SHOWN]
+        )
         raise BadRecipeError(f"it has {wrong}. Write keys in lower case, with no spaces")
     if repeated and _differs(content, load_json(text, _first_of_each)):
-        twice = ", ".join(f"{key!r:.200}" for key in sorted(repeated)[:_MOST_DOUBTS])
+        twice = ", ".join(f"{key!r:.200}" for key in sorted(repeated)[:_MOST_KEYS_SHOWN])
         warn(f"it gives {twice} twice, with different values. As in its own tool, the last wins")
     found = _read(content)
     return checked(found) if isinstance(found, Recipe) else found

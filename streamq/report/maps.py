@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from streamq.models.roles import Role
 from streamq.recipes.uniform import is_never_a_matrix
-from streamq.report.entries import Entry, Layer, Sum, grouped, total
+from streamq.report.entries import Layer, TensorSummary, Totals, grouped, total
 from streamq.report.markup import Html, layer_name, note, percent, role_name, tag
 from streamq.sizes import format_size
 
@@ -34,7 +34,7 @@ class _Scale(NamedTuple):
 
 
 class Maps:
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[TensorSummary]) -> None:
         shown = (e for e in entries if e.error or not is_never_a_matrix(e.role))
         self.cells = grouped(shown, lambda entry: (entry.role, entry.layer))
         self.sums = {place: total(own) for place, own in self.cells.items()}
@@ -50,7 +50,7 @@ class Maps:
 
     def _map(
         self,
-        value: Callable[[Sum], float],
+        value: Callable[[Totals], float],
         colours: tuple[_Colour, ...],
         label: Callable[[float], str],
         unit: str,

@@ -1,14 +1,16 @@
 """Puts the page together. It has no script, and loads nothing."""
 
+import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from streamq.engine.state.manifest import Manifest
-from streamq.report import tables
-from streamq.report.entries import Entry, total
+from streamq.recipes.patterns import fold
+from streamq.report.entries import TensorSummary, grouped, total
 from streamq.report.maps import Maps
-from streamq.report.markup import Html, note, percent, tag
+from streamq.report.markup import Html, joined, note, percent, role_name, table, tag
 from streamq.report.spread import expert_spread
 from streamq.sizes import format_size
 
@@ -28,6 +30,8 @@ _CAPTIONS = {
     "experts": "Each expert's error against its layer's median. A box holds the middle half of the "
     "experts, and a line all of them.",
 }
+_WORST = 15
+_OPEN_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,14 @@ class WrittenReport:
     fallbacks: int
 
 
-def page(name: str, manifest: Manifest, entries: list[Entry]) -> str:
+def page(name: str, manifest: Manifest, entries: list[TensorSummary]) -> str:
     style = (Path(__file__).parent / "style.css").read_text(encoding="utf-8")
     body = tag("body", _header(name, manifest, entries), *_sections(entries))
     head = tag("title", f"{name}: streamq report") + tag("style", Html(style))
     return f"{START}{_HEAD}{head}\n{body}\n</html>\n"
 
 
-def _header(name: str, manifest: Manifest, entries: list[Entry]) -> Html:
+def _header(name: str, manifest: Manifest, entries: list[TensorSummary]) -> Html:
     whole, settings = total(entries), manifest.settings
     quantized = sum(entry.weights for entry in entries if entry.error)
     origin = (
@@ -68,16 +72,85 @@ def _header(name: str, manifest: Manifest, entries: list[Entry]) -> Html:
     return tag("header", tag("h1", name), summary, tag("dl", *figures))
 
 
-def _sections(entries: list[Entry]) -> Iterator[Html]:
+def _sections(entries: list[TensorSummary]) -> Iterator[Html]:
     maps = Maps(entries)
     for key, title, content in (
         ("bits", "Bits per weight", maps.of_bits()),
         ("error", "Relative error", maps.of_error()),
         ("experts", "Spread over experts", expert_spread(entries)),
-        ("size", "Size by role", tables.size_by_role(entries)),
-        ("worst", "Worst tensors", tables.worst_tensors(entries)),
-        ("fallbacks", "Fallbacks", tables.fallbacks(entries)),
+        ("size", "Size by role", _size_by_role(entries)),
+        ("worst", "Worst tensors", _worst_tensors(entries)),
+        ("fallbacks", "Fallbacks", _fallbacks(entries)),
     ):
         if content:
             caption = note(_CAPTIONS[key]) if key in _CAPTIONS else ""
             yield tag("section", tag("h2", title), caption, content, id=key)
+
+
+def _size_by_role(entries: list[TensorSummary]) -> Html:
+    groups = grouped(entries, lambda entry: entry.role)
+    sums = {role: total(own) for role, own in groups.items()}
+    sizes = [own.size for own in sums.values()]
+    whole, largest = max(1, sum(sizes)), max([1, *sizes])
+    rows = (
+        (
+            role_name(role),
+            tag("div", class_="bar", style=f"width:{own.size / largest:.1%}"),
+            format_size(own.size),
+            f"{own.size / whole:.1%}",
+            f"{own.bits:.2f}",
+            percent(own.error),
+            _codecs(groups[role]),
+        )
+        for role, own in sorted(sums.items(), key=lambda item: -item[1].size)
+    )
+    return table(("Role", "", "Size", "Share", "Bits", "Error", "Codecs"), rows, (2, 3, 4, 5))
+
+
+def _codecs(entries: list[TensorSummary]) -> str:
+    counts = Counter(entry.codec for entry in entries).most_common()
+    return ", ".join(f"{codec} ({count:,})" for codec, count in counts)
+
+
+def _worst_tensors(entries: list[TensorSummary]) -> Html:
+    """An expert counts as a tensor of its own, also within a stack."""
+
+    def candidates() -> Iterator[tuple[float, int | None, TensorSummary]]:
+        for entry in entries:
+            if len(entry.experts) > 1:
+                yield from ((error, expert, entry) for expert, error in entry.experts.items())
+            elif entry.error:
+                yield entry.error.relative, None, entry
+
+    worst = heapq.nlargest(_WORST, candidates(), key=lambda each: each[0])
+    rows = [
+        (
+            joined([tag("code", entry.name), "" if expert is None else f", expert {expert}"]),
+            percent(error),
+            entry.codec,
+            entry.reason,
+        )
+        for error, expert, entry in worst
+        if error
+    ]
+    if not rows:
+        return note("No tensor lost anything to quantization.")
+    return table(("Tensor", "Error", "Codec", "Why this codec"), rows, (1,))
+
+
+def _fallbacks(entries: list[TensorSummary]) -> Html:
+    groups = grouped((e for e in entries if e.is_fallback), lambda e: (e.codec, e.reason))
+    rows = [
+        (_names(own), f"{len(own):,}", format_size(total(own).size), codec, reason)
+        for (codec, reason), own in groups.items()
+    ]
+    if not rows:
+        return note("None.")
+    return table(("Tensors", "Count", "Size", "Fell back to", "Why"), rows, (1, 2))
+
+
+def _names(entries: list[TensorSummary]) -> Html:
+    lines = [tag("div", tag("code", name)) for name in fold(entry.name for entry in entries)]
+    if more := lines[_OPEN_ROWS:]:
+        lines[_OPEN_ROWS:] = [tag("details", tag("summary", f"{len(more):,} more"), *more)]
+    return joined(lines)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from streamq.models.roles import Role
-from streamq.report.entries import Entry, Layer, grouped
+from streamq.report.entries import Layer, TensorSummary, grouped
 from streamq.report.markup import Html, layer_name, note, percent, role_name, tag
 
 _WIDTH, _HEIGHT = 380, 170
@@ -16,7 +16,7 @@ _EXPERT_ROLES = (Role.EXPERT_GATE, Role.EXPERT_UP, Role.EXPERT_DOWN)
 _Errors = dict[int, float]
 
 
-def expert_spread(entries: list[Entry]) -> Html | None:
+def expert_spread(entries: list[TensorSummary]) -> Html | None:
     """None for a model with no quantized experts."""
     quantized = [entry for entry in entries if entry.error and entry.role in _EXPERT_ROLES]
     if not quantized:

@@ -10,9 +10,10 @@ from support.files import INDEX, contents, edit_json
 from support.targets import TARGETS, convert, every_target, plan_for, tiny_model
 
 import streamq
-from streamq.checkpoints import json_files
+from streamq.checkpoints import side_files
 from streamq.checkpoints.side_files import side_files_in
 from streamq.containers.folder import FileStat
+from streamq.containers.limits import DEEPEST_JSON
 
 CONFIG = "config.json"
 
@@ -138,11 +139,11 @@ def test_an_index_without_a_map_is_named(given, source):
 
 
 def test_the_limits_hold_at_their_edges(source):
-    depth = json_files.DEEPEST - 1
+    depth = DEEPEST_JSON - 1
     in_config(deep=json.loads("[" * depth + "]" * depth))(source)
     assert all(plan_for(target, source).weights for target in TARGETS)
-    os.truncate(source / CONFIG, json_files.LARGEST_CONFIG + 1)
-    os.truncate(source / INDEX, json_files.LARGEST_INDEX + 1)
+    os.truncate(source / CONFIG, side_files.LARGEST_CONFIG + 1)
+    os.truncate(source / INDEX, side_files.LARGEST_INDEX + 1)
     with pytest.raises(streamq.InputError, match=r"(?s)limit is 256 MiB.*limit is 64 MiB"):
         streamq.plan(source)
 

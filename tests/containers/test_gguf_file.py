@@ -15,8 +15,8 @@ from streamq.containers.ggml_types import GGML_TYPES
 from streamq.containers.gguf_file import lay_out, read_header
 from streamq.containers.gguf_values import (
     FIXED_SIZES,
-    Kind,
     Value,
+    ValueType,
     array,
     f32s,
     scalar,
@@ -24,8 +24,8 @@ from streamq.containers.gguf_values import (
     strings,
     u32,
 )
+from streamq.containers.limits import BadFileError
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.safetensors_file import BadFileError
 from streamq.errors import InputError
 
 
@@ -48,9 +48,9 @@ def file_of(metadata, tensors):
 
 
 def items_of(kind):
-    if kind == Kind.STRING:
+    if kind == ValueType.STRING:
         return st.text(max_size=12)
-    if kind == Kind.BOOL:
+    if kind == ValueType.BOOL:
         return st.booleans()
     bits = 8 * FIXED_SIZES[kind]
     if kind.name[0] == "F":
@@ -61,7 +61,7 @@ def items_of(kind):
 
 @st.composite
 def values(draw):
-    kind = draw(st.sampled_from([kind for kind in Kind if kind != Kind.ARRAY]))
+    kind = draw(st.sampled_from([kind for kind in ValueType if kind != ValueType.ARRAY]))
     plain = draw(items_of(kind) | st.lists(items_of(kind), min_size=1, max_size=4))
     return (array if isinstance(plain, list) else scalar)(kind, plain), plain
 
@@ -139,7 +139,7 @@ def test_the_table_of_types_is_the_packages():
 
 
 def test_odd_values_survive():
-    odd = {"nan": Value(Kind.F32, b"\x01\x00\x80\x7f"), "empty": f32s([]), "text": string("")}
+    odd = {"nan": Value(ValueType.F32, b"\x01\x00\x80\x7f"), "empty": f32s([]), "text": string("")}
     assert header_of(file_of(odd, [])).metadata == odd
     assert msgspec.json.decode(msgspec.json.encode(odd), type=dict[str, Value]) == odd
     with pytest.raises(ValueError, match="-1 cannot be stored as U32"):
@@ -192,7 +192,7 @@ BAD = {
     "words would take it past": GOOD.replace(
         struct.pack("<IQ", 8, 2), struct.pack("<IQ", 8, 2**60)
     ),
-    "nests arrays": file_of({"a": Value(Kind.ARRAY, struct.pack("<IQ", 9, 1) * 5000)}, []),
+    "nests arrays": file_of({"a": Value(ValueType.ARRAY, struct.pack("<IQ", 9, 1) * 5000)}, []),
 }
 
 

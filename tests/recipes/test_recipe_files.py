@@ -9,7 +9,7 @@ from support.recipes import axquant, codecs_of, recipe_file
 
 import streamq
 from streamq.checkpoints.name_search import NameSearch
-from streamq.recipes import number_sets
+from streamq.recipes import patterns
 from streamq.recipes.patterns import names_matching
 
 Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))
@@ -143,9 +143,9 @@ def test_a_bad_option_is_explained(options, cause, shared_model):
     )
 )
 def test_folded_names_expand_to_exactly_themselves(names):
-    folded = number_sets.fold(names)
-    assert sorted(name for each in folded for name in number_sets.expand(each)) == sorted(names)
-    assert sum(map(number_sets.count_names, folded)) == len(names)
+    folded = patterns.fold(names)
+    assert sorted(name for each in folded for name in patterns.expand(each)) == sorted(names)
+    assert sum(map(patterns.count_names, folded)) == len(names)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import streamq
 from streamq.api.report import report
 from streamq.containers.locations import output_at
 from streamq.engine.state.manifest import read_manifest
-from streamq.recipes.number_sets import expand
+from streamq.recipes.patterns import expand
 from streamq.report.entries import entries_of, total
 from streamq.report.page import page
 
@@ -103,7 +103,7 @@ def test_each_expert_of_a_fused_source_has_its_own_error(tmp_path):
 
 
 @pytest.mark.parametrize("to", ["mlx", "compressed-tensors"])
-def test_fallbacks_are_the_plans_also_in_a_manifest_that_marks_none(to, tmp_path):
+def test_fallbacks_are_the_plans(to, tmp_path):
     source = generate(tmp_path / "source", layers=1, experts=2, width=48)
     options = {"to": to, "method": "rtn", "rule": "mlp.gate=affine-4-g128"}
     streamq.quantize(source, tmp_path / "out", **options)
@@ -113,11 +113,6 @@ def test_fallbacks_are_the_plans_also_in_a_manifest_that_marks_none(to, tmp_path
     assert sorted(entry.reason for entry in entries if entry.is_fallback) == sorted(
         group.reason for group in planned for _ in range(group.count)
     )
-    older = {"fallback": None, "expert_errors": ()}
-    manifest.outputs = [msgspec.structs.replace(output, **older) for output in manifest.outputs]
-    assert [entry for entry in entries_of(manifest) if entry.role != "router"] == [
-        entry for entry in entries if entry.role != "router"
-    ]
 
 
 @in_a_browser

@@ -5,7 +5,7 @@ import pytest
 import streamq
 from streamq.containers.locations import output_at
 from streamq.engine import tasks
-from streamq.engine.audit.status import job_status
+from streamq.engine.audit.inspection import job_status
 
 
 def interrupt(source, output, share=0.5, **options):

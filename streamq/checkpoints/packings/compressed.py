@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from streamq.checkpoints.name_search import BadRegexError, NameSearch
-from streamq.checkpoints.packings import nvfp4
 from streamq.checkpoints.packings.fp8_blocks import EXPONENT_DTYPES
-from streamq.checkpoints.packings.grouped import Grouped, SymmetricIntegers
+from streamq.checkpoints.packings.grouped import NVFP4_GROUP, Grouped, Nvfp4, SymmetricIntegers
 from streamq.checkpoints.packings.integers import RowIntegers
 from streamq.checkpoints.packings.packing import PackedTensor, packed
 from streamq.checkpoints.packings.pairing import (
@@ -75,13 +74,13 @@ def _nvfp4(
     if (
         len(shape) < 2
         or not codes.size
-        or shape[-1] % nvfp4.GROUP_SIZE
-        or (scales.dtype, scales.shape) != ("F8_E4M3", (*shape[:-1], shape[-1] // nvfp4.GROUP_SIZE))
+        or shape[-1] % NVFP4_GROUP
+        or (scales.dtype, scales.shape) != ("F8_E4M3", (*shape[:-1], shape[-1] // NVFP4_GROUP))
         or divisor.dtype not in QUANTIZABLE
         or math.prod(divisor.shape) != 1
     ):
         raise mismatched("an NVFP4 tensor", codes, scales, divisor)
-    return packed(name, shape, nvfp4.Nvfp4(), codes, scales, divisor)
+    return packed(name, shape, Nvfp4(), codes, scales, divisor)
 
 
 def _fp8_block(codes: StoredTensor, scales: StoredTensor, groups: list[_Group]) -> object:

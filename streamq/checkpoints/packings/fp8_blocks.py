@@ -7,7 +7,7 @@ import numpy as np
 from streamq.checkpoints.packings.packing import PackedTensor, Packing, row_span
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
-from streamq.codecs.minifloats import E8M0
+from streamq.codecs.microscaled import E8M0
 from streamq.codecs.unpacking import unpack_fp8
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Span

@@ -2,10 +2,8 @@
 
 from streamq.codecs.affine import GROUP_SIZES
 from streamq.codecs.compressed.codec import CompressedCodec
-from streamq.codecs.compressed.fp8 import Fp8
+from streamq.codecs.compressed.floats import Fp8, Mx, Nvfp4Codec
 from streamq.codecs.compressed.integers import Integers
-from streamq.codecs.compressed.mx import Mx
-from streamq.codecs.compressed.nvfp4 import Nvfp4Codec
 
 __all__ = ["COMPRESSED_CODECS", "CompressedCodec"]
 

@@ -1,11 +1,17 @@
-"""`inspect`: what a source or an output holds, from its headers or its manifest."""
+"""`inspect` and `status`. They only read, so they work while a job runs."""
 
 import math
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.engine.stores.finished import Finished
+from streamq.containers.dtypes import byte_size
+from streamq.containers.folder import Folder, MissingBytesError
+from streamq.engine.state.job_record import read_record
+from streamq.engine.state.journal import read_journal
+from streamq.engine.state.lock import is_locked
+from streamq.engine.state.manifest import read_manifest
+from streamq.engine.stores.finished import Finished, not_an_output, with_manifest
 from streamq.planning.summary import Row, fold, totals
-from streamq.results import Inspection
+from streamq.results import Inspection, Status
 
 
 def inspect_source(checkpoint: Checkpoint) -> Inspection:
@@ -44,3 +50,32 @@ def inspect_output(finished: Finished) -> Inspection:
             for t in manifest.outputs
         ),
     )
+
+
+def job_status(output: Folder) -> Status:
+    try:
+        return _look(output)
+    except MissingBytesError:  # The job replaced or removed its record as we read it.
+        return _look(output)
+
+
+def _look(output: Folder) -> Status:
+    running = is_locked(output)
+    if record := read_record(output):
+        receipts = read_journal(output, record.folder).values()
+        return Status(
+            state="running" if running else "interrupted",
+            fingerprint=record.fingerprint,
+            pieces=record.pieces,
+            pieces_done=len(receipts),
+            source_bytes=record.source_bytes,
+            source_bytes_done=sum(receipt.source_bytes for receipt in receipts),
+        )
+    if manifest := read_manifest(output):
+        with_manifest(output, manifest).refuse_replaced()
+        pieces = sum(len(tensor.checksums) for tensor in manifest.outputs)
+        size = sum(byte_size(tensor.dtype, tensor.shape) for tensor in manifest.outputs)
+        return Status("finished", manifest.fingerprint, pieces, pieces, size, size)
+    if running:
+        return Status("running", "", 0, 0, 0, 0)
+    raise not_an_output(output)

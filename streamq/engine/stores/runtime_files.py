@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 
@@ -46,21 +48,18 @@ class RuntimeFiles(Store):
         return _FilesDraft(self, self.folder, record, fence, weights)
 
 
+@dataclass
 class _FilesDraft(Draft):
-    def __init__(
-        self,
-        store: RuntimeFiles,
-        folder: LocalFolder,
-        record: JobRecord,
-        fence: Fence,
-        weights: Sequence[WeightFile],
-    ) -> None:
-        self.store, self.folder, self.record = store, folder, record
-        self.fence, self.weights = fence, weights
-        self.work_names = {
-            name: f"{record.folder}/{number:05}.part"
-            for number, name in enumerate(store.owned().files)
-        }
+    store: RuntimeFiles
+    folder: LocalFolder
+    record: JobRecord
+    fence: Fence
+    weights: Sequence[WeightFile]
+
+    @cached_property
+    def work_names(self) -> dict[str, str]:
+        names = enumerate(self.store.owned().files)
+        return {name: f"{self.record.folder}/{number:05}.part" for number, name in names}
 
     def prepare(self) -> None:
         self.folder.make_folder(self.record.folder)

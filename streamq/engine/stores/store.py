@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from streamq.containers.dtypes import Buffer
 from streamq.containers.folder import Folder
@@ -16,22 +18,17 @@ from streamq.planning.settings import Settings
 from streamq.targets.target import WeightFile
 
 
+@dataclass
 class Store(ABC):
-    """A finished output. `files` are the runtime's files that hold no weights."""
+    """A finished output."""
 
-    kind: str
-    has_file_per_part: bool
-
-    def __init__(
-        self,
-        folder: Folder,
-        layout: Layout,
-        settings: Settings,
-        weight_files: Sequence[str],
-        files: Sequence[str],
-    ) -> None:
-        self.folder, self.layout, self.settings = folder, layout, settings
-        self.weight_files, self.files = weight_files, files
+    kind: ClassVar[str]
+    has_file_per_part: ClassVar[bool]
+    folder: Folder
+    layout: Layout
+    settings: Settings
+    weight_files: Sequence[str]
+    files: Sequence[str]  # The runtime's files that hold no weights.
 
     @abstractmethod
     def slots(self, number: int) -> tuple[Slot, ...]:

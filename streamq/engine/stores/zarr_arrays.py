@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 
 from streamq.codecs import CODECS
 from streamq.containers import zarr_store
 from streamq.containers.dtypes import Buffer, byte_size
+from streamq.containers.folder import Folder
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.makers import Slot
 from streamq.engine.runners.runner import Runner
@@ -84,15 +86,16 @@ class ZarrArrays(Store):
         return total
 
     def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> Draft:
-        return _ZarrDraft(self, record, fence, weights)
+        return _ZarrDraft(self, self.folder, record, fence, weights)
 
 
+@dataclass
 class _ZarrDraft(Draft):
-    def __init__(
-        self, store: ZarrArrays, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]
-    ) -> None:
-        self.store, self.record, self.fence, self.weights = store, record, fence, weights
-        self.folder = store.folder
+    store: ZarrArrays
+    folder: Folder
+    record: JobRecord
+    fence: Fence
+    weights: Sequence[WeightFile]
 
     def prepare(self) -> None:
         if self.record.publishing:  # With its metadata, an array reads a lost chunk as zeros.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from streamq.codecs.affine import Affine
 from streamq.codecs.chosen_codes import Scales, is_mx
-from streamq.codecs.minifloats import E2M1, E4M3
+from streamq.codecs.microscaled import E2M1, E4M3
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Bytes
 

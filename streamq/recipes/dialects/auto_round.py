@@ -13,7 +13,7 @@ import msgspec
 
 from streamq.checkpoints.packings.detection import quantization_block
 from streamq.codecs.copy import COPY
-from streamq.recipes.number_sets import fold
+from streamq.recipes.patterns import fold
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 
 DIALECT = "AutoRound"

@@ -6,7 +6,7 @@ import msgspec
 
 from streamq.codecs.copy import COPY
 from streamq.recipes.codec_names import codec_of
-from streamq.recipes.dialects.records import rules_from
+from streamq.recipes.patterns import rules_from
 from streamq.recipes.recipe import BadRecipeError, Recipe
 
 SCHEMA = "axquant.quantizer-execution"

@@ -12,8 +12,7 @@ from streamq.checkpoints.packings.compressed import REGEX as REGEX
 from streamq.checkpoints.packings.detection import quantization_block
 from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
-from streamq.recipes.dialects.records import rules_from
-from streamq.recipes.number_sets import fold
+from streamq.recipes.patterns import fold, rules_from
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 from streamq.recipes.schemes import SCHEMES, input_arguments, weight_arguments
 

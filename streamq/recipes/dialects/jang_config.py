@@ -8,7 +8,7 @@ from streamq.codecs.copy import COPY
 from streamq.families.quirks import quirks
 from streamq.models.family import ModelConfig
 from streamq.recipes.codec_names import codec_of
-from streamq.recipes.dialects.records import rules_from
+from streamq.recipes.patterns import rules_from
 from streamq.recipes.presets import jang_profiles
 from streamq.recipes.recipe import BadRecipeError, Preset, Recipe
 

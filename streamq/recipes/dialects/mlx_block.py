@@ -5,7 +5,7 @@ from typing import Any
 from streamq.checkpoints.packings.detection import quantization_block
 from streamq.codecs.copy import COPY
 from streamq.recipes.codec_names import codec_of
-from streamq.recipes.dialects.records import rules_from
+from streamq.recipes.patterns import rules_from
 from streamq.recipes.recipe import BadRecipeError, Recipe
 
 _PARAMETERS = ("mode", "bits", "group_size")

@@ -9,7 +9,7 @@ import msgspec
 from streamq.models.roles import Role
 from streamq.recipes.codec_names import codec_named
 from streamq.recipes.limits import check_rule_count, checked
-from streamq.recipes.number_sets import parse_numbers
+from streamq.recipes.patterns import parse_numbers
 from streamq.recipes.recipe import BadRecipeError, Recipe, Rule
 
 VERSION = 1

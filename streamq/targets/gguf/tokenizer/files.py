@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from streamq.containers.limits import JSON_ERRORS, excess
-from streamq.containers.safetensors_file import BadFileError, refuse_lfs_pointer
+from streamq.containers.limits import JSON_ERRORS, BadFileError, excess, refuse_lfs_pointer
 from streamq.errors import InputError
 
 _T = TypeVar("_T")
