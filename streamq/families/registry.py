@@ -1,4 +1,4 @@
-"""Finds the families, and reads their folders. Only family.toml is needed in one.
+"""Finds the families, and reads their folders. Each file but family.toml is optional.
 
 | family.toml   | The weights, the config's defaults, and what mlx-lm wants: a `Family`   |
 | config.py     | A class `Logic`, for what that data cannot say                          |
