@@ -28,6 +28,20 @@ use_environment() {
   fi
 }
 
+# All that the tests compare with. pip keeps one core busy, so the programs are fetched meanwhile.
+use_peers() {
+  use_chromium &
+  (
+    use_program weed seaweedfs seaweedfs # The real S3 server of the remote tests.
+    use_llama_cpp
+  ) &
+  local programs=$!
+  use_environment dev,remote,runtimes
+  wait "$programs"
+  wait
+  export PATH="$PATH:$PWD/.tools/seaweedfs/bin:$PWD/.tools/llama.cpp/bin"
+}
+
 # Puts a program on PATH, from conda-forge if need be. Without it, its tests are skipped.
 use_program() {
   local program=$1 folder=$PWD/.tools/$2 package=$3 conda

@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from fnmatch import fnmatchcase
 
 import pytest
 from generate_checkpoint import generate
@@ -17,6 +19,27 @@ _SLOWEST_FILES = ("test_cluster", "test_remote", "test_compressed_tensors", "tes
 def pytest_collection_modifyitems(items):
     """A long file that started last would leave the other processes idle."""
     items.sort(key=lambda item: item.path.stem not in _SLOWEST_FILES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Turns `slow_except` into `slow` on the other cases."""
+    cases = yield
+    if isinstance(cases, list) and cases and (mark := cases[0].get_closest_marker("slow_except")):
+        kept = [[case for case in cases if fnmatchcase(case.callspec.id, id)] for id in mark.args]
+        assert all(kept), f"{cases[0].originalname} lacks a case for one of {mark.args}"
+        for case in set(cases).difference(*kept):
+            case.add_marker("slow")
+    return cases
+
+
+def pytest_sessionstart():
+    gc.set_threshold(50_000)  # As the command does.
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise go through all the objects of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -50,7 +50,7 @@ def test_the_wheel_and_the_sdist_hold_the_package_and_no_strays(tmp_path):
 
 def test_the_advice_names_the_packages_of_each_extra():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for_users = declared["optional-dependencies"].keys() - {"dev", "runtimes"}
+    for_users = declared["optional-dependencies"].keys() - {"dev", "runtimes", "test"}
     assert {name: list(own) for name, own in extras.REQUIREMENTS.items()} == {
         name: declared["optional-dependencies"][name] for name in for_users
     }

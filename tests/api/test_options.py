@@ -11,6 +11,8 @@ from streamq.cli.main import main
 from streamq.engine.runners.resources import Resources
 from streamq.planning.options import Options
 
+pytestmark = pytest.mark.quick
+
 OPTIONS = {field.name: field for field in dataclasses.fields(Options)}
 ELSEWHERE = {"restart", "explain"} | set(Resources.__dataclass_fields__)
 

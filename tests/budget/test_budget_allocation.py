@@ -4,10 +4,13 @@ import itertools
 import math
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamq.budget.allocation import Option, allocate
+
+pytestmark = pytest.mark.quick
 
 options = st.builds(Option, st.integers(0, 40), st.integers(0, 1000).map(float))
 small_units = st.lists(st.lists(options, min_size=1, max_size=4), min_size=1, max_size=5)

@@ -61,6 +61,7 @@ def test_the_whole_folder_fits_the_size(shared_model, tmp_path, to, size):
     assert 0.99 * size <= size_of(tmp_path / "out") <= size
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("bpw", [2.9, "3.7", 5, 7.25])
 def test_bits_per_weight_are_met(shared_model, bpw):
     found = streamq.plan(shared_model, bpw=bpw, strict=True, **QUICK).bits_per_weight
@@ -74,6 +75,7 @@ def test_gguf_fits_with_its_manifest(tmp_path, monkeypatch):
     assert 0.99 * size <= size_of(tmp_path / "out") <= size
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("option", "step"), [("size", 1), ("bpw", 0.001)])
 def test_a_refusal_names_the_smallest_budget(shared_model, monkeypatch, option, step):
     def smallest(budget):
@@ -118,6 +120,7 @@ def test_importance_is_estimated_once_and_a_resumed_job_agrees(shared_model, tmp
     assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_the_peak_stays_under_the_smallest_cap(tmp_path):
     shape = {"family": "llama", "hidden": 1024, "vocabulary": 100_000, "dtype": "F32", "layers": 1}
     source = generate(tmp_path / "model", headers_only=True, tie_word_embeddings=True, **shape)

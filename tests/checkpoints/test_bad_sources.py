@@ -17,6 +17,8 @@ from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import lay_out, read_header
 from streamq.engine import tasks
 
+pytestmark = pytest.mark.quick
+
 EXPERT = "model.layers.1.mlp.experts.10.up_proj.weight"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12345\n"
 BAD_ENTRIES = [

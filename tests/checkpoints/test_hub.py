@@ -9,6 +9,8 @@ from streamq.checkpoints.hub import Commit
 from streamq.checkpoints.source import Source, download
 from streamq.containers.local_folder import LocalFolder
 
+pytestmark = pytest.mark.quick
+
 PLANNED, LATER = "a" * 40, "b" * 40
 
 

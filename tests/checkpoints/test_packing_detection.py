@@ -11,6 +11,8 @@ from streamq.checkpoints.packings.detection import unpack_tensors
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 FP8 = {"quant_method": "fp8", "expert_dtype": "fp4"}
 NVFP4 = {"mode": "nvfp4", "bits": 4, "group_size": 16}
 AFFINE = {"bits": 3, "group_size": 32}

@@ -53,6 +53,7 @@ def as_bf16(values):
     return values.astype(ml_dtypes.bfloat16)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("packer", "fused"),
     [

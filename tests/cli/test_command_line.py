@@ -17,12 +17,14 @@ import streamq
 from streamq.cli.main import main
 
 
+@pytest.mark.quick
 def test_help_loads_nothing_heavy():
     ending = run("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "quantize" in ending.stdout
     assert not re.search(r"\b(numpy|numba|dask|rich)\b", ending.stderr)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", main.commands)
 def test_examples_parse_and_follow_help_and_mistakes(name):
     command = main.commands[name]
@@ -108,6 +110,7 @@ def test_bad_usage_exits_with_2(arguments):
     assert run(*arguments, expect=2).stderr
 
 
+@pytest.mark.quick
 def test_an_error_is_json_too():
     error = run_json("plan", "/no/model", expect=2)
     assert error["exit_code"] == 2
@@ -136,6 +139,7 @@ def test_a_terminal_gets_a_bar(shared_model, tmp_path):
     assert re.search(rb"iB/s, .* left", shown)
 
 
+@pytest.mark.slow_except("*130")
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_signal_and_a_rerun_give_the_unbroken_bytes(number, code, tmp_path):
     source = generate(tmp_path / "m", layers=12, width=128, experts=256)
@@ -153,6 +157,7 @@ def test_a_signal_and_a_rerun_give_the_unbroken_bytes(number, code, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
+@pytest.mark.quick
 def test_the_public_names():
     code = "import streamq; print(*sorted(n for n in streamq.__all__ if getattr(streamq, n)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [

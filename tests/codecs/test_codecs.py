@@ -22,6 +22,7 @@ SOME = [CODECS["copy"], *(Affine(bits, 64) for bits in WIDTHS), Affine(3, 32), A
 every_codec = pytest.mark.parametrize("name", CODECS)
 
 
+@pytest.mark.quick
 @every_codec
 def test_awkward_rows_stay_finite_and_zeros_stay_zero(name):
     values = rows_for(name, "BF16", 512)
@@ -33,6 +34,7 @@ def test_awkward_rows_stay_finite_and_zeros_stay_zero(name):
     assert np.linalg.norm(decoded - exact) < 0.5 * np.linalg.norm(exact)
 
 
+@pytest.mark.quick
 @every_codec
 def test_every_byte_is_written_and_the_values_are_left_alone(name):
     values = noise((17, 256), "BF16", 1)
@@ -45,6 +47,7 @@ def test_every_byte_is_written_and_the_values_are_left_alone(name):
     assert data.tobytes() == values.tobytes()
 
 
+@pytest.mark.quick
 @every_codec
 def test_a_cut_between_rows_gives_the_same_bytes_and_the_sums_are_true(name):
     values = noise((131, 256), "BF16", 1)
@@ -87,6 +90,7 @@ def test_any_cut_gives_the_same_affine_bytes_and_the_true_error(codec, dtype, ro
         assert (exact.squared_error / exact.squared_values) ** 0.5 < 2.8 / 2**codec.bits
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["BF16", "F32"])
 def test_huge_values_are_encoded_until_the_scale_overflows(dtype):
     values = (np.random.default_rng(0).standard_normal((2, 64)) * 1e30).astype(numpy_dtype(dtype))
@@ -134,6 +138,7 @@ def digest_in_another_process(function, env):
     ).strip()
 
 
+@pytest.mark.slow
 def test_another_cpu_with_bounds_checks_and_no_cache_gives_the_same_bytes_and_error_sums():
     env = {
         "NUMBA_CPU_NAME": "generic",

@@ -147,6 +147,7 @@ def digest_of_each_kernel():
     return digest.hexdigest()
 
 
+@pytest.mark.slow
 def test_kernels_stay_in_bounds_and_agree_on_another_cpu():
     env = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CPU_NAME": "generic"}
     assert digest_in_another_process(digest_of_each_kernel, env) == digest_of_each_kernel()

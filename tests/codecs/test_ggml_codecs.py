@@ -170,6 +170,7 @@ def digest_of_everything():
     return digest.hexdigest()
 
 
+@pytest.mark.slow
 def test_another_cpu_with_bounds_checks_gives_the_same_bytes_and_error_sums():
     code = "import test_ggml_codecs; print(test_ggml_codecs.digest_of_everything())"
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1"}

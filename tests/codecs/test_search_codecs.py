@@ -133,6 +133,7 @@ def digest_of_the_default():
     return digest_of(("affine-4-g64", "BF16"))
 
 
+@pytest.mark.slow
 def test_another_cpu_gives_the_same_bytes_within_bounds():
     env = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1"}
     assert digest_in_another_process(digest_of_the_default, env) == digest_of_the_default()

@@ -18,7 +18,10 @@ BYTES = np.arange(256, dtype=np.uint8)
 NAN_WITH_PAYLOAD = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 ODD_SCALES = [0, -0.0, 1e-44, 1e-38, -0.37, 7e35, 2e36, 3e38, np.inf, NAN_WITH_PAYLOAD]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"),
+]
 
 
 def assert_rounded_once(data, exact):

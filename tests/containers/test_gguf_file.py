@@ -28,6 +28,8 @@ from streamq.containers.limits import BadFileError
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 class OneFile(LocalFolder):
     def __init__(self, data):

@@ -1,3 +1,4 @@
+import functools
 import math
 import os
 import shutil
@@ -29,12 +30,13 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def local(source, tmp_path_factory):
-    def run_locally(output, **options):
-        twin = tmp_path_factory.mktemp("local") / output.name
+    @functools.cache
+    def run_locally(name, **options):
+        twin = tmp_path_factory.mktemp("local") / name
         streamq.quantize(source, twin, **options)
         return contents(twin)
 
-    return run_locally
+    return lambda output, **options: run_locally(output.name, **options)
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,7 @@ def watch_pieces(cluster, pause):
     return lambda: list(cluster.client.run(count).values())
 
 
+@pytest.mark.slow_except("out")
 def test_workers_with_different_cpus_give_the_local_bytes(steady, source, local, any_output):
     counts = watch_pieces(steady, 0.002)
     method = "search" if any_output.suffix else "rtn"
@@ -95,6 +98,7 @@ def test_weights_do_not_pass_through_the_driver_or_the_scheduler(steady, tmp_pat
     assert 0 < proxy.passed + sum(reads) < MiB
 
 
+@pytest.mark.slow_except("out.zarr")
 def test_a_job_moves_between_threads_and_a_cluster(steady, source, local, any_output):
     first = interrupt(source, any_output, share=0.2)
     second = interrupt(source, any_output, share=0.5, client=steady.client)
@@ -105,6 +109,7 @@ def test_a_job_moves_between_threads_and_a_cluster(steady, source, local, any_ou
     assert contents(any_output) == local(any_output)
 
 
+@pytest.mark.slow_except("out-same")
 @pytest.mark.parametrize("again", [{}, {"bits": 3, "restart": True}], ids=["same", "another"])
 def test_a_killed_driver_is_restarted_at_once(again, steady, source, local, any_output):
     counts = watch_pieces(steady, 0.01)
@@ -123,6 +128,7 @@ def test_a_killed_driver_is_restarted_at_once(again, steady, source, local, any_
     assert contents(any_output) == local(any_output, **again)
 
 
+@pytest.mark.slow
 def test_another_recipe_follows_a_killed_driver_on_the_cluster(steady, source, local, any_output):
     watch_pieces(steady, 0.005)
     driver = start("quantize", source, any_output, "--scheduler", steady.address)
@@ -133,6 +139,7 @@ def test_another_recipe_follows_a_killed_driver_on_the_cluster(steady, source, l
     assert contents(any_output) == local(any_output, bits=16)
 
 
+@pytest.mark.slow_except("out")
 def test_a_worker_dies_and_another_joins_late(cluster, source, local, any_output):
     driver = start("quantize", source, any_output, "--scheduler", cluster.address)
     assert "waiting for workers" in driver.stderr.readline()
@@ -181,6 +188,7 @@ def test_a_worker_with_other_code_is_refused_before_anything_is_lost(cluster, so
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow_except("model-differs")
 @pytest.mark.parametrize(("redirected", "cause"), [("model", "differs"), ("out", "does not see")])
 def test_a_worker_that_sees_other_files_is_refused(redirected, cause, cluster, model, tmp_path):
     other = generate(tmp_path / "other", experts=12, shard_size=500_000, seed=1)
@@ -200,6 +208,7 @@ def test_a_worker_that_sees_other_files_is_refused(redirected, cause, cluster, m
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_memory_caps_each_worker_whatever_its_threads(cluster, tmp_path):
     big = generate(tmp_path / "big", layers=3, experts=16, hidden=2048, width=2048)
     worker = cluster.add_worker(threads=32, env={"NUMBA_CACHE_DIR": str(tmp_path / "cold")})
@@ -215,6 +224,7 @@ def test_memory_caps_each_worker_whatever_its_threads(cluster, tmp_path):
     shutil.rmtree(big)
 
 
+@pytest.mark.slow
 def test_tls_settings_pass_through(source, local, tmp_path):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"]

@@ -33,6 +33,7 @@ def test_the_smallest_cap_that_is_named_is_the_smallest(shared_model):
         streamq.plan(shared_model, memory=f"{cap - 1}MiB")
 
 
+@pytest.mark.slow_except("*'search'*")
 @pytest.mark.parametrize(
     ("shape", "options", "spare"),
     [

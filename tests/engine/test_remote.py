@@ -112,6 +112,7 @@ def test_another_fine_tune_on_s3_is_refused(s3, prefix, tmp_path):
         streamq.quantize(f"{prefix}/model", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_lease_keeps_out_a_second_run_and_dies_with_the_first(s3, prefix, tmp_path):
     source, store = generate(tmp_path / "m", layers=1, experts=60), f"{prefix}/out.zarr"
     first = start("quantize", source, store, "--workers", "1")
@@ -125,6 +126,7 @@ def test_a_lease_keeps_out_a_second_run_and_dies_with_the_first(s3, prefix, tmp_
     assert streamq.verify(store, source=source).ok
 
 
+@pytest.mark.slow
 def test_a_cluster_reads_and_writes_s3(prefix, reference, tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.add_worker(threads=2)
@@ -133,6 +135,7 @@ def test_a_cluster_reads_and_writes_s3(prefix, reference, tmp_path):
     assert contents(tmp_path / "out") == contents(reference)
 
 
+@pytest.mark.slow_except("interrupt")
 @pytest.mark.parametrize("earlier", [interrupt, streamq.quantize])
 def test_an_etag_vouches_only_for_its_own_url(earlier, model, tmp_path):
     tuned = generate(tmp_path / "tuned", experts=12, shard_size=500_000, seed=1)

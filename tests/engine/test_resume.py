@@ -43,6 +43,7 @@ def test_a_finished_job_that_lost_a_file_is_not_called_finished(model, tmp_path)
         streamq.quantize(model, tmp_path / "out")
 
 
+@pytest.mark.quick
 @earlier_runs
 def test_a_copy_of_the_source_serves(earlier, shared_model, model, reference, tmp_path):
     earlier(shared_model, tmp_path / "out")
@@ -51,6 +52,7 @@ def test_a_copy_of_the_source_serves(earlier, shared_model, model, reference, tm
     assert contents(tmp_path / "moved") == contents(reference)
 
 
+@pytest.mark.quick
 @earlier_runs
 def test_another_fine_tune_is_refused_even_with_the_same_times(
     earlier, model, any_output, tmp_path
@@ -68,6 +70,7 @@ def test_another_fine_tune_is_refused_even_with_the_same_times(
     assert streamq.verify(any_output, source=tuned).ok
 
 
+@pytest.mark.quick
 @earlier_runs
 def test_each_change_is_named(earlier, model, any_output, monkeypatch):
     def refused(cause, **options):
@@ -105,6 +108,7 @@ def test_journaled_bytes_that_the_disk_lost_are_made_again(shared_model, any_out
     assert streamq.verify(any_output, source=shared_model).ok
 
 
+@pytest.mark.quick
 def test_a_flipped_bit_in_the_journal_costs_one_piece(shared_model, reference, tmp_path):
     done = interrupt(shared_model, tmp_path / "out")
     flip_bit(next(tmp_path.glob("out/.streamq-work/*/journal-*")), 8 * 60)

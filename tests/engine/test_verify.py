@@ -14,6 +14,8 @@ from streamq.containers.safetensors_file import lay_out
 from streamq.engine.audit import repair
 from streamq.targets import shards
 
+pytestmark = pytest.mark.quick
+
 MANIFEST = "streamq-manifest.json"
 
 

@@ -21,6 +21,7 @@ def store(shared_model, tmp_path):
     return tmp_path / "store.zarr"
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("error")
 def test_plain_zarr_reads_the_packed_tensors(small_pieces, store, reference):
     expected, group = raw_tensors(reference), zarr.open(store, mode="r")
@@ -31,6 +32,7 @@ def test_plain_zarr_reads_the_packed_tensors(small_pieces, store, reference):
             assert array[...].tobytes() == tensor["data"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("options", [{}, {"to": "safetensors", "bits": 3, "shard_size": "90KB"}])
 def test_export_equals_the_direct_output(options, shared_model, small_pieces, tmp_path):
     streamq.quantize(shared_model, tmp_path / "direct", **options)

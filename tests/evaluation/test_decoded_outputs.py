@@ -16,6 +16,8 @@ from streamq.evaluation.outputs import open_output
 from streamq.models.roles import Role
 from streamq.models.weights import read_values
 
+pytestmark = pytest.mark.quick
+
 SIZES = {"layers": 1, "experts": 2, "width": 128}
 
 

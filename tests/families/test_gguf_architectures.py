@@ -24,6 +24,8 @@ from streamq.models.weights import TargetTensor, Weight
 from streamq.planning import pieces
 from streamq.targets.gguf.conversion import convert
 
+pytestmark = pytest.mark.quick
+
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 64,

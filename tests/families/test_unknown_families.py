@@ -10,6 +10,8 @@ import streamq
 from streamq.families.registry import family_names
 from streamq.families.user_family import parse_family
 
+pytestmark = pytest.mark.quick
+
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 BASE = 'extends = ["qwen3_moe"]\n'
 

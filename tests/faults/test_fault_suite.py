@@ -3,14 +3,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from saboteur import KINDS
 
 HERE = Path(__file__).parent
 
 
-def test_a_quick_part_of_the_fault_suite():
+@pytest.mark.slow_except("14-1")
+@pytest.mark.parametrize(("interruptions", "slow_rounds"), [("14", "1"), ("42", "3")])
+def test_a_part_of_the_fault_suite(interruptions, slow_rounds):
     paths = os.pathsep.join(map(str, (*HERE.parents[:2], HERE.parents[1] / "scripts")))
-    options = ["--interruptions", "42", "--slow-rounds", "3"]
+    options = ["--interruptions", interruptions, "--slow-rounds", slow_rounds]
     ending = subprocess.run(
         [sys.executable, HERE / "fault_suite.py", *options],
         env=os.environ | {"PYTHONPATH": paths},

@@ -74,6 +74,7 @@ def test_functions_agree_with_numpy():
     assert np.allclose(cosines + 1j * sines, turns, atol=1e-6)
 
 
+@pytest.mark.quick
 def test_threads_and_windows_change_no_bit(shared_model, monkeypatch):
     model = recognized(shared_model)
     expected = estimated(model).checksum
@@ -103,6 +104,7 @@ def test_another_cpu_gives_the_same_bits(shared_model, work):
     assert [file.read_bytes() for file in files] == expected
 
 
+@pytest.mark.quick
 def test_a_cancelled_run_resumes_by_layer(shared_model, work, crossings):
     model = recognized(shared_model)
 

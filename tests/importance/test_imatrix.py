@@ -12,6 +12,8 @@ from support.imatrices import CHUNK, write_gguf
 from streamq.errors import InputError
 from streamq.importance.imatrix import read_imatrix
 
+pytestmark = pytest.mark.quick
+
 DENSE, EXPERTS = "blk.0.attn_q.weight", "blk.0.ffn_up_exps.weight"
 
 

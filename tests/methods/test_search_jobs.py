@@ -14,6 +14,8 @@ from support.interrupting import interrupt
 import streamq
 from streamq.engine.state.manifest import MANIFEST
 
+pytestmark = pytest.mark.quick
+
 EXPERTS, WIDTH = 4, 128
 EXPERT = "model.layers.1.mlp.experts.{}.down_proj.weight"
 

@@ -15,6 +15,8 @@ from streamq.planning import pieces
 from streamq.planning.layout import OutputTensor
 from streamq.sizes import parse_size
 
+pytestmark = pytest.mark.quick
+
 
 @given(
     st.sampled_from(sorted(name for name, codec in CODECS.items() if not codec.row_block)),

@@ -8,6 +8,8 @@ from support.recipes import codecs_of, recipe_file
 import streamq
 from streamq import api
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

@@ -12,6 +12,8 @@ from streamq.checkpoints.name_search import NameSearch
 from streamq.recipes import patterns
 from streamq.recipes.patterns import names_matching
 
+pytestmark = pytest.mark.quick
+
 Q0, Q1 = (f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1))
 BLOCK = {"bits": 3, "group_size": 32, "lm_head": {"bits": 6, "group_size": 64}, Q1: False}
 JANG = {"format": "jang", "quantization": {"profile": "JANG_3M"}}

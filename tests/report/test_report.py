@@ -29,6 +29,7 @@ def manifest_at(output):
     return read_manifest(output_at(output))
 
 
+@pytest.mark.quick
 def test_the_command_leaves_the_output_as_it_was(reference, tmp_path):
     output = shutil.copytree(reference, tmp_path / "out")
     written = run_json("report", output)
@@ -65,6 +66,7 @@ def test_only_a_finished_output_has_a_report(name, cause, tmp_path):
         report(STORED / name, tmp_path / "report.html")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["finished", "finished.zarr", "by-recipe", "global-scales"])
 def test_released_manifests_have_reports(name, tmp_path):
     report(STORED / name, tmp_path / "report.html")
@@ -76,6 +78,7 @@ def test_released_manifests_have_reports(name, tmp_path):
     assert ("one error for each stack" in text) == (name != "global-scales")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("to", ["mlx", "gguf", "compressed-tensors", "auto-round", "safetensors"])
 def test_roles_and_layers_are_the_plans(to, tmp_path):
     source = gguf_ready(tmp_path / "source", "granitemoe", experts=2, width=32)

@@ -184,6 +184,7 @@ def test_a_nan_leaves_no_file(model, tmp_path):
     assert list(tmp_path.iterdir()) == [model]
 
 
+@pytest.mark.slow
 def test_the_smallest_cap_that_it_names_is_kept(tmp_path):
     """The layer is 384 MiB in float32."""
     folder = generate(tmp_path / "model", layers=1, hidden=512, width=256, num_experts_per_tok=8)

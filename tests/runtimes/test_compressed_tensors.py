@@ -108,6 +108,7 @@ def test_a_llama_runs_with_the_librarys_own_scheme(preset, llama, tmp_path):
     assert_runs(output, PRESETS[preset])
 
 
+@pytest.mark.slow_except("W4A16", "NVFP4A16")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_256_experts_run_or_decode(preset, moe_256, tmp_path):
     output = tmp_path / "out"
@@ -240,6 +241,7 @@ def test_mx_codes_are_repacked(llama, tmp_path):
     assert block_of(tmp_path / "compressed-tensors") == block_of(tmp_path / "first")
 
 
+@pytest.mark.slow_except("W4A16")
 @pytest.mark.parametrize("preset", PRESETS)
 def test_smollm_runs(preset, tmp_path):
     """Its rows of 576 take groups of 64 in place of 128, and FP8 by rows in place of blocks."""
@@ -250,6 +252,7 @@ def test_smollm_runs(preset, tmp_path):
     assert_runs(output, 1 if PRESETS[preset] else 0)
 
 
+@pytest.mark.slow
 def test_granite_loads_with_its_experts_left_alone(tmp_path):
     result = streamq.quantize(GRANITE, tmp_path / "out", recipe="W8A16")
     assert any("experts of granitemoe only fused" in warning for warning in result.warnings)

@@ -46,6 +46,7 @@ def our_types(source, **options):
     }
 
 
+@pytest.mark.slow_except("*SmolLM2*")
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
 def test_a_real_model_gets_llama_quantize_s_types_and_talks_sense(name, tmp_path):
     streamq.quantize(name, tmp_path / "m.gguf", recipe="Q4_K_M")

@@ -15,6 +15,7 @@ mx = pytest.importorskip("mlx.core")
 MLX_TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 
 
+@pytest.mark.slow_except("*-BF16", "4-64-*", "3-32-*", "8-64-*")
 @pytest.mark.parametrize("dtype", MLX_TYPES)
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize("bits", WIDTHS)

@@ -21,6 +21,7 @@ TEXT = (
 )
 
 
+@pytest.mark.slow_except("*SmolLM2*")
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
 def test_8_bits_predict_nearly_the_same_tokens(name, tmp_path):
     output = tmp_path / "out"

@@ -121,6 +121,7 @@ def test_unusual_layers_resume_to_the_same_bytes(case, source, quick, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_the_published_recipe_survives_a_kill(source, text, tmp_path):
     recipe, output = published("autoround-mx.txt"), tmp_path / "out"
     options = {"recipe": recipe, "text": text, "tokens": 64, "workers": 1}
@@ -243,6 +244,7 @@ def test_refusals_name_the_cure(changes, cure, source, quick, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_smallest_cap_that_is_named_is_kept(text, tmp_path):
     """Tuning all of the layer's experts at once would take 530 MiB more."""
     sizes = {"layers": 1, "experts": 16, "hidden": 1024, "width": 512}

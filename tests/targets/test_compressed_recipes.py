@@ -37,6 +37,7 @@ def groups(**by_name):
     return {"quant_method": CT, "config_groups": by_name}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "codec"),
     [
@@ -65,6 +66,7 @@ def test_mxfp4_keeps_its_meaning_for_mlx(moe):
     assert codecs_of(moe, rule="q_proj=MXFP4")[Q] == "mxfp4"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -128,6 +130,7 @@ def test_roles(name, role):
     assert module_role(name, (8, 8)) == role
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "options",
     [
@@ -152,6 +155,7 @@ def test_the_config_and_the_folded_recipe_give_the_plan_again(options, moe, tmp_
         assert not streamq.plan(moe, recipe=path).unmatched_rules
 
 
+@pytest.mark.quick
 def test_compressed_tensors_precedence(moe, tmp_path):
     config = groups(
         b={"targets": ["re:model.*o_proj$"], "weights": INT4 | {"group_size": 32}},

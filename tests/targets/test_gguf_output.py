@@ -12,6 +12,8 @@ from support.interrupting import interrupt
 import streamq
 from streamq.api import inspect, status
 
+pytestmark = pytest.mark.quick
+
 MANIFEST = "m.gguf.streamq-manifest.json"
 DOWN = "blk.1.ffn_down_exps.weight"
 

@@ -34,6 +34,7 @@ def update(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.quick
 def test_types_and_padding(bpe):
     keys, warnings = keys_of(bpe, size=520)
     types = dict(zip(keys["tokens"], keys["token_type"], strict=True))
@@ -75,6 +76,7 @@ def test_add_bos_counts_only_for_classes_that_heed_it(name, adds, tmp_path):
     assert (keys["add_bos_token"], "does the opposite" in warnings) == (adds, not adds)
 
 
+@pytest.mark.quick
 def test_chat_templates(bpe):
     assert keys_of(bpe)[0]["chat_template"] == CHAT_TEMPLATE
     named = [{"name": "default", "template": "A"}, {"name": "tool-use", "template": "B"}]
