@@ -45,6 +45,7 @@ def test_8_bits_predict_nearly_the_same_tokens(name, tmp_path):
     shutil.rmtree(output)
 
 
+@pytest.mark.slow
 def test_a_hub_id_and_its_url_agree_and_only_the_id_downloads(tmp_path):
     fresh = {"HF_HUB_CACHE": str(tmp_path / "hub")}
     planned = run_json("plan", SMOL, env=fresh)
