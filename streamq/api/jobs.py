@@ -11,10 +11,10 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.engine.disk import disk_needed
-from streamq.engine.job import Job, Outcome, discard_early
+from streamq.engine.job import Job, Outcome, undone_if_refused
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import new_store, open_finished, writable_folder
-from streamq.errors import InputError, explained_os_errors
+from streamq.errors import explained_os_errors
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
@@ -102,14 +102,10 @@ def quantize(
         strict=strict,
     )
     planner, folder = Planner(options, resources), writable_folder(output)
-    with explained_os_errors(folder.locate()):
-        try:
-            work, needs, resources, notes, warnings = planner.for_job(folder, restart)
-            with resources.runner(needs) as runner:
-                outcome = Job(work, new_store(folder, work), runner, restart).run()
-        except InputError:
-            discard_early(folder)
-            raise
+    with explained_os_errors(folder.locate()), undone_if_refused(folder):
+        work, needs, resources, notes, warnings = planner.for_job(folder, restart)
+        with resources.runner(needs) as runner:
+            outcome = Job(work, new_store(folder, work), runner, restart).run()
     notes, warnings = [*notes, *source_notes(work.plan)], [*summary.warnings(work.plan), *warnings]
     return _job_result(folder, work.layout, outcome, started, warnings, notes)
 

@@ -91,14 +91,18 @@ class Measurements(Stage):
         total = sum(_source_bytes(stack) for stack, _ in missing)
         meter = workspace.runner.meter("measuring errors", total)
 
-        def collect(measured: tuple[Stack, Errors]) -> None:
+        def keep() -> None:
             nonlocal written
+            written = time.monotonic()
+            workspace.check()
+            self._kept.write(self._table)
+
+        def collect(measured: tuple[Stack, Errors]) -> None:
             stack, errors = measured
             found = {_versioned(codec): error for codec, error in errors.items()}
             self._table[_name(stack)] = self._table.get(_name(stack), {}) | found
             if time.monotonic() - written > _SECONDS_BETWEEN_WRITES:
-                written = time.monotonic()
-                self._kept.write(self._table)
+                keep()
             meter.advance(_source_bytes(stack))
 
         importance, replaces = self.rounding.importance, self.rounding.settings.replace_non_finite
@@ -109,7 +113,7 @@ class Measurements(Stage):
         try:
             workspace.runner.run(tasks, collect)
         finally:
-            self._kept.write(self._table)
+            keep()
 
     def _missing(self) -> Iterator[tuple[Stack, list[Codec]]]:
         for unit in self._units:

@@ -5,8 +5,8 @@ removing it is the one step that finishes the job.
 """
 
 import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -239,8 +239,16 @@ def run_early(
             stage.run(KeptWorkspace(runner, source, files, fence=fence, subfolder=subfolder))
 
 
-def discard_early(output: Folder) -> None:
-    """After a refusal, unless an unfinished job may use it or another run holds the output."""
-    if output.list(EARLY) and not output.stat(RECORD):
-        with suppress(InputError), locked(output):
-            output.remove_tree(EARLY)
+@contextmanager
+def undone_if_refused(output: Folder) -> Iterator[None]:
+    """Removes what `run_early` left, unless an unfinished job or another run may use it."""
+    is_new = isinstance(output, LocalFolder) and output.stat("") is None
+    try:
+        yield
+    except InputError:
+        if output.list(EARLY) and not output.stat(RECORD):
+            with suppress(InputError), locked(output):
+                output.remove_tree(EARLY)
+            if is_new:
+                output.remove_if_empty("")
+        raise

@@ -23,6 +23,7 @@ from streamq.planning.memory import EACH_KERNEL
 from streamq.planning.rounding import ImportanceRow
 from streamq.sizes import MiB
 
+_LABEL = "estimating importance"
 _MOST_THREADS = 4  # They outrun a disk.
 _CACHED_ROWS = 32
 _NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
@@ -88,13 +89,13 @@ class Estimate(Stage):
         files = sorted((name, e.size, e.stamp) for name, e in checkpoint.weight_files.items())
         source = checksum(ascii((files, checkpoint.config)).encode())
         size, count = sum(size for _, size, _ in files), len(layers)
-        meter = workspace.runner.meter("estimating importance", size)
-        state = probing.enter(layers[None])
+        state, meter = probing.enter(layers[None]), None  # Stored layers show no progress.
         for done, number in enumerate([*range(count - 1), None]):
             layer, name = layers.pop(number), f"{'head' if number is None else number}.bin"
             probes = (checksum(values.tobytes()) for values in state.values())
             origin = combined_checksum([source, workspace.path(name), *probes])
             if not (file := unpack(workspace.load(name), origin)):
+                meter = meter or workspace.runner.meter(_LABEL, size, size * done // count)
                 state = (probing.leave if number is None else probing.cross)(layer, state)
                 data = pack(origin, self._slots[number], layer.importance, state)
                 workspace.store(name, data)
@@ -109,7 +110,8 @@ class Estimate(Stage):
             except ChangedSourceError:
                 workspace.clear()  # The file may be swapped back.
                 raise
-            meter.advance(size * (done + 1) // count - size * done // count)
+            if meter:
+                meter.advance(size * (done + 1) // count - size * done // count)
 
     def _add(self, name: str, file: LayerFile) -> None:
         for entry, table in file.tables.items():
