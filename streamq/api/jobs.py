@@ -18,8 +18,9 @@ from streamq.errors import explained_os_errors
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
+from streamq.planning.messages import folding_warnings, plan_notes
 from streamq.planning.options import Options
-from streamq.planning.remarks import folding_warnings, source_notes
+from streamq.planning.summary import plan_warnings
 from streamq.recipes.dialects import native
 from streamq.recipes.presets import PRESETS
 from streamq.results import (
@@ -106,7 +107,7 @@ def quantize(
         work, needs, resources, notes, warnings = planner.for_job(folder, restart)
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    notes, warnings = [*notes, *source_notes(work.plan)], [*summary.warnings(work.plan), *warnings]
+    notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]
     return _job_result(folder, work.layout, outcome, started, warnings, notes)
 
 
@@ -217,8 +218,8 @@ def plan(
     with explained_os_errors(os.fspath(source)):
         work, needs, resources, notes, warnings = planner.for_dry_run(folder, output is not None)
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
-    budget = resources.budget(needs)
-    found = summary.summarize(work.plan, disk, budget.peak, budget.cap, budget.workers, explain)
+    cap, tasks, peak = resources.allot(needs)
+    found = summary.summarize(work.plan, disk, peak, cap, tasks, explain)
     files = list(map(folder.shown, found.files))
     return replace(
         found, files=files, notes=[*notes, *found.notes], warnings=[*found.warnings, *warnings]
@@ -267,7 +268,7 @@ def recipe(
     with explained_os_errors(os.fspath(source)):
         planned = Planner(Options(source, **options), resources).as_ordered()
     folded = fold_decisions(planned.decisions, planned.settings.to)
-    return RecipeText(native.write(folded), summary.warnings(planned) + folding_warnings(planned))
+    return RecipeText(native.write(folded), plan_warnings(planned) + folding_warnings(planned))
 
 
 def presets() -> Presets:

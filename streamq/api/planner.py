@@ -12,9 +12,9 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location
 from streamq.engine.conversion import Conversion
-from streamq.engine.earlier import earlier_method
 from streamq.engine.job import Job
 from streamq.engine.peaks import Peaks
+from streamq.engine.resume import earlier_method
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.state.manifest import MANIFEST, Manifest

@@ -29,7 +29,7 @@ Table = dict[str, dict[str, float | None]]  # By stack, then by codec.
 _SECONDS_BETWEEN_WRITES = 1.0
 
 
-class _File(msgspec.Struct):
+class _ErrorsFile(msgspec.Struct):
     version: int
     checksum: str
     errors: msgspec.Raw
@@ -48,7 +48,7 @@ class KeptErrors:
 
     def read(self) -> Table:
         with suppress(OSError, ValueError, *JSON_ERRORS):
-            file = msgspec.json.decode(self._path.read_bytes(), type=_File)
+            file = msgspec.json.decode(self._path.read_bytes(), type=_ErrorsFile)
             if (file.version, file.checksum) == (VERSION, checksum(bytes(file.errors))):
                 return msgspec.json.decode(file.errors, type=Table)
         return {}
@@ -57,7 +57,7 @@ class KeptErrors:
         if not self._is_stamped:  # Nothing would show that the source has changed.
             return
         errors = msgspec.json.encode(table)
-        file = _File(VERSION, checksum(errors), msgspec.Raw(errors))
+        file = _ErrorsFile(VERSION, checksum(errors), msgspec.Raw(errors))
         partial = self._path.with_suffix(f".{uuid.uuid4().hex}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)

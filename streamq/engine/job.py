@@ -15,14 +15,20 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.disk import refuse_small_disk
-from streamq.engine.earlier import Earlier, is_deleted, owned_by, read_earlier
 from streamq.engine.ownership import (
     refuse_foreign_files,
     refuse_overlap,
     refuse_taken_names,
     remove_owned,
 )
-from streamq.engine.resume import drop_lost_pieces, source_changes
+from streamq.engine.resume import (
+    Earlier,
+    drop_lost_pieces,
+    is_deleted,
+    owned_by,
+    read_earlier,
+    source_changes,
+)
 from streamq.engine.runners.runner import Runner
 from streamq.engine.stage import KeptWorkspace, Stage, Workspace
 from streamq.engine.state import job_record

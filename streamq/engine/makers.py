@@ -14,6 +14,7 @@ from streamq.codecs.codec import (
     Codec,
     ErrorSums,
     UnencodableError,
+    VanishingError,
     refuse_non_finite,
     without_non_finite,
 )
@@ -21,7 +22,6 @@ from streamq.codecs.non_finite_codes import refuse_non_finite_codes, without_non
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
 from streamq.containers.folder import Folder, Span
-from streamq.engine.unencodable import explain
 from streamq.errors import InputError
 from streamq.planning.rounding import ImportanceRow
 
@@ -109,7 +109,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         return _zeroed(cut, cut.values(data))[0] if self.replace_non_finite else cut.values(data)
 
     def _explain(self, source: Folder, fault: UnencodableError) -> InputError:
-        return explain(fault, source, self.cut, CODECS[self.codec], self.replace_non_finite)
+        return _explain(fault, source, self.cut, CODECS[self.codec], self.replace_non_finite)
 
     def _repack(
         self, source: Folder, codec: Codec, data: Sequence[Bytes], parts: Sequence[Bytes]
@@ -193,4 +193,40 @@ def damaged(output: Folder, name: str) -> InputError:
     return InputError(
         f"{output.locate()}: {name} is damaged. "
         "`streamq verify OUT --source SRC --repair` mends it."
+    )
+
+
+def _explain(
+    fault: UnencodableError, source: Folder, cut: Cut, codec: Codec, replacing: bool
+) -> InputError:
+    """Where a value lies that cannot be stored, why, and what to do."""
+    found = (
+        f"{source.locate(cut.stored.file)}: {cut.stored.name} holds {fault.value:g} at "
+        f"{cut.position(fault.index)}"
+    )
+    if math.isfinite(fault.value):
+        return InputError(
+            f"{found}, {_out_of_range(fault, codec)}. Give this tensor another codec with --rule, "
+            "and add --restart."
+        )
+    if scales := stored_parts(cut.stored)[1:]:  # They may lie in another file, and be at fault.
+        found += ", as decoded with " + " and ".join(f"{s.name} of {s.file}" for s in scales)
+    other_way = (
+        "--replace-non-finite has no way to store zero there."
+        if replacing
+        else "Or make such values zero: start again (--restart) with --replace-non-finite."
+    )
+    return InputError(
+        f"{found}. The checkpoint is damaged, or its training diverged. Replace the file with a "
+        f"good copy, then run the same command again. {other_way}"
+    )
+
+
+def _out_of_range(fault: UnencodableError, codec: Codec) -> str:
+    if not isinstance(fault, VanishingError):
+        return f"too large for {'the scales of ' * codec.quantizes}{codec.name}"
+    beside = " beside a huge value in this tensor or in one that the runtime joins with it"
+    return (
+        f"too small for the scales of {codec.name}{beside * codec.has_global_scale}, which would "
+        "turn its group and others to zeros"
     )

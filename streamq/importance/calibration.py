@@ -13,8 +13,7 @@ from streamq.containers.checksums import checksum
 from streamq.engine.stage import KeptWorkspace, Stage, Workspace
 from streamq.errors import InputError
 from streamq.families.matching import Spelling, place
-from streamq.forward.progress import PassProgress
-from streamq.forward.runner import Runner, Tokens
+from streamq.forward.forward_pass import ForwardPass, PassProgress, Tokens
 from streamq.importance.calibration_work import CalibrationWork, stage_name
 from streamq.importance.imatrix_formats import MeasuredEntry, write_imatrix
 from streamq.importance.imatrix_names import ImatrixNames
@@ -88,9 +87,16 @@ class CalibrationStage(Stage):
     layers_resumed = entries = 0
     coverage: ExpertCoverage | None = None
 
-    def __init__(self, runner: Runner, values: WeightValues, dataset: str, restart: bool) -> None:
-        self._runner, self._values, self._dataset, self._restart = runner, values, dataset, restart
-        self.name = stage_name(_fingerprint(runner.model, runner.tokens))
+    def __init__(
+        self, forward: ForwardPass, values: WeightValues, dataset: str, restart: bool
+    ) -> None:
+        self._forward, self._values, self._dataset, self._restart = (
+            forward,
+            values,
+            dataset,
+            restart,
+        )
+        self.name = stage_name(_fingerprint(forward.model, forward.tokens))
         self.warnings: list[str] = []
 
     def run(self, workspace: Workspace) -> None:
@@ -102,43 +108,43 @@ class CalibrationStage(Stage):
             work.discard_if_idle()
 
     def _measure(self, workspace: Workspace, work: CalibrationWork) -> None:
-        runner, values = self._runner, self._values
-        names = ImatrixNames(runner.model)
-        outer = _Sums(runner.model, names)
-        states, calls = runner.start(values, outer)
-        done = work.restore_states(runner, states)
+        forward, values = self._forward, self._values
+        names = ImatrixNames(forward.model)
+        outer = _Sums(forward.model, names)
+        states, calls = forward.start(values, outer)
+        done = work.restore_states(forward, states)
         if done is None:
             self.warnings.append("The saved progress was damaged, so the pass began again.")
         self.layers_resumed = done or 0
-        shown = PassProgress(runner, "calibrate", workspace.runner.progress, self.layers_resumed)
+        shown = PassProgress(forward, "calibrate", workspace.runner.progress, self.layers_resumed)
         shared_at_first = calls[0][-1].shared_entries
-        for layer in runner.layers[self.layers_resumed :]:
-            sums = _Sums(runner.model, names)
-            runner.advance(layer, values, states, calls, sums)
+        for layer in forward.layers[self.layers_resumed :]:
+            sums = _Sums(forward.model, names)
+            forward.advance(layer, values, states, calls, sums)
             work.save_sums(str(layer.index), sums.checked(workspace))
             # Once a layer has left its keys for later ones, hidden states are not enough to resume.
             if calls[0][-1].shared_entries == shared_at_first:
                 work.save_states(layer.index + 1, states)
             shown.after(layer)
-        runner.finish(values, states)
+        forward.finish(values, states)
         for inputs in states:
-            outer(runner.ends.head, inputs)
+            outer(forward.ends.head, inputs)
         work.save_sums(_OUTER, outer.checked(workspace))
         self._publish(names, work)
         shown.finish()
 
     def _publish(self, names: ImatrixNames, work: CalibrationWork) -> None:
-        runner = self._runner
+        forward = self._forward
 
         def entries() -> Iterator[MeasuredEntry]:
-            for stage in (_OUTER, *(str(layer.index) for layer in runner.layers)):
+            for stage in (_OUTER, *(str(layer.index) for layer in forward.layers)):
                 yield from work.sums(stage)
 
         shapes, counts = {}, {}
         for entry in entries():
             shapes[entry.name], counts[entry.name] = entry.sums.shape, entry.counts.astype(int)
         with work.publishing() as stream:
-            write_imatrix(stream, shapes, entries(), self._dataset, runner.tokens.shape)
+            write_imatrix(stream, shapes, entries(), self._dataset, forward.tokens.shape)
         self.entries = len(shapes)
         routed = {
             w.layer or 0: slot for w, slot in names.weights if w.spec.role is Role.EXPERT_DOWN

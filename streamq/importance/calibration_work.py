@@ -15,7 +15,7 @@ from streamq.containers.local_folder import sync_drive
 from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.errors import InputError
-from streamq.forward.runner import Runner
+from streamq.forward.forward_pass import ForwardPass
 from streamq.forward.states import States
 from streamq.importance.imatrix import read_imatrix
 from streamq.importance.imatrix_formats import MeasuredEntry
@@ -78,7 +78,7 @@ class CalibrationWork:
             if older.name != f"states-{layers_done}":
                 older.unlink()
 
-    def restore_states(self, runner: Runner, states: States) -> int | None:
+    def restore_states(self, forward: ForwardPass, states: States) -> int | None:
         """How many layers were done, or None if the files are damaged."""
         done = max((int(p.name.partition("-")[2]) for p in self.folder.glob("states-*")), default=0)
         if not done:
@@ -86,7 +86,7 @@ class CalibrationWork:
         if not all(map(self._is_whole, [f"states-{done}", *(f"sums-{n}" for n in range(done))])):
             return None
         sequences = (torch.from_numpy(each) for _, each in self._load(f"states-{done}"))
-        for batch, tokens in enumerate(runner.batches):
+        for batch, tokens in enumerate(forward.batches):
             states[batch] = torch.stack([next(sequences) for _ in tokens])
         return done
 

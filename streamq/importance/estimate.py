@@ -15,7 +15,7 @@ from streamq.errors import InputError
 from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
 from streamq.families.arithmetic.layer import PROBES, WINDOW, Block, ProbedLayer, Threads
-from streamq.importance.imatrix_names import ImatrixNames, Slot
+from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot
 from streamq.importance.layer_files import LayerFile, pack, unpack
 from streamq.models.roles import Role
 from streamq.models.weights import Model
@@ -130,7 +130,7 @@ def _read_row(workspace: Workspace, span: Span, expected: str) -> Floats:
     return widen(data, "BF16")
 
 
-def _bytes_for(block: Block, slots: Mapping[str, Slot]) -> int:
+def _bytes_for(block: Block, slots: Mapping[str, ImatrixSlot]) -> int:
     """The factors are measured on layers of the largest models, with a margin."""
     kinds = [weights[0] for weights in block.weights.values()]
     read = [w for w in kinds if len(w.shape) > 1 and w.spec.role not in _NOT_MULTIPLIED]

@@ -17,7 +17,7 @@ from streamq.recipes.uniform import is_never_a_matrix
 _IN_LAYER = re.compile(r"^.*?\.\d+\.|\.weight$")
 
 
-class Slot(NamedTuple):
+class ImatrixSlot(NamedTuple):
     """The entry `name` has a row of `columns` values for each of its `matrices`."""
 
     name: str
@@ -33,7 +33,7 @@ class ImatrixNames:
         self.weights = _slots(model)
         self._by_place = {_place_of(weight): slot for weight, slot in self.weights}
         # However a fused gate and up are cut, the parts have one input.
-        self._by_expert: dict[tuple[str, int | None, int], Slot] = {
+        self._by_expert: dict[tuple[str, int | None, int], ImatrixSlot] = {
             (name, weight.expert, step): slot
             for weight, slot in self.weights
             if weight.spec.half is not None
@@ -41,7 +41,7 @@ class ImatrixNames:
             if weight.expert is not None
         }
 
-    def slot_of(self, weight: Weight) -> Slot | None:
+    def slot_of(self, weight: Weight) -> ImatrixSlot | None:
         """For a weight of the same checkpoint, however its target reads it."""
         name, _, step = place = _place_of(weight)
         slot = self._by_place.get(place) or self._by_expert.get((name, weight.expert, step))
@@ -55,7 +55,7 @@ def _place_of(weight: Weight) -> tuple[str, int, int]:
     return weight.stored.name, weight.start, (weight.strides or (1,))[-1]
 
 
-def _slots(model: Model) -> list[tuple[Weight, Slot]]:
+def _slots(model: Model) -> list[tuple[Weight, ImatrixSlot]]:
     assert model.config
     keys = {id(spec): key for key, spec in model.config.family.weights.items()}
     matrices = [
@@ -69,7 +69,7 @@ def _slots(model: Model) -> list[tuple[Weight, Slot]]:
         for weight, key in matrices
     ]
     counts = {name: (w.expert or 0) + math.prod(w.shape[:-2]) for w, name in named}  # The last's.
-    return [(w, Slot(name, w.expert or 0, counts[name], w.shape[-1])) for w, name in named]
+    return [(w, ImatrixSlot(name, w.expert or 0, counts[name], w.shape[-1])) for w, name in named]
 
 
 def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:

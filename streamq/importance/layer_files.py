@@ -14,7 +14,7 @@ import numpy as np
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
 from streamq.containers.limits import JSON_ERRORS
-from streamq.importance.imatrix_names import Slot
+from streamq.importance.imatrix_names import ImatrixSlot
 
 VERSION = 1  # Raise it whenever the same weights would give another estimate.
 _CHECKSUM, _PREFIX = 16, 24
@@ -44,7 +44,7 @@ class LayerFile(NamedTuple):
 
 def pack(
     origin: str,
-    slots: Mapping[str, Slot],
+    slots: Mapping[str, ImatrixSlot],
     importance: Mapping[str, Floats],
     state: Mapping[str, Floats],
 ) -> bytearray:

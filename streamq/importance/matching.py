@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
 from streamq.importance.imatrix import Imatrix
-from streamq.importance.imatrix_names import ImatrixNames, Slot
+from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot
 from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.decisions import Outline
@@ -33,7 +33,9 @@ def recognized(outline: Outline) -> Model:
 
 
 def entries_of(
-    tensors: Sequence[TargetTensor], names: ImatrixNames | None, entry: Callable[[Slot], str | None]
+    tensors: Sequence[TargetTensor],
+    names: ImatrixNames | None,
+    entry: Callable[[ImatrixSlot], str | None],
 ) -> dict[WeightKey, tuple[str, int]]:
     """For the tensors whose weights all have an entry. With no `names`, they have llama.cpp's."""
     entries: dict[WeightKey, tuple[str, int]] = {}
@@ -45,8 +47,8 @@ def entries_of(
     return entries
 
 
-def _own_slots(tensor: TargetTensor) -> list[Slot]:
-    whole = Slot(tensor.name, 0, math.prod(tensor.shape[:-2]), tensor.shape[-1])
+def _own_slots(tensor: TargetTensor) -> list[ImatrixSlot]:
+    whole = ImatrixSlot(tensor.name, 0, math.prod(tensor.shape[:-2]), tensor.shape[-1])
     each = math.prod(tensor.weights[0].shape[:-2])
     return [whole._replace(first=n // tensor.halves * each) for n in range(len(tensor.weights))]
 
@@ -56,7 +58,7 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
     is_tied = guides_tied_head and all(d.tensor.role is not Role.HEAD for d in decisions)
     unseen: dict[str, list[bool]] = {}
 
-    def entry(slot: Slot) -> str | None:
+    def entry(slot: ImatrixSlot) -> str | None:
         # llama-imatrix has no name but the head's for an embedding that serves as one.
         is_head = is_tied and slot.name == _EMBEDDING and _EMBEDDING not in imatrix.entries
         if (name := _HEAD if is_head else slot.name) not in unseen:

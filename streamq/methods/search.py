@@ -16,7 +16,7 @@ from streamq.planning.settings import RTN
 from streamq.targets.target import Decision
 
 
-class Search(Method):
+class WeightedSearch(Method):
     def serves(self, decision: Decision) -> bool:
         return takes_importance(decision)
 
@@ -66,4 +66,4 @@ def _from_estimate(outline: Outline) -> Rounding:
     return Rounding(settings, importance, versions, driver_bytes=estimate.memory(), notes=(note,))
 
 
-METHOD = Search()
+METHOD = WeightedSearch()

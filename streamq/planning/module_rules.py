@@ -27,7 +27,7 @@ class Matches:
 
 
 def match_modules(recipe: Recipe, tensors: Sequence[TargetTensor], search: NameSearch) -> Matches:
-    matcher = _Matcher(recipe, tensors, search)
+    matcher = _ModuleMatcher(recipe, tensors, search)
     if recipe.dialect == auto_round.DIALECT:
         matcher.as_auto_round()
     else:
@@ -46,7 +46,7 @@ def _keys(rule: Rule) -> Iterator[str]:
         yield rule.regex
 
 
-class _Matcher:
+class _ModuleMatcher:
     def __init__(self, recipe: Recipe, tensors: Sequence[TargetTensor], search: NameSearch) -> None:
         self.recipe, self.tensors, self.search, self.found = recipe, tensors, search, Matches()
         names = [tensor.name.removesuffix(".weight") for tensor in tensors]

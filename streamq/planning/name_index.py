@@ -8,7 +8,7 @@ from streamq.checkpoints.name_search import NameSearch
 from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.patterns import names_matching
 
-Place = tuple[int, int]  # An output tensor, and one of its weights.
+WeightIndex = tuple[int, int]  # An output tensor, and one of its weights.
 WHOLE = -1  # In place of a weight: all of them.
 
 
@@ -17,8 +17,8 @@ class NameIndex:
         self._model, self._tensors = model, tensors
 
     @cached_property
-    def places(self) -> dict[str, list[Place]]:
-        places: dict[str, list[Place]] = defaultdict(list)
+    def places(self) -> dict[str, list[WeightIndex]]:
+        places: dict[str, list[WeightIndex]] = defaultdict(list)
         for index, tensor in enumerate(self._tensors):
             each = [set(self._names(weight)) for weight in tensor.weights]
             shared = each[0] & each[-1] | {tensor.name}
@@ -29,14 +29,14 @@ class NameIndex:
                     places[name].append((index, number))
         return dict(places)
 
-    def exactly(self, name: str) -> list[Place]:
+    def exactly(self, name: str) -> list[WeightIndex]:
         if found := self.places.get(name) or self.places.get(f"{name}.weight"):
             return found
         # The recipe's model may have had a multimodal wrapper that ours lacks.
         usual = self._model.config.family.renamed(name) if self._model.config else name
         return self.places.get(usual) or self.places.get(f"{usual}.weight", [])
 
-    def matching(self, pattern: str, search: NameSearch) -> list[Place]:
+    def matching(self, pattern: str, search: NameSearch) -> list[WeightIndex]:
         names = names_matching(pattern, self.places, search)
         return [place for name in names for place in self.places[name]]
 
@@ -44,7 +44,7 @@ class NameIndex:
     def outputs(self) -> dict[str, int]:
         return {tensor.name: index for index, tensor in enumerate(self._tensors)}
 
-    def searched(self, regex: str, search: NameSearch) -> list[Place]:
+    def searched(self, regex: str, search: NameSearch) -> list[WeightIndex]:
         return [(self.outputs[name], WHOLE) for name in search.filter(regex, self.outputs)]
 
     def _names(self, weight: Weight) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Plan:
     layout: Layout
     files: Files
     side_files: dict[str, int]  # Those to copy, with their sizes.
-    departures: list[str]
+    runtime_warnings: list[str]
     selection: Selection
     rounding: Rounding
     unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
@@ -118,8 +118,8 @@ def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Pla
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = model.checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    departures = target.warnings(model, decisions)
-    plan = Plan(model, decisions, layout, files, side_files, departures, selection, rounding)
+    runtime_warnings = target.warnings(model, decisions)
+    plan = Plan(model, decisions, layout, files, side_files, runtime_warnings, selection, rounding)
     if strict:
         _refuse_surprises(plan)
     return plan
@@ -147,7 +147,7 @@ def _refuse_surprises(plan: Plan) -> None:
     unmatched = [f"no tensor matches {describe(rule)}" for rule in plan.selection.unmatched]
     if surprises := [
         *plan.model.notes,
-        *plan.departures,
+        *plan.runtime_warnings,
         *unmatched,
         *plan.selection.overruled,
         *fallbacks,

@@ -12,7 +12,7 @@ from streamq.errors import InputError
 from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.module_rules import MODULE_DIALECTS, entry_reason, match_modules
-from streamq.planning.name_index import WHOLE, NameIndex, Place
+from streamq.planning.name_index import WHOLE, NameIndex, WeightIndex
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import refusal, refuse_other_model, report_unmatched
 from streamq.recipes.dialects import native, tensor_types
@@ -125,14 +125,14 @@ class Selection:
         refuse_other_model(recipe, matched, reports, self._model)
         self.unmatched += reports
 
-    def _is_one_layer(self, places: list[Place]) -> bool:
+    def _is_one_layer(self, places: list[WeightIndex]) -> bool:
         return len({self._tensors[index].weights[0].layer for index, _ in places}) == 1
 
-    def select(self, rule: Rule, missed: list[str], search: NameSearch) -> list[Place]:
+    def select(self, rule: Rule, missed: list[str], search: NameSearch) -> list[WeightIndex]:
         """Adds the rule's names that match nothing to `missed`."""
 
-        def found(lookups: Iterable[tuple[str, list[Place]]]) -> set[Place]:
-            places: set[Place] = set()
+        def found(lookups: Iterable[tuple[str, list[WeightIndex]]]) -> set[WeightIndex]:
+            places: set[WeightIndex] = set()
             for name, own in lookups:
                 places.update(own)
                 if not own:
@@ -170,7 +170,7 @@ class Selection:
         search.account(len(chosen))
         return chosen
 
-    def _assign(self, place: Place, choice: Choice, decider: _Decider) -> None:
+    def _assign(self, place: WeightIndex, choice: Choice, decider: _Decider) -> None:
         index, weight = place
         self._deciders[index] = decider
         self._tried.add(decider)
@@ -219,7 +219,7 @@ class Selection:
         return winner
 
 
-def _common(first: set[Place], second: set[Place]) -> set[Place]:
+def _common(first: set[WeightIndex], second: set[WeightIndex]) -> set[WeightIndex]:
     return {
         (index, weight)
         for own, other in ((first, second), (second, first))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from streamq.containers.dtypes import Shape
 from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
+from streamq.planning.messages import plan_notes, recipe_warnings
 from streamq.planning.plan import Plan
-from streamq.planning.remarks import recipe_warnings, source_notes
 from streamq.recipes.patterns import template_of
 from streamq.results import PlanSummary, TensorGroup
 from streamq.targets import TARGETS
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     reason: str | None = None
 
 
-class Totals(NamedTuple):
+class SizeTotals(NamedTuple):
     weights: int
     bits_per_weight: float
     quantized_share: float
@@ -52,15 +52,15 @@ def fold(rows: Iterable[Row]) -> list[TensorGroup]:
     ]
 
 
-def totals(layout: Layout) -> Totals:
+def totals(layout: Layout) -> SizeTotals:
     """Bits per weight count scales, biases and the tensors left alone."""
     weights = sum(math.prod(tensor.shape) for tensor in layout.tensors)
     quantized = sum(math.prod(t.shape) for t in layout.tensors if t.is_quantized)
     bits = 8 * sum(tensor.size for tensor in layout.tensors)
-    return Totals(weights, bits / max(weights, 1), quantized / max(weights, 1))
+    return SizeTotals(weights, bits / max(weights, 1), quantized / max(weights, 1))
 
 
-def warnings(plan: Plan) -> list[str]:
+def plan_warnings(plan: Plan) -> list[str]:
     fallbacks = [
         f"{group.name} ({group.count}): {group.reason}; falling back to {group.codec}."
         for group in fold(_rows(plan, only_fallbacks=True))
@@ -76,7 +76,7 @@ def warnings(plan: Plan) -> list[str]:
     return [
         *checkpoint.source.notes,
         *plan.model.notes,
-        *plan.departures,
+        *plan.runtime_warnings,
         *recipe_warnings(plan),
         *fallbacks,
         *dropped,
@@ -112,8 +112,8 @@ def summarize(
             {*checkpoint.ignored_files, *checkpoint.side_files}
             - {*plan.side_files, *TARGETS[plan.settings.to].embedded_files(model)}
         ),
-        warnings=warnings(plan),
-        notes=source_notes(plan),
+        warnings=plan_warnings(plan),
+        notes=plan_notes(plan),
         unmatched_rules=plan.selection.unmatched,
         explanations=[] if explained is None else explain(plan, explained),
     )

@@ -18,8 +18,7 @@ import streamq
 from streamq.api import status
 from streamq.codecs import CODECS
 from streamq.engine.state.job_record import RECORD, WORK
-from streamq.engine.state.manifest import MANIFEST
-from streamq.engine.state.manifest_checks import _is_grid
+from streamq.engine.state.manifest import MANIFEST, _is_grid
 from streamq.planning import pieces
 
 STORED = Path(__file__).parents[1] / "stored/version-1"

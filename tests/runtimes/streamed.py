@@ -8,7 +8,7 @@ from oracles import torch
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.source import find_source
 from streamq.families.recognition import recognize
-from streamq.forward.runner import Runner
+from streamq.forward.forward_pass import ForwardPass
 from streamq.models.weights import read_values
 
 
@@ -23,7 +23,7 @@ def some_tokens(sequences=3, length=24):
 
 def streamed_logits(folder, tokens):
     model, values = opened(folder)
-    runner = Runner(model, tokens, largest_batch=2)
+    runner = ForwardPass(model, tokens, largest_batch=2)
     inputs = torch.cat(list(runner.head_inputs(values))).flatten(0, 1)
     slices = [runner.ends.logits(inputs, head) for _, head in runner.ends.head_slices(values)]
     return torch.cat(slices, dim=1).unflatten(0, tokens.shape).numpy()

@@ -21,8 +21,8 @@ from support.tokenizer_files import TEXTS
 import streamq
 from streamq.api.quality import calibrate
 from streamq.cli.main import main
-from streamq.forward import runner
-from streamq.forward.budget import Budget
+from streamq.forward import forward_pass as runner
+from streamq.forward.memory import Batching
 from streamq.importance.imatrix import read_imatrix
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.roles import Role
@@ -133,7 +133,7 @@ def test_it_resumes_with_smaller_batches_on_disk(shared_model, tmp_path, monkeyp
     whole, output = tmp_path / "whole.gguf", tmp_path / "resumed.gguf"
     calibrate(shared_model, whole, **SMALL)
     interrupt(shared_model, output, 1)
-    monkeypatch.setattr(runner, "choose_budget", lambda *_: Budget(2, True, 0))
+    monkeypatch.setattr(runner, "choose_batching", lambda *_: Batching(2, True, 0))
     assert calibrate(shared_model, output, **SMALL).layers_resumed == 1
     found = arrays_in(output)
     for name, expected in arrays_in(whole).items():

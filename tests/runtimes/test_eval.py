@@ -13,9 +13,10 @@ from support.files import edit_json, edit_tensors
 import streamq
 from streamq.api.quality import evaluate, quality_of, reference_pass
 from streamq.cli.main import main
-from streamq.evaluation import evaluation
-from streamq.forward import ends, runner
-from streamq.forward.budget import Budget
+from streamq.evaluation import scoring as evaluation
+from streamq.forward import ends
+from streamq.forward import forward_pass as runner
+from streamq.forward.memory import Batching
 
 TOKENS = np.random.default_rng(0).integers(1, 256, (5, 24))
 SIZES = {"tokens": TOKENS.size, "context": 24}
@@ -28,9 +29,9 @@ def text(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("budget", [Budget(5, False, 2**30), Budget(2, True, 0)])
+@pytest.mark.parametrize("budget", [Batching(5, False, 2**30), Batching(2, True, 0)])
 def test_the_figures_are_those_of_whole_models(budget, shared_model, reference, text, monkeypatch):
-    monkeypatch.setattr(runner, "choose_budget", lambda *_: budget)
+    monkeypatch.setattr(runner, "choose_batching", lambda *_: budget)
     monkeypatch.setattr(ends, "HEAD_ROWS", 100)
     monkeypatch.setattr(evaluation, "_TILE_TOKENS", 32)
     result = evaluate(shared_model, [reference, shared_model], text=text, **SIZES)
@@ -103,8 +104,8 @@ def test_a_head_in_gptq_s_layout_counts_whole_against_the_cap(text, tmp_path, mo
     edit_tensors(output, lambda tensors: (tensors.pop("lm_head.weight"), tensors.update(packed)))
     block = {"quant_method": "auto-round", "bits": 8, "group_size": columns}
     edit_json(output / "config.json", lambda config: config.update(quantization_config=block))
-    reserved, choose = [], runner.choose_budget
-    monkeypatch.setattr(runner, "choose_budget", lambda *a: reserved.append(a[1]) or choose(*a))
+    reserved, choose = [], runner.choose_batching
+    monkeypatch.setattr(runner, "choose_batching", lambda *a: reserved.append(a[1]) or choose(*a))
     for each in (source, output):
         evaluate(source, [each], text=text, **SIZES)
     assert reserved[1] - reserved[0] >= sum(part.nbytes for part in packed.values())

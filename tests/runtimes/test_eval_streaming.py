@@ -11,8 +11,8 @@ from support.files import edit_json, edit_tensors
 import streamq
 from streamq.families.registry import family_names
 from streamq.forward import ends
+from streamq.forward.forward_pass import ForwardPass
 from streamq.forward.parameters import as_tensor
-from streamq.forward.runner import Runner
 from streamq.forward.states import States
 
 TOKENS = some_tokens()
@@ -92,7 +92,7 @@ def test_a_source_in_the_layout_of_mlx(case, tmp_path, shared_model):
 
 def test_gradients_reach_every_weight_of_a_layer(tmp_path, shared_model):
     model, values = opened(tiny_moe_models.saved(tmp_path, shared_model, "deepseek")[1])
-    runner = Runner(model, some_tokens(8))
+    runner = ForwardPass(model, some_tokens(8))
     states, calls = runner.start(values)
     layer, given = runner.layers[1], []
 
@@ -120,11 +120,11 @@ def test_a_parameter_with_no_weight_is_refused(tmp_path):
     folder = generate(tmp_path / "model", "llama", model_type="mistral")
     edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.self_attn.k_proj.weight"))
     with pytest.raises(streamq.InputError, match=r"layers.1.self_attn.k_proj.weight has no weight"):
-        Runner(opened(folder)[0], TOKENS)
+        ForwardPass(opened(folder)[0], TOKENS)
 
 
 def test_a_model_with_code_of_its_own_is_refused(tmp_path):
     own = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
     folder = generate(tmp_path / "model", "llama", **own)
     with pytest.raises(streamq.InputError, match="never runs a checkpoint's own code"):
-        Runner(opened(folder)[0], TOKENS)
+        ForwardPass(opened(folder)[0], TOKENS)

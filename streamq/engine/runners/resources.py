@@ -22,7 +22,7 @@ _THREADS_PER_CORE_FOR_URLS = 4  # They mostly wait.
 _UNLIMITED = 2**62
 
 
-class Budget(NamedTuple):
+class Allotment(NamedTuple):
     cap: int
     workers: int
     peak: int
@@ -56,7 +56,7 @@ class Resources:
     def cap(self) -> int:
         return default_memory_cap() if self.memory is None else parse_size(self.memory, "--memory")
 
-    def budget(self, needs: MemoryNeeds) -> Budget:
+    def allot(self, needs: MemoryNeeds) -> Allotment:
         """On a cluster, of each worker. --workers is an upper bound, which the cap may lower."""
         cap = self.cap()
         wanted = self.workers or usable_cores() * (
@@ -65,12 +65,12 @@ class Resources:
         if self.is_cluster:
             needs = needs.on_dask_worker()
         workers = min(wanted, needs.tasks_within(cap))
-        return Budget(cap, workers, needs.peak(workers))
+        return Allotment(cap, workers, needs.peak(workers))
 
     @contextmanager
     def runner(self, needs: MemoryNeeds) -> Iterator[Runner]:
         if not self.is_cluster:
-            yield ThreadRunner(self.budget(needs).workers, self.progress)
+            yield ThreadRunner(self.allot(needs).workers, self.progress)
             return
         from streamq.engine.runners.cluster import ClusterRunner, connect
 

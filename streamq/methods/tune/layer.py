@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from streamq.errors import InputError
 from streamq.forward.experts import Observer
+from streamq.forward.forward_pass import Calls, ForwardPass
 from streamq.forward.layer import Call, Layer
 from streamq.forward.parameters import WeightTensors, tensors_of
 from streamq.forward.patches import filled, forwarding, holding
-from streamq.forward.runner import Calls, Runner
 from streamq.forward.states import States
 from streamq.methods.tune.experts import Routing, tune_experts
 from streamq.methods.tune.matrices import InputSquares, Matrices
@@ -31,14 +31,14 @@ class Stream(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerTuner:
-    runner: Runner
+    forward: ForwardPass
     matrices: Matrices
     layer: Layer
     reference: Stream  # The source's own. Tuning takes it through the layer.
     inputs: Stream
 
     def tune(self, own: Sequence[TunedMatrix]) -> None:
-        new_states = self.runner.new_states
+        new_states = self.forward.new_states
         routing = Routing(new_states(), new_states(), new_states())
         squares = self._advance_reference(routing)
         care = [self._care(target) for target in self.reference.states]

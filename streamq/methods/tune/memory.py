@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from streamq.containers.dtypes import Floats
-from streamq.forward.budget import Budget, choose_budget, weight_bytes
-from streamq.forward.rehearsal import rehearse
-from streamq.forward.runner import Runner
+from streamq.forward.forward_pass import ForwardPass
+from streamq.forward.memory import Batching, choose_batching, measure_activations, weight_bytes
 from streamq.methods.tune.experts import BATCH_TOKENS, MOST_TOKENS
 from streamq.methods.tune.parts import TunedMatrix
 from streamq.models.weights import Weight
@@ -24,20 +23,20 @@ _BACKWARD_KERNELS = 48 * MiB
 _GPU_LIBRARIES = 1024 * MiB  # What the driver and its kernels take of the host's memory.
 
 
-def tuning_budget(
-    runner: Runner,
+def tuning_batching(
+    forward: ForwardPass,
     layers: Mapping[int, Sequence[TunedMatrix]],
     device: torch.device,
     cap: int,
     reserve: int,
-) -> Budget:
-    fixed = reserve + _BACKWARD_KERNELS + weight_bytes(runner.layers, runner.ends)
+) -> Batching:
+    fixed = reserve + _BACKWARD_KERNELS + weight_bytes(forward.layers, forward.ends)
     fixed += max(map(_matrix_bytes, layers.values()))
     fixed += 0 if device.type == "cpu" else _GPU_LIBRARIES
     # Both streams have arguments of their own, and gradients double the saved activations.
-    needs = replace(runner.needs, working=2 * _saved_bytes(runner), kept=2 * runner.needs.kept)
-    state_sets = 5 if any(layer.experts for layer in runner.layers) else 2
-    return choose_budget(cap, fixed, needs, len(runner.tokens), state_sets, largest_batch=1)
+    needs = replace(forward.needs, working=2 * _saved_bytes(forward), kept=2 * forward.needs.kept)
+    state_sets = 5 if any(layer.experts for layer in forward.layers) else 2
+    return choose_batching(cap, fixed, needs, len(forward.tokens), state_sets, largest_batch=1)
 
 
 def _matrix_bytes(matrices: Sequence[TunedMatrix]) -> int:
@@ -51,12 +50,14 @@ def _matrix_bytes(matrices: Sequence[TunedMatrix]) -> int:
     return max(units.values()) + _EACH_OF_THE_LARGEST * largest
 
 
-def _saved_bytes(runner: Runner) -> int:
+def _saved_bytes(forward: ForwardPass) -> int:
     """For one sequence, by a forward pass that holds no data and keeps what gradients need."""
-    with torch.no_grad(), runner.ends.loaded(_ones):
-        hidden, calls = runner.ends.enter(runner.batches[0], _ones)
+    with torch.no_grad(), forward.ends.loaded(_ones):
+        hidden, calls = forward.ends.enter(forward.batches[0], _ones)
     with torch.enable_grad():
-        return rehearse(runner.layers, hidden.detach().requires_grad_(), calls, 0).working
+        return measure_activations(
+            forward.layers, hidden.detach().requires_grad_(), calls, 0
+        ).working
 
 
 def _ones(weight: Weight, rows: range | None = None) -> Floats:

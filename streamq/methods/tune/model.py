@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from streamq.forward.budget import SmallCapError
-from streamq.forward.runner import Runner, Tokens
+from streamq.forward.forward_pass import ForwardPass, Tokens
+from streamq.forward.memory import SmallCapError
 from streamq.methods.tune.layer import LayerTuner, Stream
 from streamq.methods.tune.matrices import Matrices
-from streamq.methods.tune.memory import tuning_budget
+from streamq.methods.tune.memory import tuning_batching
 from streamq.methods.tune.parts import TunedMatrix, TunedParts
 from streamq.models.weights import Model
 from streamq.planning.settings import Tuning
@@ -33,37 +33,41 @@ class ModelTuner:
         """Reads no weights. `cap` is for the whole process, in which the job takes `reserve`."""
         self._settings, self._threads = settings, threads
         # One sequence at a time, so that the cap has no bearing on the result.
-        self._runner = Runner(model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder)
+        self._forward = ForwardPass(
+            model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder
+        )
         self._device = _best_device()
         self.warnings: list[str] = []
         try:
-            self._runner.budget = tuning_budget(self._runner, layers, self._device, cap, reserve)
+            self._forward.batching = tuning_batching(
+                self._forward, layers, self._device, cap, reserve
+            )
         except SmallCapError as refusal:
             if self._device == _CPU:
                 raise
             self._device = _CPU
-            self._runner.budget = tuning_budget(self._runner, layers, _CPU, cap, reserve)
+            self._forward.batching = tuning_batching(self._forward, layers, _CPU, cap, reserve)
             self.warnings.append(
                 "Tuning runs on the CPU, since the GPU's libraries do not fit under the memory "
                 f"cap. To use the GPU, give --memory {refusal.smallest_mib}MiB."
             )
-        self.peak = cap - self._runner.budget.spare
+        self.peak = cap - self._forward.batching.spare
 
     @torch.no_grad()
     def __call__(self, results: TunedParts) -> None:
         """Layers that an earlier run tuned are only run, which brings both streams up to date."""
         if self._threads:
             torch.set_num_threads(self._threads)
-        runner, source = self._runner, self._runner.model.checkpoint.source.folder
+        forward, source = self._forward, self._forward.model.checkpoint.source.folder
         matrices = Matrices(source, results, self._settings.iters, self._device)
-        reference, inputs = (Stream(*runner.start(matrices.original)) for _ in range(2))
-        for layer in runner.layers:
+        reference, inputs = (Stream(*forward.start(matrices.original)) for _ in range(2))
+        for layer in forward.layers:
             own = results.layers.get(layer.index, [])
             if layer.index in results.remaining:
-                LayerTuner(runner, matrices, layer, reference, inputs).tune(own)
+                LayerTuner(forward, matrices, layer, reference, inputs).tune(own)
                 results.commit(layer.index)
             else:
-                runner.advance(layer, matrices.original, *reference)
+                forward.advance(layer, matrices.original, *reference)
             if layer.index == results.remaining[-1]:
                 return
             with layer.loaded(matrices.as_tuned(own if self._settings.quantized_inputs else [])):

@@ -1,4 +1,4 @@
-"""What a user should hear about a recipe, and about a source that is quantized already."""
+"""Notes and warnings about a recipe, and about a source that is quantized already."""
 
 import math
 from collections import Counter
@@ -121,7 +121,7 @@ def _lossless(plan: Plan, tensor: TargetTensor) -> Codec | None:
     return next((c for c in codecs if target.holds(c) and c.keeps_codes_of(own)), None)
 
 
-def source_notes(plan: Plan) -> list[str]:
+def plan_notes(plan: Plan) -> list[str]:
     fates = Counter(
         f"repacked without loss as {decision.codec.name}"
         if decision.is_repack

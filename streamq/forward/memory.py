@@ -1,21 +1,28 @@
-"""How many sequences make a batch under a memory cap, and whether hidden states go to disk."""
+"""What a forward pass needs of memory, and so its batch size and whether its states go to disk."""
 
 import math
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from streamq.checkpoints.packings.integers import ColumnIntegers
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.engine.runners.machine import default_memory_cap
 from streamq.errors import InputError
 from streamq.forward.ends import HEAD_ROWS, Ends
-from streamq.forward.layer import Layer
-from streamq.forward.rehearsal import SequenceNeeds
+from streamq.forward.layer import Call, Layer
 from streamq.models.weights import Weight
 from streamq.sizes import MiB, format_size
 
+_COPIES_BEFORE_THE_LAYERS = 5  # Embeddings are read, joined, looked up, scaled and summed.
+_ONE_VALUE = torch.empty((), device="meta")
 DECODER_BYTES = 200 * MiB  # numba and its kernels, where weights are quantized.
 _LIBRARIES = 96 * MiB  # The code and buffers that torch's kernels touch once they run.
 _FRAGMENTATION = 1.5  # The allocator does not return all that is freed.
@@ -24,7 +31,68 @@ _DRIFT = 16 * MiB  # Between runs, in the size of the program.
 
 
 @dataclass(frozen=True)
-class Budget:
+class SequenceNeeds:
+    """In bytes, for one sequence."""
+
+    state: int  # Its hidden states.
+    working: int  # The most activations that are alive at once, within a layer.
+    kept: int  # What the layers' arguments hold for it, for the whole pass.
+
+
+class _LiveBytes(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = list(_tensors((args, kwargs)))
+        if len({tensor.is_meta for tensor in given}) > 1:  # Masks and buffers are real.
+            args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs))
+            given = list(_tensors((args, kwargs)))
+        result = func(*args, **(kwargs or {}))
+        old = [tensor.untyped_storage() for tensor in given]
+        for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
+            if not any(storage is each for each in old):
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _tensors(tree: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def argument_tensors(calls: Sequence[Call]) -> list[Tensor]:
+    return list(_tensors([(call.args, call.kwargs) for call in calls]))
+
+
+def measure_activations(
+    layers: Sequence[Layer], hidden: Tensor, calls: Sequence[Call], own_arguments: int
+) -> SequenceNeeds:
+    """Runs every layer on the meta device, which holds no data.
+
+    `hidden` and `calls` are for one sequence. The calls are of no use afterwards.
+    """
+    live, hidden = _LiveBytes(), hidden.to("meta")
+    for layer, call in zip(layers, calls, strict=True):
+        with layer.loaded(_stand_in), live:
+            layer(hidden, call)
+    entering = _COPIES_BEFORE_THE_LAYERS * (hidden.nbytes + own_arguments)
+    working = max(live.peak + hidden.nbytes, entering)
+    return SequenceNeeds(hidden.nbytes, working, own_arguments + live.now)
+
+
+def _stand_in(weight: Weight) -> Tensor:
+    """A view, so that it does not count as an activation."""
+    return _ONE_VALUE.expand(weight.shape)
+
+
+@dataclass(frozen=True)
+class Batching:
     batch: int  # Sequences.
     spills: bool
     spare: int  # Bytes under the cap that the pass does not need.
@@ -63,14 +131,14 @@ class SmallCapError(InputError):
         self.smallest_mib = smallest_mib
 
 
-def choose_budget(
+def choose_batching(
     cap: int | None,
     fixed: int,
     needs: SequenceNeeds,
     sequences: int,
     state_sets: int,
     largest_batch: int,
-) -> Budget:
+) -> Batching:
     """`fixed` is what the pass adds to this process, however large a batch is."""
     program = psutil.Process().memory_info().rss
     cap = cap or program + default_memory_cap()
@@ -91,4 +159,4 @@ def choose_budget(
     room -= 0 if spills else states
     batches = -(-sequences // min(wanted, room // each))
     batch = -(-sequences // batches)
-    return Budget(batch, spills, room - batch * each)
+    return Batching(batch, spills, room - batch * each)

@@ -1,31 +1,32 @@
 """Runs a model on some tokens in float32, one layer at a time, and one expert at a time.
 
-A `Runner` holds no weights, so one serves a source and any number of its quantized forms:
+A `ForwardPass` holds no weights, so one serves a source and any number of its quantized forms:
 
-    runner = Runner(model, tokens, memory)        # tokens: [sequences, length]
-    inputs = runner.head_inputs(values)           # A whole pass; `values` is a WeightValues.
-    for rows, head in runner.ends.head_slices(values):
-        logits = runner.ends.logits(inputs[0].flatten(0, 1), head)
+    forward = ForwardPass(model, tokens, memory)   # tokens: [sequences, length]
+    inputs = forward.head_inputs(values)           # A whole pass; `values` is a WeightValues.
+    for rows, head in forward.ends.head_slices(values):
+        logits = forward.ends.logits(inputs[0].flatten(0, 1), head)
 
 Or step by step:
 
-    states, calls = runner.start(values)          # By batch; calls[batch][layer.index].
-    for layer in runner.layers:
+    states, calls = forward.start(values)          # By batch; calls[batch][layer.index].
+    for layer in forward.layers:
         with layer.loaded(tensors_of(values)):
             for batch, hidden in enumerate(states):
                 states[batch] = layer(hidden, calls[batch][layer.index])
-    runner.finish(values, states)                 # Now they are the head's inputs.
+    forward.finish(values, states)                 # Now they are the head's inputs.
 
 `layer.loaded` takes any function from a Weight to a tensor of its shape, and gradients flow back to
 those tensors, the experts' too. `layer.weights` lists the weights; `layer.parameters` and
 `layer.experts.each` say what each is for, and `layer.experts.run_one` runs a single expert. An
-`observe` function is shown the input of every matrix. `runner.new_states()` makes room for more
+`observe` function is shown the input of every matrix. `forward.new_states()` makes room for more
 hidden states.
 
 A layer may leave keys in its `Call` for later layers, so two streams of hidden states should each
 have the calls of a `start` of their own.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -39,15 +40,22 @@ from torch.utils._pytree import tree_map_only
 
 from streamq.containers.dtypes import Floats
 from streamq.errors import InputError
-from streamq.forward.budget import DECODER_BYTES, choose_budget, weight_bytes
 from streamq.forward.ends import Ends
 from streamq.forward.experts import Observer
 from streamq.forward.layer import Call, Layer, match_layer
+from streamq.forward.memory import (
+    DECODER_BYTES,
+    SequenceNeeds,
+    argument_tensors,
+    choose_batching,
+    measure_activations,
+    weight_bytes,
+)
 from streamq.forward.parameters import ParameterMatcher, tensors_of
-from streamq.forward.rehearsal import SequenceNeeds, argument_tensors, rehearse
 from streamq.forward.skeleton import build_skeleton, cannot_run
 from streamq.forward.states import States
 from streamq.models.weights import Model, Weight, WeightValues
+from streamq.results import Progress
 
 Tokens = NDArray[np.int64]
 Calls = list[list[Call]]
@@ -56,7 +64,7 @@ _BATCH_TOKENS = 1024  # More only miss the CPU's caches,
 _TOKENS_FOR_EACH_EXPERT = 128  # unless they spare us reading the experts again.
 
 
-class Runner:
+class ForwardPass:
     def __init__(
         self,
         model: Model,
@@ -73,7 +81,7 @@ class Runner:
         """Reads no weights. `memory` caps the whole process, or else it takes 3/4 of what is free.
 
         The caller may `reserve` bytes for itself, and hold `state_sets` of hidden states at once;
-        `budget.spare` is what remains. It `decodes` if it will run quantized outputs. `sliced`
+        `batching.spare` is what remains. It `decodes` if it will run quantized outputs. `sliced`
         are the heads and embeddings that it will read some rows at a time.
         """
         self.model, self.tokens, self._spill_folder = model, tokens, spill_folder
@@ -92,8 +100,8 @@ class Runner:
             reserve += DECODER_BYTES
         experts = max(len(layer.experts.each) if layer.experts else 0 for layer in self.layers)
         useful = max(_BATCH_TOKENS, _TOKENS_FOR_EACH_EXPERT * experts)
-        self.needs = self._rehearse()
-        self.budget = choose_budget(
+        self.needs = self._measure_needs()
+        self.batching = choose_batching(
             memory,
             reserve + weight_bytes(self.layers, self.ends, sliced),
             self.needs,
@@ -101,10 +109,10 @@ class Runner:
             state_sets,
             largest_batch or math.ceil(useful / tokens.shape[1]),
         )
-        self.batches = torch.split(torch.from_numpy(tokens), self.budget.batch)
+        self.batches = torch.split(torch.from_numpy(tokens), self.batching.batch)
 
     def new_states(self) -> States:
-        return States(self.budget.spills, self._spill_folder)
+        return States(self.batching.spills, self._spill_folder)
 
     @torch.no_grad()
     def start(self, values: WeightValues, observe: Observer | None = None) -> tuple[States, Calls]:
@@ -156,7 +164,7 @@ class Runner:
             )
 
     @torch.no_grad()
-    def _rehearse(self) -> SequenceNeeds:
+    def _measure_needs(self) -> SequenceNeeds:
         """Two sequences show which arguments each needs of its own."""
         one = torch.zeros(1, self.tokens.shape[1], dtype=torch.long)
         try:
@@ -165,7 +173,7 @@ class Runner:
                 others = _sharing(self.ends.enter(one + 1, _row_numbers)[1], calls)
             shared = set(map(id, argument_tensors(calls)))
             own = {id(t): t.nbytes for t in argument_tensors(others) if id(t) not in shared}
-            return rehearse(self.layers, hidden, calls, sum(own.values()))
+            return measure_activations(self.layers, hidden, calls, sum(own.values()))
         except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
             cause = f"its layers do not run one at a time ({error!s:.300})"
             raise cannot_run(self.model, cause) from error
@@ -190,3 +198,21 @@ def _sharing(calls: list[Call], earlier: list[Call]) -> list[Call]:
     parts = [(call.args, call.kwargs) for call in calls]
     shared = tree_map_only(Tensor, lambda t: same.get(id(t), t), parts, is_leaf=is_empty)
     return [Call(*each) for each in shared]
+
+
+class PassProgress:
+    def __init__(self, forward: ForwardPass, stage: str, progress: Progress | None, first: int = 0):
+        sizes = [sum(weight.source_bytes for weight in layer.weights) for layer in forward.layers]
+        self._done = [0, *itertools.accumulate([*sizes, forward.ends.head.source_bytes])]
+        self._stage, self._progress = stage, progress
+        self._show(first)
+
+    def after(self, layer: Layer) -> None:
+        self._show(layer.index + 1)
+
+    def finish(self) -> None:
+        self._show(-1)
+
+    def _show(self, step: int) -> None:
+        if self._progress:
+            self._progress(self._stage, self._done[step], self._done[-1])

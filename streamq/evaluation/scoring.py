@@ -9,8 +9,7 @@ from torch import Tensor
 
 from streamq.errors import InputError
 from streamq.evaluation.results import Scores
-from streamq.forward.progress import PassProgress
-from streamq.forward.runner import Runner
+from streamq.forward.forward_pass import ForwardPass, PassProgress
 from streamq.forward.states import States
 from streamq.models.weights import WeightValues
 from streamq.results import Progress
@@ -58,15 +57,19 @@ class Reference:
     """The source's pass, kept so that any number of outputs can be scored against it."""
 
     @np.errstate(all="ignore")
-    def __init__(self, runner: Runner, values: WeightValues, progress: Progress | None = None):
-        self.runner, self.model, self.values = runner, runner.model, values
+    def __init__(
+        self, forward: ForwardPass, values: WeightValues, progress: Progress | None = None
+    ):
+        self.forward, self.model, self.values = forward, forward.model, values
         self._progress = progress
-        shown = PassProgress(runner, "source", progress)
-        self._inputs = runner.head_inputs(values, shown.after)
-        self._predictions = _Predictions(runner.tokens)
+        shown = PassProgress(forward, "source", progress)
+        self._inputs = forward.head_inputs(values, shown.after)
+        self._predictions = _Predictions(forward.tokens)
         # Where memory allows, keeping them saves a product with the head for each output.
-        shape = runner.ends.head.shape[0], runner.tokens.size
-        room = torch.empty(math.prod(shape)) if 4 * math.prod(shape) < runner.budget.spare else None
+        shape = forward.ends.head.shape[0], forward.tokens.size
+        room = (
+            torch.empty(math.prod(shape)) if 4 * math.prod(shape) < forward.batching.spare else None
+        )
         self._kept: list[_Tile] = []
         for span, rows, logits in self._tiles(self._inputs, values):
             self._predictions.add(span, rows, logits)
@@ -86,13 +89,13 @@ class Reference:
         self, values: WeightValues, head: WeightValues | None = None, stage: str = "output"
     ) -> Scores | None:
         """None if its logits are not finite. `head` serves where a tied head has its own copy."""
-        runner, source = self.runner, self._predictions
-        shown = PassProgress(runner, stage, self._progress)
-        tiles = self._tiles(runner.head_inputs(values, shown.after), head or values)
+        forward, source = self.forward, self._predictions
+        shown = PassProgress(forward, stage, self._progress)
+        tiles = self._tiles(forward.head_inputs(values, shown.after), head or values)
         source_tiles = self._kept or self._tiles(self._inputs, self.values)
-        own = _Predictions(runner.tokens)
+        own = _Predictions(forward.tokens)
         shift = torch.from_numpy(source.log_total).float()[:, None]
-        gap, mass = torch.zeros(2, runner.tokens.size, dtype=torch.float64)
+        gap, mass = torch.zeros(2, forward.tokens.size, dtype=torch.float64)
         for (span, rows, logits), (_, _, expected) in zip(tiles, source_tiles, strict=True):
             own.add(span, rows, logits)
             chances = (expected - shift[span]).exp_()
@@ -104,13 +107,13 @@ class Reference:
         if not np.isfinite(divergence).all():
             return None
         # The tokens of a sequence err together, so the sequences are the samples.
-        means = divergence.reshape(runner.tokens.shape).mean(axis=1)
+        means = divergence.reshape(forward.tokens.shape).mean(axis=1)
         error = float(means.std(ddof=1)) / math.sqrt(len(means)) if len(means) > 1 else None
         agreement = float((own.best == source.best).mean())
         return Scores(float(means.mean()), error, agreement, own.perplexity, means.tolist())
 
     def _tiles(self, inputs: States, values: WeightValues) -> Iterator[_Tile]:
-        ends = self.runner.ends
+        ends = self.forward.ends
         for rows, head in ends.head_slices(values):
             start = 0
             for batch in inputs:

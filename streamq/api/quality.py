@@ -1,0 +1,252 @@
+"""`calibrate` and `eval`. They need the `quality` extra, which is imported only when they run."""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from streamq import defaults
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.side_files import CONFIG
+from streamq.checkpoints.source import download, find_source
+from streamq.containers.gguf_output import GgufOutput
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.locations import Location, local_path, output_at
+from streamq.engine.runners.resources import Resources
+from streamq.engine.runners.threads import ThreadRunner
+from streamq.engine.stage import KeptWorkspace
+from streamq.engine.state.job_record import WORK
+from streamq.engine.state.lock import locked
+from streamq.errors import InputError, explained_os_errors
+from streamq.evaluation.outputs import DecodedOutput, open_output
+from streamq.evaluation.results import Evaluation, OutputQuality
+from streamq.families.recognition import recognize
+from streamq.forward import check_requirements
+from streamq.models.weights import Model, WeightValues, read_values
+from streamq.planning.options import read_family
+from streamq.results import Calibration, Progress
+from streamq.sizes import parse_size
+
+if TYPE_CHECKING:
+    from streamq.evaluation.scoring import Reference
+    from streamq.forward.tokens import Sequences
+
+_MOST_TOKENS = 2**24  # An imatrix counts them in float32.
+
+
+@dataclass(frozen=True)
+class ModelPass:
+    model: Model
+    values: WeightValues
+    sequences: "Sequences"
+    cap: int | None
+
+
+def prepare_pass(
+    source: Location,
+    text: Location | None,
+    tokens: int,
+    context: int,
+    family: Location | None,
+    revision: str | None,
+    memory: int | str | None,
+    workers: int | None,
+) -> ModelPass:
+    """It refuses all that it can before torch is imported."""
+    Resources(memory, workers)  # It checks both.
+    for option, count in (("--tokens", tokens), ("--context", context)):
+        if not 2 <= count <= _MOST_TOKENS:
+            raise InputError(f"{option} {count} is not a whole number from 2 to {_MOST_TOKENS:,}.")
+    check_requirements(text)
+    with explained_os_errors(os.fspath(source)):
+        model = _read_model(source, family, revision)
+        import torch
+
+        from streamq.forward.tokens import random_sequences, text_sequences
+
+        if workers:
+            torch.set_num_threads(workers)
+        if text is None:
+            sequences = random_sequences(model, tokens, context)
+        else:
+            sequences = text_sequences(model, local_path(text), tokens, context)
+    sequences.warnings.extend(model.checkpoint.source.notes)
+    cap = None if memory is None else parse_size(memory, "--memory")
+    return ModelPass(model, partial(read_values, model.checkpoint.source.folder), sequences, cap)
+
+
+def _read_model(source: Location, family: Location | None, revision: str | None) -> Model:
+    family_text = None if family is None else read_family(family)
+    checkpoint = read_checkpoint(find_source(source, revision))
+    if checkpoint.config is None:
+        raise InputError(
+            f"{checkpoint.source.locate()} cannot be run. Give the model as safetensors, in a "
+            f"folder with its {CONFIG} and tokenizer."
+        )
+    model = recognize(checkpoint, family_text)
+    if checkpoint.source.needs_download:
+        from streamq.forward.skeleton import build_skeleton
+
+        build_skeleton(model)  # It refuses what transformers cannot run.
+        local = download(checkpoint.source, revision, checkpoint.needed_files)
+        return recognize(read_checkpoint(local), family_text)
+    return model
+
+
+def calibrate(
+    source: Location,
+    output: Location,
+    *,
+    text: Location | None = None,
+    tokens: int = defaults.CALIBRATION_TOKENS,
+    context: int = defaults.CONTEXT,
+    family: Location | None = None,
+    revision: str | None = None,
+    restart: bool = False,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """Write an importance matrix, continuing an interrupted pass if there is one."""
+    started = time.monotonic()
+    destination = output_at(output)
+    if not isinstance(destination, GgufOutput):
+        raise InputError(f"{output} is not a local file whose name ends in .gguf. Give one.")
+    job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
+    from streamq.forward.forward_pass import ForwardPass
+    from streamq.importance import calibration
+    from streamq.importance.calibration_work import refuse_other_file
+
+    model, (ids, warnings) = job.model, job.sequences
+    _refuse_within_source(destination, model)
+    dataset = ascii(Path(text).name)[1:-1] if text else "random tokens"
+    with explained_os_errors(destination.locate()):
+        refuse_other_file(destination)
+        reserve = calibration.sums_bytes(model)
+        forward = ForwardPass(model, ids, job.cap, reserve=reserve, spill_folder=destination.root)
+        stage = calibration.CalibrationStage(forward, job.values, dataset, restart)
+        checkpoint, cure = model.checkpoint, "Run the same command again, with --restart."
+        with locked(destination) as fence:
+            stage.run(
+                KeptWorkspace(
+                    ThreadRunner(1, progress),
+                    checkpoint.source.folder,
+                    checkpoint.weight_files,
+                    cure,
+                    fence=fence,
+                    subfolder=f"{WORK}/{stage.name}",
+                )
+            )
+    return Calibration(
+        output=destination.locate(),
+        text=None if text is None else os.fspath(text),
+        sequences=len(ids),
+        tokens=ids.size,
+        entries=stage.entries,
+        layers=len(forward.layers),
+        layers_resumed=stage.layers_resumed,
+        coverage=stage.coverage,
+        seconds=time.monotonic() - started,
+        warnings=[*warnings, *stage.warnings],
+    )
+
+
+def _refuse_within_source(destination: GgufOutput, model: Model) -> None:
+    folder = model.checkpoint.source.folder
+    if isinstance(folder, LocalFolder) and destination.root.resolve().is_relative_to(
+        folder.root.resolve()
+    ):
+        raise InputError(
+            f"{destination.locate()} lies inside the source, which streamq never writes to. "
+            "Choose another folder."
+        )
+
+
+def evaluate(
+    source: Location,
+    outputs: Sequence[Location],
+    *,
+    text: Location,
+    tokens: int = defaults.EVALUATION_TOKENS,
+    context: int = defaults.CONTEXT,
+    family: Location | None = None,
+    revision: str | None = None,
+    memory: int | str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """Compare each output's predictions with the source's, which is run once."""
+    started = time.monotonic()
+    job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
+    with explained_os_errors(os.fspath(source)):
+        opened = [open_output(output, job.model) for output in outputs]  # Before the long pass.
+        reference = _reference(job, progress, opened)
+        found = [
+            _quality(reference, output, decoded, f"output {number} of {len(outputs)}")
+            for number, (output, decoded) in enumerate(zip(outputs, opened, strict=True), 1)
+        ]
+    checkpoint, (ids, warnings) = job.model.checkpoint, job.sequences
+    return Evaluation(
+        source=checkpoint.source.locate(),
+        text=os.fspath(text),
+        sequences=len(ids),
+        tokens=ids.size,
+        source_bytes=sum(tensor.size for tensor in checkpoint.tensors.values()),
+        source_perplexity=reference.perplexity,
+        outputs=found,
+        seconds=time.monotonic() - started,
+        warnings=warnings,
+    )
+
+
+def reference_pass(
+    source: Location,
+    *,
+    text: Location,
+    tokens: int = defaults.EVALUATION_TOKENS,
+    context: int = defaults.CONTEXT,
+    memory: int | str | None = None,
+    workers: int | None = None,
+) -> "Reference":
+    """For outputs that come one by one: give it to `quality_of`, or call its `score`."""
+    return _reference(
+        prepare_pass(source, text, tokens, context, None, None, memory, workers), None
+    )
+
+
+def quality_of(reference: "Reference", output: Location) -> OutputQuality:
+    return _quality(reference, output, open_output(output, reference.model), "output")
+
+
+def _reference(
+    job: ModelPass, progress: Progress | None, outputs: Sequence[DecodedOutput] = ()
+) -> "Reference":
+    from streamq.evaluation.scoring import STATE_SETS, Reference
+    from streamq.forward.forward_pass import ForwardPass
+
+    outer = [weight for weight in job.model.weights if weight.layer is None]
+    sliced = outer + [held for output in outputs for own in outer for held in output.held_as(own)]
+    tokens = job.sequences.tokens
+    forward = ForwardPass(
+        job.model, tokens, job.cap, decodes=True, sliced=sliced, state_sets=STATE_SETS
+    )
+    return Reference(forward, job.values, progress)
+
+
+def _quality(
+    reference: "Reference", output: Location, decoded: DecodedOutput, stage: str
+) -> OutputQuality:
+    scores = reference.score(decoded, decoded.as_head, stage)
+    count = sum(math.prod(weight.shape) for weight in reference.model.weights)
+    return OutputQuality(
+        output=os.fspath(output),
+        kind=decoded.kind,
+        weight_bytes=decoded.weight_bytes,
+        bits_per_weight=8 * decoded.weight_bytes / count,
+        scores=scores,
+        notes=[*decoded.notes, *([] if scores else ["Its logits are NaN or infinite."])],
+    )
