@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from support.files import contents, flip_bit, load_tensors, raw_tensors
-from support.stored import copy_of_samples
+from support.stored import assert_as_unbroken, copy_of_samples, resume_killed_job
 
 import streamq
 from streamq.api import status
@@ -117,7 +117,7 @@ def test_an_interrupted_store_continues(stored):
 def stages_with_work(function, *arguments, **options):
     stages = set()
     result = function(
-        *arguments, **options, progress=lambda name, _, total: total and stages.add(name)
+        *arguments, **options, progress=lambda name, done, total: done < total and stages.add(name)
     )
     return stages, result
 
@@ -139,3 +139,36 @@ def test_a_budget_uses_the_errors_that_were_kept(stored, monkeypatch):
     again, plan = stages_with_work(streamq.plan, stored / "source", bpw=6)
     assert "measuring errors" in fresh - again
     assert plan.fingerprint == "9f449ff61d008dee"
+
+
+@pytest.mark.parametrize(
+    "name", ["mlx", "store.zarr", "imatrix-job.gguf", "search-writing", "size"]
+)
+def test_a_job_that_was_killed_in_writing_continues(name, stored):
+    result, _ = resume_killed_job(stored, name)
+    assert result.pieces_resumed > 0
+    assert_as_unbroken(result, name)
+    assert streamq.verify(result.output).ok
+
+
+def test_a_killed_estimate_keeps_its_finished_layer(stored):
+    (layer,) = stored.glob("991e5a5/search-estimating/.streamq-work/*/estimate/*.bin")
+    written, found = layer.stat().st_mtime_ns, []
+
+    def look(stage):
+        if stage == "writing" and not found:
+            found.extend([layer.stat().st_mtime_ns, layer.with_stem("1").exists()])
+
+    result, _ = resume_killed_job(stored, "search-estimating", look)
+    assert found == [written, True]
+    assert_as_unbroken(result, "search-estimating")
+
+
+def test_a_killed_search_for_peaks_measures_only_the_rest(stored):
+    result, stages = resume_killed_job(stored, "peaks")
+    (stored / "991e5a5/peaks").rename(stored / "resumed")
+    _, fresh = resume_killed_job(stored, "peaks")
+    (done, total), (_, whole) = stages["measuring"], fresh["measuring"]
+    assert 0 < total - done < whole
+    assert raw_tensors(stored / "resumed") == raw_tensors(stored / "991e5a5/peaks")
+    assert_as_unbroken(result, "peaks")
