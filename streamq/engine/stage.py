@@ -119,7 +119,8 @@ class Workspace:
         fence: Fence | None,
         record: Callable[[Made], None],
     ) -> Receipts:
-        remaining = [number for number in numbers if number not in receipts]
+        if not (remaining := [number for number in numbers if number not in receipts]):
+            return receipts
         done = sum(receipt.source_bytes for receipt in receipts.values())
         meter = self.runner.meter(label, done + sum(piece(n).size for n in remaining), done)
         self.runner.scan(meter, self.source, map(piece, remaining), receipts, fence, record)

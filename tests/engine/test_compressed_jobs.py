@@ -12,7 +12,7 @@ from support.numbers import encode
 
 import streamq
 from streamq.containers.dtypes import numpy_dtype
-from streamq.engine import makers, tasks
+from streamq.engine import peaks, tasks
 
 MANIFEST = "streamq-manifest.json"
 NAMES = ["ct-int4-g128", "ct-int4-g32-asym", "ct-fp8-channel", "ct-fp8-block", "ct-nvfp4"]
@@ -87,9 +87,9 @@ def interrupt_measuring(source, output, **options):
 
 @pytest.mark.parametrize("stop", [interrupt_measuring, interrupt])
 def test_a_resumed_job_measures_only_the_rest(stop, source, any_output, tmp_path, monkeypatch):
-    measured, measure = [], makers.largest_magnitude
+    measured, measure = [], peaks.largest_magnitude
     stop(source, any_output, **options("ct-nvfp4"))
-    monkeypatch.setattr(makers, "largest_magnitude", lambda *a: measured.append(1) or measure(*a))
+    monkeypatch.setattr(peaks, "largest_magnitude", lambda *a: measured.append(1) or measure(*a))
     streamq.quantize(source, any_output, **options("ct-nvfp4"))
     again, fresh = len(measured), tmp_path / "fresh" / any_output.name
     streamq.quantize(source, fresh, **options("ct-nvfp4"))
