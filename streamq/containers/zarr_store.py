@@ -22,7 +22,12 @@ LIBRARY_BYTES = 35 * MiB  # What importing zarr takes, with a margin.
 # zarr has no such types, so their bit patterns are stored as unsigned integers.
 _STORED_AS = {"BF16": "U16", "F8_E4M3": "U8", "F8_E5M2": "U8", "F8_E8M0": "U8"}
 _MEMBERS = "consolidated_metadata"
-_OPTIONAL_KEYS = {b"configuration", b"endian", b"storage_transformers"}
+# What the specification requires. Versions of zarr add different optional keys.
+_ARRAY_KEYS = (
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid"),
+    *("chunk_key_encoding", "fill_value", "codecs"),
+)
+_BYTE_ORDER = {b'"configuration"', b'"endian"', b'"little"'}  # Types of one byte need none.
 _ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*")
 
 
@@ -56,17 +61,18 @@ def array_metadata(name: str, dtype: str, shape: Shape, chunk_shape: Shape) -> b
 def _array(dtype: str, shape: Shape, chunk_shape: Shape) -> dict[str, Any]:
     import zarr
 
-    return zarr.create_array(
+    built = zarr.create_array(
         {},
         shape=shape,
         dtype=NUMPY_NAMES[_STORED_AS.get(dtype, dtype)],
         chunks=chunk_shape,
         chunk_key_encoding={"name": "default", "separator": "."},
         filters=None,
-        serializer=zarr.codecs.BytesCodec(endian="little"),
+        serializer={"name": "bytes", "configuration": {"endian": "little"}},
         compressors=None,
         zarr_format=3,
     ).metadata.to_dict()
+    return {key: built[key] for key in _ARRAY_KEYS}
 
 
 def group_metadata(attributes: dict[str, Any], arrays: Iterable[tuple[str, bytes]]) -> bytes:
@@ -81,17 +87,13 @@ def group_metadata(attributes: dict[str, Any], arrays: Iterable[tuple[str, bytes
 
 
 def is_same_metadata(found: bytes | None, expected: bytes) -> bool:
-    """Versions of zarr spell it differently. It skips some keys that other readers refuse."""
+    """Versions of zarr spell the same array in different ways."""
     if found is None or found == expected:
         return found == expected
     try:
-        return _keys(found) <= _keys(expected) | _OPTIONAL_KEYS and _read(found) == _read(expected)
+        return _read(found) == _read(expected)
     except Exception:  # zarr has no one class for malformed metadata.
         return False
-
-
-def _keys(metadata: bytes) -> set[bytes]:
-    return {key[1] for key in re.finditer(rb'"([^"]*+)"\s*:', metadata)}
 
 
 def _read(metadata: bytes | Raw) -> object:
@@ -106,8 +108,10 @@ def _read(metadata: bytes | Raw) -> object:
 
 @functools.lru_cache(maxsize=1024)
 def _opened(metadata: bytes) -> object:
+    """With its words, since zarr passes over some faults that other readers refuse."""
     import zarr
     from zarr.buffer.cpu import Buffer
 
     with warnings.catch_warnings(action="ignore"):
-        return zarr.open({METADATA: Buffer.from_bytes(metadata)}, mode="r", zarr_format=3).metadata
+        node = zarr.open({METADATA: Buffer.from_bytes(metadata)}, mode="r", zarr_format=3)
+    return node.metadata, set(re.findall(rb'"[^"]*"|true|false|null', metadata)) - _BYTE_ORDER

@@ -36,7 +36,7 @@ _PLAIN_FORMS = {"double": '"{}"', "single": "'{}'", "space": " ", "line": "\n", 
 # errors="replace" would lose the curly quotes and no-break spaces of a file saved on Windows.
 codecs.register_error(
     "streamq.cp1252",
-    lambda e: (e.object[e.start :].decode("cp1252", "replace"), len(e.object)),  # type: ignore[attr-defined]
+    lambda e: (e.object[e.start :].decode("cp1252", "replace"), len(e.object)),  # type: ignore[union-attr]
 )
 
 

@@ -26,6 +26,9 @@ def test_another_spelling_is_the_same_and_a_flipped_bit_is_not(dtype, stored):
     assert is_same_metadata(released, array)
     assert is_same_metadata(json.dumps(json.loads(root), indent=2).encode(), root)
     assert not is_same_metadata(None, root)
+    for key in json.loads(root):
+        rest = {other: value for other, value in json.loads(root).items() if other != key}
+        assert not is_same_metadata(json.dumps(rest).encode(), root), key
     for good in (root, RELEASED_ROOT % released):
         assert is_same_metadata(good, root)
         for place in range(len(good)):

@@ -174,8 +174,8 @@ def test_the_metadata_of_a_store(file, mutate, tmp_path):
     sample = STORED / "finished.zarr"
 
     def use(output):
-        intact = contents(output) == contents(sample)
-        assert streamq.verify(output, workers=1).ok == intact
+        found, good = (b"".join((each / file).read_bytes().split()) for each in (output, sample))
+        assert streamq.verify(output, workers=1).ok == (found == good)  # Spacing means nothing.
         (output / MANIFEST).unlink()
         assert streamq.verify(output, source=SOURCE, repair=True, workers=1).ok
         assert (output / "lm_head.weight/c.0.0").exists()
