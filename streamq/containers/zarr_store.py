@@ -8,6 +8,7 @@ import functools
 import re
 import warnings
 from collections.abc import Iterable
+from json import dumps
 from typing import Any
 
 from msgspec import Raw, json
@@ -22,12 +23,12 @@ LIBRARY_BYTES = 35 * MiB  # What importing zarr takes, with a margin.
 # zarr has no such types, so their bit patterns are stored as unsigned integers.
 _STORED_AS = {"BF16": "U16", "F8_E4M3": "U8", "F8_E5M2": "U8", "F8_E8M0": "U8"}
 _MEMBERS = "consolidated_metadata"
-# What the specification requires. Versions of zarr add different optional keys.
-_ARRAY_KEYS = (
-    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid"),
-    *("chunk_key_encoding", "fill_value", "codecs"),
-)
-_BYTE_ORDER = {b'"configuration"', b'"endian"', b'"little"'}  # Types of one byte need none.
+_ZEROS: dict[str, object] = {"BOOL": False, "C64": [0, 0]}
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+# Versions of zarr add optional keys, and spell a zero and the codec in their own ways. Leaving
+# those out of what is taken from zarr keeps a store's bytes the same under any version.
+_ROOT_KEYS = ("zarr_format", "node_type", "attributes", _MEMBERS)
+_ARRAY_KEYS = ("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding")
 _ARRAY_FILE = re.compile(r"zarr\.json|c(\.\d+)*")
 
 
@@ -54,7 +55,7 @@ def is_array_file(name: str) -> bool:
 
 def array_metadata(name: str, dtype: str, shape: Shape, chunk_shape: Shape) -> bytes:
     attributes = {"name": name, "dtype": dtype}
-    return json.encode(_array(dtype, shape, chunk_shape) | {"attributes": attributes})
+    return _ascii(_array(dtype, shape, chunk_shape) | {"attributes": attributes})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,11 +69,12 @@ def _array(dtype: str, shape: Shape, chunk_shape: Shape) -> dict[str, Any]:
         chunks=chunk_shape,
         chunk_key_encoding={"name": "default", "separator": "."},
         filters=None,
-        serializer={"name": "bytes", "configuration": {"endian": "little"}},
+        serializer=_BYTES,
         compressors=None,
         zarr_format=3,
     ).metadata.to_dict()
-    return {key: built[key] for key in _ARRAY_KEYS}
+    fixed = {"fill_value": _ZEROS.get(dtype, 0), "codecs": [_BYTES]}
+    return {key: built[key] for key in _ARRAY_KEYS} | fixed
 
 
 def group_metadata(attributes: dict[str, Any], arrays: Iterable[tuple[str, bytes]]) -> bytes:
@@ -83,11 +85,16 @@ def group_metadata(attributes: dict[str, Any], arrays: Iterable[tuple[str, bytes
     with warnings.catch_warnings(action="ignore"):  # That the specification lacks it so far.
         root = zarr.consolidate_metadata(group.store).metadata.to_dict()
     root[_MEMBERS]["metadata"] = {path: Raw(metadata) for path, metadata in arrays}
-    return json.encode(root)
+    root["attributes"] = Raw(_ascii(root["attributes"]))
+    return json.encode({key: root[key] for key in _ROOT_KEYS})
+
+
+def _ascii(value: object) -> bytes:
+    return dumps(value, separators=(",", ":")).encode()
 
 
 def is_same_metadata(found: bytes | None, expected: bytes) -> bool:
-    """Versions of zarr spell the same array in different ways."""
+    """Whether zarr reads the two alike. Spacing and the order of keys make no difference."""
     if found is None or found == expected:
         return found == expected
     try:
@@ -114,4 +121,4 @@ def _opened(metadata: bytes) -> object:
 
     with warnings.catch_warnings(action="ignore"):
         node = zarr.open({METADATA: Buffer.from_bytes(metadata)}, mode="r", zarr_format=3)
-    return node.metadata, set(re.findall(rb'"[^"]*"|true|false|null', metadata)) - _BYTE_ORDER
+    return node.metadata, set(re.findall(rb'"[^"]*"|true|false|null', metadata))

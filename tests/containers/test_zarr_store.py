@@ -23,15 +23,13 @@ def test_another_spelling_is_the_same_and_a_flipped_bit_is_not(dtype, stored):
     array = array_metadata("w", dtype, (4, 6), (2, 6))
     root = group_metadata({"a": 1}, [("w", array)])
     released = RELEASED_ARRAY % (stored.encode(), dtype.encode())
-    assert is_same_metadata(released, array)
-    assert is_same_metadata(json.dumps(json.loads(root), indent=2).encode(), root)
+    assert (array, root) == (released, RELEASED_ROOT % released)
+    assert is_same_metadata(json.dumps(json.loads(root), indent=2, sort_keys=True).encode(), root)
     assert not is_same_metadata(None, root)
     for key in json.loads(root):
         rest = {other: value for other, value in json.loads(root).items() if other != key}
         assert not is_same_metadata(json.dumps(rest).encode(), root), key
-    for good in (root, RELEASED_ROOT % released):
-        assert is_same_metadata(good, root)
-        for place in range(len(good)):
-            flipped = bytearray(good)
-            flipped[place] ^= 1 << place % 8
-            assert not is_same_metadata(bytes(flipped), root), flipped
+    for place in range(len(root)):
+        flipped = bytearray(root)
+        flipped[place] ^= 1 << place % 8
+        assert not is_same_metadata(bytes(flipped), root), flipped

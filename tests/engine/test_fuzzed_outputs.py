@@ -157,6 +157,14 @@ def test_the_manifest_of_a_gguf_file(tmp_path):
     fuzz_file("manifest of GGUF", sample, f"*{MANIFEST}", mutate_manifest, use, 15, tmp_path)
 
 
+def meaning(path):
+    """Spacing and the order of keys make no difference."""
+    try:
+        return json.dumps(json.loads(path.read_bytes()), sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
+
+
 def mutate_root(data, rng):
     root = json.loads(data)
     if rng.random() < 0.3:
@@ -174,8 +182,8 @@ def test_the_metadata_of_a_store(file, mutate, tmp_path):
     sample = STORED / "finished.zarr"
 
     def use(output):
-        found, good = (b"".join((each / file).read_bytes().split()) for each in (output, sample))
-        assert streamq.verify(output, workers=1).ok == (found == good)  # Spacing means nothing.
+        intact = meaning(output / file) == meaning(sample / file)
+        assert streamq.verify(output, workers=1).ok == intact
         (output / MANIFEST).unlink()
         assert streamq.verify(output, source=SOURCE, repair=True, workers=1).ok
         assert (output / "lm_head.weight/c.0.0").exists()
