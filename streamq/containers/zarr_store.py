@@ -24,7 +24,7 @@ LIBRARY_BYTES = 35 * MiB  # What importing zarr takes, with a margin.
 _STORED_AS = {"BF16": "U16", "F8_E4M3": "U8", "F8_E5M2": "U8", "F8_E8M0": "U8"}
 _MEMBERS = "consolidated_metadata"
 _ZEROS: dict[str, object] = {"BOOL": False, "C64": [0, 0]}
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_BYTES: dict[str, Any] = {"name": "bytes", "configuration": {"endian": "little"}}
 # Versions of zarr add optional keys, and spell a zero and the codec in their own ways. Leaving
 # those out of what is taken from zarr keeps a store's bytes the same under any version.
 _ROOT_KEYS = ("zarr_format", "node_type", "attributes", _MEMBERS)
