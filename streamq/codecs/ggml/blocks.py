@@ -12,7 +12,7 @@ from streamq.codecs.ggml.layouts import LAYOUTS, bit_moves, bundled
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import KINDS
-from streamq.codecs.kernels.ggml.geometry import LANES, Plan
+from streamq.codecs.kernels.ggml.geometry import LANES, SearchPlan
 from streamq.containers.dtypes import Bytes, Floats, Shape, widen
 
 # Beside the most important column near it, none counts for less than this. Fits stay well
@@ -30,7 +30,7 @@ def _settings(type_name: str, weighted: bool) -> tuple[object, ...]:
         np.array(table, np.float32).reshape(len(table), -1)
         for table in (search.starts, search.reaches)
     )
-    plan = Plan(search.fits, float(search.emphasis), weighted)
+    plan = SearchPlan(search.fits, float(search.emphasis), weighted)
     return layout.geometry, bit_moves(layout, packing=True), plan, trials
 
 

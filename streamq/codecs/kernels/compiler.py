@@ -9,7 +9,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
-from streamq.codecs.kernels.machine_code import MachineCode, Parameter, c_parameters
+from streamq.codecs.kernels.machine_code import Argument, MachineCode, c_parameters
 from streamq.errors import StreamqError
 
 READ = types.Array(types.uint8, 1, "C", readonly=True)
@@ -36,14 +36,14 @@ def target_cpu() -> tuple[str, str, str]:
     return triple, name, features
 
 
-def _parameters(kinds: Iterable[Any]) -> Iterator[Parameter]:
+def _parameters(kinds: Iterable[Any]) -> Iterator[Argument]:
     for kind in kinds:
         if isinstance(kind, types.BaseTuple):
             yield from _parameters(kind)
         elif isinstance(kind, types.Array):
-            yield Parameter(str(kind.dtype), kind.ndim, kind.mutable)
+            yield Argument(str(kind.dtype), kind.ndim, kind.mutable)
         elif kind != types.none:
-            yield Parameter(str(kind))
+            yield Argument(str(kind))
 
 
 def _c_type(argument: Any) -> Any:

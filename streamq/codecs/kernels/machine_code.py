@@ -16,7 +16,7 @@ _SCALARS: dict[str, Any] = {
 _RETURNED = (0, -2)  # numba's status for a value, and for None.
 
 
-class Parameter(NamedTuple):
+class Argument(NamedTuple):
     dtype: str
     dimensions: int = 0  # None make a scalar. Arrays are C-contiguous.
     written: bool = False
@@ -25,11 +25,11 @@ class Parameter(NamedTuple):
 class MachineCode(msgspec.Struct):
     object_file: bytes
     symbol: str
-    parameters: list[Parameter]  # With tuples taken apart.
+    parameters: list[Argument]  # With tuples taken apart.
     results: list[str]  # All of one type.
 
 
-def _c_types(parameter: Parameter) -> list[Any]:
+def _c_types(parameter: Argument) -> list[Any]:
     """numba passes an array as two owners, its size, item size, data, shape and strides."""
     if not parameter.dimensions:
         return [_SCALARS[parameter.dtype]]
@@ -37,7 +37,7 @@ def _c_types(parameter: Parameter) -> list[Any]:
     return [pointer, pointer, size, size, pointer, *[size] * (2 * parameter.dimensions)]
 
 
-def c_parameters(parameters: list[Parameter]) -> list[Any]:
+def c_parameters(parameters: list[Argument]) -> list[Any]:
     """First come the places for the result and for an exception."""
     return [ctypes.c_void_p, ctypes.c_void_p, *(c for each in parameters for c in _c_types(each))]
 

@@ -13,7 +13,7 @@ from streamq.codecs.kernels.ggml.geometry import (
     MICROSCALED,
     NONLINEAR,
     OFFSET,
-    Plan,
+    SearchPlan,
 )
 from streamq.codecs.kernels.ggml.grids import (
     centered_grid,
@@ -47,7 +47,7 @@ from streamq.codecs.kernels.simd import (
 
 _CACHE_LINE = 64
 _FOUR_ROWS = 4 * LANES
-_PLAN = types.NamedTuple((types.int64, types.float64, types.boolean), Plan)
+_PLAN = types.NamedTuple((types.int64, types.float64, types.boolean), SearchPlan)
 _TRIALS = types.UniTuple(types.Array(types.float32, 2, "C"), 2)
 
 _FAMILIES = {

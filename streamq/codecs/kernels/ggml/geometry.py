@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     sub_bias: int = 0
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     """The settings of a search, beside its tables of trials."""
 
     fits: int  # Least-squares fits of a group: one from each start, and the rest from the best.
