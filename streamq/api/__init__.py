@@ -1,4 +1,4 @@
-"""The public functions, and the only wiring. docs/api.md is their manual."""
+"""The public functions, and the only wiring. docs/reference/api.md is their manual."""
 
 import importlib
 from typing import TYPE_CHECKING
