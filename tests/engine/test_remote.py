@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import uuid
@@ -61,7 +62,15 @@ def s3_port(tmp_path_factory):
         for name, value in s3_environment(port).items():
             patch.setenv(name, value)
         s3fs.S3FileSystem().mkdir("bucket")
+        wait_until(takes_objects, 60)
         yield port
+
+
+def takes_objects():
+    """The gateway answers before it has settled on its filer."""
+    with contextlib.suppress(OSError):
+        s3fs.S3FileSystem().pipe("bucket/ready", bytes(2**20))
+        return True
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ def test_a_repair_that_stops_leaves_no_loadable_file(output, shared_model, refer
 
     os.truncate(output / "model.safetensors", 50_000)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(repair, "scan", stop)
+        patch.setattr(repair._OnlyExpected, "write", stop)
         streamq.verify(output, source=shared_model, repair=True)
     assert (output / "model.safetensors").read_bytes()[:8] == bytes(8)
     assert streamq.verify(output, source=shared_model, repair=True).ok

@@ -181,7 +181,7 @@ def main():
         os.environ["XDG_CACHE_HOME"] = f"{root}/cache"
         suite, hits, seed = Suite(Path(root)), Counter(), arguments.seed
         try:
-            while hits.total() < arguments.interruptions:
+            while hits.total() < arguments.interruptions or len(hits) < len(KINDS):
                 hits.update(suite.round(seed := seed + 1))
             redone = [suite.slow_round(seed := seed + 1) for _ in range(arguments.slow_rounds)]
         except AssertionError as failure:

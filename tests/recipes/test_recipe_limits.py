@@ -140,7 +140,7 @@ def test_limits_of_a_family_file(text, cause, source, tmp_path):
         compressed(ENDLESS),
         JSON_RECIPES["auto-round"] | {"extra_config": {ENDLESS: {"bits": 4}}},
         manifest(regex=ENDLESS),
-        compressed(".*" * 30 + r"(\d\d\d|\s)"),
+        compressed("(.*)" * 30 + r"\1\9\30\s"),
     ],
     ids=range(5),
 )

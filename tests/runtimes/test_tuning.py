@@ -286,7 +286,8 @@ def test_a_manifest_without_its_recipe_s_iters_is_not_tuned_by_guess(source, tex
 
 
 def test_axquant_s_manifest_says_what_was_not_tuned(source, quick):
-    files = plan_of(source, emit="axquant", **quick).files.generated
+    options = {key: value for key, value in quick.items() if key != "workers"}
+    files = plan_of(source, emit="axquant", **options).files.generated
     records = json.loads(files["axquant_quantizer_execution.json"])["records"]
     untuned = {record["module_path"] for record in records if record["note"] != "streamq, tune"}
     assert untuned == {"lm_head", "model.embed_tokens"}
