@@ -18,8 +18,7 @@ PRESET = "Q4_K_M"
 
 
 def run(folder: Path) -> None:
-    if not (source_tree := _needed("STREAMQ_BENCH_LLAMA_CPP", "llama.cpp's source tree")):
-        return
+    source_tree = Path(os.environ["STREAMQ_TEST_LLAMA_CPP"], "src")
     source, outputs, plain = _granite(), folder / "out", folder / "bf16.gguf"
     ours = [*STREAMQ, "quantize", source, outputs / "m.gguf", "--recipe", PRESET]
     ours += ["--memory", "512MiB"]
@@ -70,10 +69,3 @@ def run(folder: Path) -> None:
 
 def _granite() -> str:
     return snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-
-
-def _needed(variable: str, what: str) -> Path | None:
-    if variable not in os.environ:
-        print(f"Skipped: {variable} does not name {what}.")
-        return None
-    return Path(os.environ[variable])

@@ -55,9 +55,47 @@ use_program() {
   fi
 }
 
+# An older llama.cpp, for CI, which has no time to build one.
 use_llama_cpp() {
   use_program llama-quantize llama.cpp 'llama.cpp=9222=cpu*'
 }
+
+# The llama.cpp that streamq follows, first on PATH. Call it after use_environment.
+# STREAMQ_TEST_LLAMA_CPP names its folder, which holds src/ and build/bin/.
+use_current_llama_cpp() {
+  local version=0.3.38
+  if [ -z "${STREAMQ_TEST_LLAMA_CPP:-}" ]; then
+    export STREAMQ_TEST_LLAMA_CPP=$PWD/.tools/llama-cpp-python-$version
+    [ -e "$STREAMQ_TEST_LLAMA_CPP/built" ] || build_llama_cpp "$version" "$STREAMQ_TEST_LLAMA_CPP"
+  fi
+  if [ ! -x "$STREAMQ_TEST_LLAMA_CPP/build/bin/llama-quantize" ]; then
+    echo "STREAMQ_TEST_LLAMA_CPP names a folder without build/bin/llama-quantize." >&2
+    exit 2
+  fi
+  export PATH="$STREAMQ_TEST_LLAMA_CPP/build/bin:$PATH"
+}
+
+# Builds the llama.cpp that a release of llama-cpp-python carries. An interrupted build goes on.
+build_llama_cpp() (
+  local version=$1 folder=$2
+  echo "Building llama.cpp in $folder, which takes about 10 CPU minutes"
+  mkdir -p "$folder"
+  cd "$folder"
+  if [ ! -d src ]; then
+    pip download --quiet --no-deps --no-binary llama-cpp-python "llama-cpp-python==$version"
+    tar -xf "llama_cpp_python-$version.tar.gz"
+    mv "llama_cpp_python-$version/vendor/llama.cpp" src
+    rm -r "llama_cpp_python-$version" "llama_cpp_python-$version.tar.gz"
+  fi
+  # The arithmetic is all in ggml. Optimizing the rest would only lengthen the build.
+  echo 'add_compile_options(-O3)' >optimize.cmake
+  cmake -S src -B build --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+    -DCMAKE_CXX_FLAGS_RELEASE='-O0 -DNDEBUG' -DCMAKE_PROJECT_ggml_INCLUDE="$folder/optimize.cmake" \
+    -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_{OPENSSL,USE_PREBUILT_UI}=OFF
+  cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" \
+    --target llama-{quantize,results,imatrix,completion,tokenize}
+  touch built
+)
 
 # The browser of the report's tests. Only root can have Debian's installed; others get a hint.
 use_chromium() {

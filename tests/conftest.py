@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 from generate_checkpoint import generate
 from hypothesis import settings
+from support import current_llama_cpp
 
 import streamq
 from streamq.planning import pieces
@@ -35,6 +36,7 @@ def pytest_pycollect_makeitem():
 
 def pytest_sessionstart():
     gc.set_threshold(50_000)  # As the command does.
+    current_llama_cpp.put_on_path()
 
 
 def pytest_collection_finish():
