@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 
-from streamq.errors import InputError
+from streamq.errors import NEW_LINE, InputError
 
 # As in pyproject.toml. Naming streamq[extra] would work only where it came from an index, and
 # naming its origin could replace the code in the middle of a job.
@@ -17,7 +17,7 @@ REQUIREMENTS = {
 
 def missing_extra(extra: str, need: str) -> InputError:
     command = f"{_installer()} {shlex.join(REQUIREMENTS[extra])}"
-    return InputError(f"{need}. Install streamq's `{extra}` extra with:\n  {command}")
+    return InputError(f"{need}. Install streamq's `{extra}` extra with:{NEW_LINE}  {command}")
 
 
 def require_quality() -> None:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.engine.disk import disk_needed
-from streamq.engine.job import Job, Outcome, undone_if_refused
+from streamq.engine.job import Job, Outcome, holds_finished_work, undone_if_refused
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import new_store, open_finished, writable_folder
 from streamq.errors import explained_os_errors
@@ -33,6 +34,8 @@ from streamq.results import (
 
 if TYPE_CHECKING:
     from distributed import Client
+
+_NOT_REHASHED = "This run did not rehash the finished weights. `streamq verify` checks every byte."
 
 
 def quantize(
@@ -103,7 +106,7 @@ def quantize(
         strict=strict,
     )
     planner, folder = Planner(options, resources), writable_folder(output)
-    with explained_os_errors(folder.locate()), undone_if_refused(folder):
+    with _explained_for(folder), undone_if_refused(folder):
         work, needs, resources, notes, warnings = planner.for_job(folder, restart)
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
@@ -244,7 +247,7 @@ def export(
     from streamq.engine.export import Export  # Other jobs start sooner without it.
 
     origin, folder = output_at(store), writable_folder(output)
-    with explained_os_errors(folder.locate()):
+    with _explained_for(folder):
         finished = open_finished(origin)
         work = Export(finished)
         needs = finished.memory_needs(
@@ -275,6 +278,10 @@ def presets() -> Presets:
     return Presets(PRESETS)
 
 
+def _explained_for(output: Folder) -> AbstractContextManager[None]:
+    return explained_os_errors(output.locate(), lambda: holds_finished_work(output))
+
+
 def _job_result(
     folder: Folder,
     layout: Layout,
@@ -297,6 +304,6 @@ def _job_result(
         relative_error=manifest.error.relative,
         seconds=time.monotonic() - started,
         warnings=[*warnings, *manifest.warnings],
-        notes=notes,
+        notes=[*notes, _NOT_REHASHED] if outcome.already_finished else notes,
         method=manifest.settings.method,
     )

@@ -119,12 +119,12 @@ def calibrate(
     job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
     from streamq.forward.forward_pass import ForwardPass
     from streamq.importance import calibration
-    from streamq.importance.calibration_work import refuse_other_file
+    from streamq.importance.calibration_work import has_progress, refuse_other_file
 
     model, (ids, warnings) = job.model, job.sequences
     _refuse_within_source(destination, model)
     dataset = ascii(Path(text).name)[1:-1] if text else "random tokens"
-    with explained_os_errors(destination.locate()):
+    with explained_os_errors(destination.locate(), partial(has_progress, destination)):
         refuse_other_file(destination)
         reserve = calibration.sums_bytes(model)
         forward = ForwardPass(model, ids, job.cap, reserve=reserve, spill_folder=destination.root)

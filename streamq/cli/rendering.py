@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import singledispatch
 
+from streamq.errors import printable
 from streamq.results import (
     Damage,
     Explanation,
@@ -20,12 +21,8 @@ from streamq.sizes import format_size
 _MOST_ROWS = 40
 
 
-def printable(line: str) -> str:
-    """Names come from strangers' files, so none may act as a control code."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-
-
 def table(rows: Sequence[Sequence[str]], right_aligned: Sequence[int] = ()) -> Iterator[str]:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(

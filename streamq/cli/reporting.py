@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import click
 
-from streamq.cli.rendering import duration, printable, render
-from streamq.errors import StreamqError
+from streamq.cli.rendering import duration, render
+from streamq.errors import StreamqError, os_failure, printable
 from streamq.sizes import format_size
 
 _SECONDS_BETWEEN_LINES = 10.0
@@ -94,9 +94,14 @@ class Report:
     def show(self, result: Any, as_text: Callable[[Any], Iterable[str]] = render) -> None:
         self.progress.close()
         if self.as_json:
-            click.echo(json.dumps(dataclasses.asdict(result), indent=2))
+            text = json.dumps(dataclasses.asdict(result), indent=2)
         else:
-            click.echo("\n".join(map(printable, as_text(result))))
+            text = "\n".join(map(printable, as_text(result)))
+        try:
+            click.echo(text)
+        except OSError as error:
+            error.filename = "standard output"
+            raise
 
     def warn(self, warnings: list[str]) -> None:
         """For a command whose standard output is meant for a file."""
@@ -107,7 +112,7 @@ class Report:
     def fail(self, message: str, exit_code: int) -> NoReturn:
         self.progress.close()
         with suppress(OSError):  # A full log must not hide the exit code, or the JSON.
-            click.echo("streamq: " + "\n".join(map(printable, message.split("\n"))), err=True)
+            click.echo(f"streamq: {message}", err=True)
         if self.as_json:
             with suppress(OSError):  # Writing there may be what failed.
                 click.echo(json.dumps({"error": message, "exit_code": exit_code}, indent=2))
@@ -135,8 +140,7 @@ def reporting(as_json: bool) -> Iterator[Report]:
     except BrokenPipeError:  # click ends quietly on it, as `| head` expects.
         raise
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        report.fail(f"{place}{error.strerror or error}. Mend that, then run the command again.", 1)
+        report.fail(str(os_failure(error, "")), 1)
     except MemoryError:
         report.fail("Out of memory. Run the same command with a lower --memory.", 1)
     except KeyboardInterrupt:

@@ -245,6 +245,18 @@ def run_early(
             stage.run(KeptWorkspace(runner, source, files, fence=fence, subfolder=subfolder))
 
 
+def holds_finished_work(output: Folder) -> bool:
+    """Whether a job that stopped has pieces, or a stage's results, for the next run to take up."""
+    if any(output.list(f"{EARLY}/{stage}") for stage in output.list(EARLY)):
+        return True
+    if not isinstance(record := read_earlier(output), JobRecord):
+        return False
+    stages = (name for name, entry in output.list(record.folder).items() if entry.is_folder)
+    return bool(read_journal(output, record.folder)) or any(
+        output.list(f"{record.folder}/{stage}") for stage in stages
+    )
+
+
 @contextmanager
 def undone_if_refused(output: Folder) -> Iterator[None]:
     """Removes what `run_early` left, unless an unfinished job or another run may use it."""

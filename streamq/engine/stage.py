@@ -20,7 +20,7 @@ from streamq.engine.state.journal import Journal, read_journal
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.tasks import Made
-from streamq.errors import InputError, StreamqError
+from streamq.errors import InputError, StreamqError, explained_os_errors
 from streamq.planning.memory import MemoryNeeds
 
 
@@ -90,11 +90,12 @@ class Workspace:
         return b""
 
     def store(self, name: str, data: Buffer) -> None:
-        if not self._starts:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        self._starts[name] = os.fstat(self._file.fileno()).st_size
-        write_fully(self._file.fileno(), self._starts[name], data)
+        with explained_os_errors(tempfile.gettempdir(), setting="TMPDIR"):
+            if not self._starts:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._starts[name] = os.fstat(self._file.fileno()).st_size
+            write_fully(self._file.fileno(), self._starts[name], data)
 
     def read(self, span: Span) -> Bytes:
         start = self._starts[span.file] + span.offset

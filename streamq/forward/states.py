@@ -2,7 +2,9 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,9 +22,13 @@ class States:
         self._places: dict[int, tuple[int, torch.Size]] = {}
         self._end = 0
         self._folder = str(folder or tempfile.gettempdir())
+        # A folder that is given is an output's, whose command knows what work is kept.
+        self._explained: Callable[[], AbstractContextManager[None]] = (
+            nullcontext if folder else partial(explained_os_errors, self._folder, setting="TMPDIR")
+        )
         self._file = None
         if spilled:
-            with explained_os_errors(self._folder):
+            with self._explained():
                 self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
 
@@ -52,7 +58,7 @@ class States:
             return
         offset, shape = self._places.get(batch, (self._end, tensor.shape))
         assert tensor.numel() <= shape.numel() and tensor.dtype == torch.float32
-        with explained_os_errors(self._folder):
+        with self._explained():
             write_fully(self._file.fileno(), offset, tensor.numpy().reshape(-1).view("u1"))
         self._places[batch] = offset, tensor.shape
         self._end = max(self._end, offset + tensor.nbytes)

@@ -1,6 +1,8 @@
 """The sequences that a model is run on: cut from a text as llama.cpp cuts them, or random."""
 
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
-from streamq.containers.folder import Span
+from streamq.containers.folder import FileStat, Folder, Span
 from streamq.containers.local_folder import LocalFolder
-from streamq.errors import InputError
+from streamq.errors import InputError, explained_os_errors
 from streamq.models.roles import Role
 from streamq.models.weights import Model
 
@@ -86,18 +88,32 @@ def _load_tokenizer(model: Model) -> Any:
     cure = "Put a tokenizer.json there; streamq never runs a checkpoint's own code."
     if not files.keys() & _VOCABULARIES:  # transformers would make up an empty one.
         raise InputError(f"{folder.locate()} has no tokenizer that streamq can load. {cure}")
-    with tempfile.TemporaryDirectory() as copy:
-        if not isinstance(folder, LocalFolder):
-            for name, entry in files.items():
-                if entry.size and "/" not in name and not name.endswith(".py"):
-                    Path(copy, name).write_bytes(folder.read(Span(name, 0, entry.size)).tobytes())
+    with _on_this_machine(folder, files) as path:
         try:
             return AutoTokenizer.from_pretrained(
-                folder.root if isinstance(folder, LocalFolder) else copy,
-                trust_remote_code=False,
-                local_files_only=True,
+                path, trust_remote_code=False, local_files_only=True
             )
         except Exception as error:  # tokenizers raises plain ones.
             raise InputError(
                 f"The tokenizer in {folder.locate()} does not load ({error!s:.200}). {cure}"
             ) from error
+
+
+@contextmanager
+def _on_this_machine(folder: Folder, files: Mapping[str, FileStat]) -> Iterator[Path]:
+    """A kill would leave a temporary folder behind, so it exists only while it must."""
+    if isinstance(folder, LocalFolder):
+        yield folder.root
+        return
+    contents = {
+        name: folder.read(Span(name, 0, entry.size))
+        for name, entry in files.items()
+        if entry.size and "/" not in name and not name.endswith(".py")
+    }
+    with (
+        explained_os_errors(tempfile.gettempdir(), setting="TMPDIR"),
+        tempfile.TemporaryDirectory() as copy,
+    ):
+        for name in list(contents):
+            Path(copy, name).write_bytes(contents.pop(name).tobytes())
+        yield Path(copy)

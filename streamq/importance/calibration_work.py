@@ -43,6 +43,10 @@ def refuse_other_file(output: GgufOutput) -> None:
         raise InputError(f"An unfinished job is writing {path}. Choose another name.")
 
 
+def has_progress(output: GgufOutput) -> bool:
+    return any(output.path(WORK).glob(f"{_PREFIX}*/states-*"))
+
+
 class CalibrationWork:
     """Zip files of arrays, whose checksums show damage."""
 
@@ -52,8 +56,7 @@ class CalibrationWork:
         self._output, self._name = output, workspace.subfolder
         self.folder = output.path(self._name)
         for name in (f"{WORK}/{name}" for name in output.list(WORK) if name.startswith(_PREFIX)):
-            has_progress = any(output.path(name).glob("states-*"))
-            if name != self._name and has_progress and not restart:
+            if name != self._name and not restart and any(output.path(name).glob("states-*")):
                 raise InputError(
                     f"{output.path(WORK)} holds an unfinished calibration with other weights, "
                     "tokens or versions. Repeat that command, or add --restart to discard it."

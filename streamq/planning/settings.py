@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import msgspec
 
-from streamq import defaults
+from streamq import defaults, peer_words
 from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS
 from streamq.containers.checksums import checksum
 from streamq.errors import InputError
+from streamq.recipes.presets import preset_named
 from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Request
@@ -73,7 +74,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             for value in values:
                 if type(value) is not type(allowed[0]) or value not in allowed:
                     listed = ", ".join(map(str, allowed))
-                    raise InputError(f"{option} {value!r} is not one of {listed}.")
+                    lead = _lead_for(option, str(value))
+                    raise InputError(f"{option} {value!r} is not one of {listed}. {lead}".rstrip())
         if self.tuning:
             self.tuning.check()
         if self.tuning and self.replace_non_finite:
@@ -109,6 +111,13 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             **(self.tuning.as_options() if self.tuning else {}),
         }
         return {option: value for option, value in options.items() if value}
+
+
+def _lead_for(option: str, word: str) -> str:
+    if option == "--to":
+        preset = preset_named(word)
+        return f"Use --recipe {preset.dialect}." if preset else peer_words.for_format(word)
+    return peer_words.for_method(word) if option == "--method" else ""
 
 
 def method_asked_by(word: str) -> str | None:

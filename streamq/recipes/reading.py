@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from streamq import peer_words
 from streamq.checkpoints.hand_written import BEFORE_JSON, BadTextError, load_json, load_toml
 from streamq.checkpoints.name_search import BadRegexError
 from streamq.containers.locations import Location, local_path
@@ -39,6 +40,10 @@ KINDS = (
 )
 _DIALECTS = (axquant, jang_config, compressed_config, auto_round, mlx_block)
 _MOST_KEYS_SHOWN = 3
+_WHOLE_NUMBERS = {
+    *("bits", "num_bits", "act_bits", "group_size", "act_group_size", "block_size"),
+    *("block_structure", "iters", "version", "default", "codec", "layers"),
+}
 
 _Pairs = list[tuple[str, Any]]
 
@@ -56,10 +61,9 @@ def read_recipe(location: Location, warnings: list[str] | None = None) -> Recipe
         return preset
     path = local_path(os.fspath(location))
     if not os.path.lexists(path):
-        near = difflib.get_close_matches(os.fspath(location), PRESETS, 1)
+        name = os.fspath(location)
         raise InputError(
-            f"--recipe {os.fspath(location)}: no such file, and no preset of that name. "
-            + (f"Did you mean {near[0]}?" if near else "`streamq recipe --list` shows the presets.")
+            f"--recipe {name}: no such file, and no preset of that name. {_lead_for(name)}"
         )
     found_warnings: list[str] = []
     with explained(str(path)):
@@ -67,6 +71,15 @@ def read_recipe(location: Location, warnings: list[str] | None = None) -> Recipe
     if warnings is not None:
         warnings += (f"{path}: {each}." for each in found_warnings)
     return found
+
+
+def _lead_for(name: str) -> str:
+    if lead := peer_words.for_format(name):
+        return lead
+    presets = {preset.upper(): preset for preset in PRESETS}
+    if near := difflib.get_close_matches(name.upper().replace("-", "_"), presets, 1):
+        return f"Did you mean {presets[near[0]]}?"
+    return "`streamq recipe --list` shows the presets."
 
 
 def read_rule(text: str) -> Recipe:
@@ -102,7 +115,7 @@ def _parse(text: str, warn: Callable[[str], None]) -> Recipe | StoredRun:
             return _read_json(text, warn)
         if tensor_types.recognizes(_small(text)):
             return tensor_types.read(tensor_types.entries_of(text))
-        return checked(native.read(load_toml(text)))
+        return checked(native.read(_with_whole_numbers(load_toml(text))))
     except BadTextError as error:
         raise BadRecipeError(f"{error}. A recipe is {KINDS}") from None
 
@@ -166,11 +179,24 @@ def _differs(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return outcome(first) != outcome(second)
 
 
+def _with_whole_numbers(value: Any, key: str = "") -> Any:
+    """Many programs write 4 as 4.0. It changes `value` in place, since a recipe may be large."""
+    if isinstance(value, dict):
+        for name, member in value.items():
+            if key or name not in jang_config.CARRIED:
+                value[name] = _with_whole_numbers(member, name)
+    elif isinstance(value, list):
+        value[:] = [_with_whole_numbers(item, key) for item in value]
+    elif isinstance(value, float) and key in _WHOLE_NUMBERS and value.is_integer():
+        return int(value)
+    return value
+
+
 def _read(content: dict[str, Any]) -> Recipe | StoredRun:
     if content.get("format") == "streamq-manifest":
         return msgspec.convert(content, StoredRun)
     for dialect in _DIALECTS:
         if dialect.recognizes(content):
-            recipe: Recipe = dialect.read(content)
+            recipe: Recipe = dialect.read(_with_whole_numbers(content))
             return recipe
     raise BadRecipeError(f"it holds no quantization settings that streamq reads. Give {KINDS}")

@@ -12,7 +12,7 @@ from streamq.containers.folder import FileStat, Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners.runner import Result
 from streamq.engine.state.lock import Fence
-from streamq.errors import InputError, StreamqError
+from streamq.errors import InputError, StreamqError, bulleted
 from streamq.version import __version__
 
 _SAMPLES = 16
@@ -100,7 +100,7 @@ class Checked(Generic[Result]):
         from distributed import get_worker
 
         if problem := admit(self.expected):
-            raise unfit(f"\n  - worker {get_worker().address}: {problem}\n")
+            raise unfit(bulleted([f"worker {get_worker().address}: {problem}"]))
         with _lock:
             turns = _turns(self.expected.tasks_at_once)
         with turns:

@@ -93,7 +93,9 @@ def _take_file_lock(folder: LocalFolder, stack: ExitStack) -> bool:
         folder.make_folder(WORK)
         with ExitStack() as attempt:
             try:
-                descriptor = attempt.enter_context(folder.opened(_LOCK, os.O_RDWR | os.O_CREAT))
+                # Not `folder.opened`, which would give the lock's name to every later error.
+                descriptor = os.open(folder.path(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
+                attempt.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.path.samestat(os.fstat(descriptor), folder.path(_LOCK).stat()):
                     stack.push(attempt.pop_all())

@@ -13,7 +13,7 @@ from streamq.recipes.presets import jang_profiles
 from streamq.recipes.recipe import BadRecipeError, Preset, Recipe
 
 DIALECT = "JANG"
-_CARRIED = ("capabilities", "chat", "mtp", "reasoning", "tools")
+CARRIED = ("capabilities", "chat", "mtp", "reasoning", "tools")
 _COMPUTED = (
     "architecture",
     "bundle_has_mtp",
@@ -67,7 +67,7 @@ def read(content: dict[str, Any]) -> Recipe:
         )
     codec_of("affine", 4, block.block_size)
     preset = Preset(profile, block.block_size, block.mlp_asymmetry_floor)
-    left = ", ".join(sorted(content.keys() - {*_CARRIED, *_COMPUTED}))
+    left = ", ".join(sorted(content.keys() - {*CARRIED, *_COMPUTED}))
     return Recipe(
         DIALECT,
         rules_from(
@@ -83,7 +83,7 @@ def read(content: dict[str, Any]) -> Recipe:
 
 
 def runtime_sections(content: dict[str, Any]) -> dict[str, Any]:
-    return {key: content[key] for key in _CARRIED if isinstance(content.get(key), dict)}
+    return {key: content[key] for key in CARRIED if isinstance(content.get(key), dict)}
 
 
 def other_family(recipe: Recipe, config: ModelConfig) -> str | None:
