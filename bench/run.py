@@ -12,6 +12,7 @@ import cluster_costs
 import compressed_jobs
 import ggml_kernels
 import gguf_jobs
+import hub_requests
 import jobs
 import kernels
 import psutil
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "scale": scale.run,
     "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,
+    "hub": hub_requests.run,
 }
 
 

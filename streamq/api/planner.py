@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from streamq import notices
 from streamq.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from streamq.checkpoints.packings.as_affine import integers_as_affine
-from streamq.checkpoints.source import download, find_source
+from streamq.checkpoints.source import download, find_source, streamed_if_too_large
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location
 from streamq.engine.conversion import Conversion
+from streamq.engine.disk import disk_needed
 from streamq.engine.job import Job
 from streamq.engine.peaks import Peaks
 from streamq.engine.resume import earlier_method
@@ -67,15 +69,24 @@ class Planner:
 
     def for_dry_run(self, output: Folder, continues: bool) -> Planned:
         plan = functools.partial(self._plan, output=output, continues=continues)
-        return self._fitted(output, *_tunable(self._read(), plan))
+        if (checkpoint := self._read()).source.needs_download:
+            outlined = functools.partial(self._outlined, output=output, continues=continues)
+            work = _tunable(checkpoint, outlined)
+            checkpoint = self._with_room(checkpoint, work, output, has_output=continues)
+        return self._fitted(output, *_tunable(checkpoint, plan))
 
     def for_job(self, output: Folder, restart: bool) -> Planned:
         checkpoint = self._read()
-        source = checkpoint.source
-        if source.needs_download or self._options.budget:
-            _tunable(checkpoint, functools.partial(self._survey, output=output, restart=restart))
-        if source.needs_download:
-            local = download(source, self._options.revision, checkpoint.needed_files)
+        if checkpoint.source.needs_download or self._options.budget:
+            survey = functools.partial(self._survey, output=output, restart=restart)
+            work = _tunable(checkpoint, survey)
+            if checkpoint.source.needs_download:
+                checkpoint = self._with_room(checkpoint, work, output)
+                for note in checkpoint.source.notes:  # Now, since the result may be hours away.
+                    notices.tell(note)
+            del work
+        if checkpoint.source.needs_download:
+            local = download(checkpoint.source, self._options.revision, checkpoint.needed_files)
             checkpoint = read_checkpoint(local)
         writes = restart or not output.stat(MANIFEST)
         plan = functools.partial(self._plan, output=output, continues=not restart, writes=writes)
@@ -117,16 +128,37 @@ class Planner:
         model = read_model(checkpoint, self.settings)
         return Fitting(model, self.settings, self._inputs, self._limit, self._options.strict)
 
-    def _survey(self, checkpoint: Checkpoint, output: Folder, restart: bool) -> None:
+    def _survey(self, checkpoint: Checkpoint, output: Folder, restart: bool) -> Conversion:
         """Refuses all that headers can show, before a download or a budget's measuring."""
         if self._options.budget:
             work = conversion_of(self._fitting(checkpoint).smallest_plan())
             if earlier_method(output) is None:  # An earlier job can be held only against the mix.
                 Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
-            return
+            return work
         planned = self._fitted(output, *self._plan(checkpoint, output, not restart))
         with planned.resources.runner(planned.needs) as runner:
             Job(planned.work, new_store(output, planned.work), runner, restart).survey()
+        return planned.work
+
+    def _outlined(self, checkpoint: Checkpoint, output: Folder, continues: bool) -> Conversion:
+        """From headers alone. For a budget, that is its smallest plan."""
+        if self._options.budget:
+            return conversion_of(self._fitting(checkpoint).smallest_plan())
+        return conversion_of(self._plan(checkpoint, output, continues)[0])
+
+    def _with_room(
+        self, checkpoint: Checkpoint, work: Conversion, output: Folder, has_output: bool = True
+    ) -> Checkpoint:
+        """Streamed, where the Hub's cache has no room for it beside the output."""
+        needed = disk_needed(work, new_store(output, work), self._resources.is_cluster)
+        if self._options.budget:
+            needed += max(0, self._limit.allowed(work.plan) - work.output_bytes)
+        if not has_output:
+            output = LocalFolder(".")  # Where it would most likely go.
+        elif isinstance(output, LocalFolder):
+            needed = max(0, needed - output.used_bytes())
+        source = streamed_if_too_large(checkpoint.source, checkpoint.needed_files, output, needed)
+        return replace(checkpoint, source=source)
 
     def _fitted(self, output: Folder, plan: Plan, notes: Sequence[str], program: int) -> Planned:
         work, needs, resources = conversion_of(plan), _memory_needs(plan, output), self._resources

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from streamq import defaults
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.side_files import CONFIG
-from streamq.checkpoints.source import download, find_source
+from streamq.checkpoints.source import download, find_source, streamed_if_too_large
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, local_path, output_at
@@ -92,8 +92,10 @@ def _read_model(source: Location, family: Location | None, revision: str | None)
         from streamq.forward.skeleton import build_skeleton
 
         build_skeleton(model)  # It refuses what transformers cannot run.
-        local = download(checkpoint.source, revision, checkpoint.needed_files)
-        return recognize(read_checkpoint(local), family_text)
+        found = streamed_if_too_large(checkpoint.source, checkpoint.needed_files)
+        if found.needs_download:
+            found = download(found, revision, checkpoint.needed_files)
+        return recognize(read_checkpoint(found), family_text)
     return model
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from streamq.checkpoints import hub
@@ -65,8 +65,11 @@ def find_source(
 ) -> Source:
     text = os.fspath(location)
     if text.startswith("hf://"):
-        url, commit = hub.pin_url(text, revision, default_revision)
-        return _at_url(url, commit)
+        found, inside = hub.pin_url(text, revision, default_revision)
+        if not inside.lower().endswith(_WEIGHT_FILES):
+            return Source(found.folder(inside), hub_commit=found.commit)
+        parent, _, name = inside.rpartition("/")
+        return Source(found.folder(parent), name, found.commit)
     if (
         _HUB_ID.fullmatch(text)
         and not text.lower().endswith(_WEIGHT_FILES)
@@ -76,7 +79,7 @@ def find_source(
     if revision is not None:
         raise InputError(f"--revision is for Hub ids, and {text} is not one. Leave it out.")
     if is_url(text):
-        return _at_url(text, None)
+        return _at_url(text)
     path = local_path(text)
     if path.is_dir():
         return Source(LocalFolder(path))
@@ -88,28 +91,48 @@ def find_source(
     )
 
 
+def streamed_if_too_large(
+    source: Source, names: list[str], output: Folder | None = None, output_bytes: int = 0
+) -> Source:
+    """A Hub id whose files cannot go to the cache is read as its hf:// URL would be."""
+    assert source.hub_commit
+    local = output if isinstance(output, LocalFolder) else None
+    cause = hub.why_not_download(source.hub_commit, _sizes(source, names), local, output_bytes)
+    if cause is None:
+        return source
+    note = f"Streaming {source.locate()} instead of downloading it: {cause}."
+    return replace(source, needs_download=False, notes=(*source.notes, note))
+
+
+def _sizes(source: Source, names: list[str]) -> dict[str, int]:
+    return {name: entry.size for name in names if (entry := source.folder.stat(name))}
+
+
 def download(source: Source, revision: str | None, names: list[str]) -> Source:
     assert source.hub_commit
-    path = hub.download(source.hub_commit, revision, names)
+    path = hub.download(source.hub_commit, revision, list(_sizes(source, names)))
     return Source(LocalFolder(path), hub_commit=source.hub_commit)
 
 
-def _at_url(url: str, commit: hub.Commit | None) -> Source:
+def _at_url(url: str) -> Source:
     address, mark, query = url.partition("?")
     if not address.lower().endswith(_WEIGHT_FILES):
-        return Source(RemoteFolder(url), hub_commit=commit)
+        return Source(RemoteFolder(url))
     parent, _, name = address.rpartition("/")
     folder = RemoteFolder(parent + mark + query)
-    return Source(folder, unquote(name) if folder.is_http else name, commit)
+    return Source(folder, unquote(name) if folder.is_http else name)
 
 
 def _on_hub(model: str, revision: str | None) -> Source:
     found = hub.look_up(model, revision)
-    notes = () if found.online else (f"The Hub cannot be reached; using the cached {model}.",)
+    notes = (
+        ()
+        if found.files is not None
+        else (f"The Hub cannot be reached; using the cached {model}.",)
+    )
     if found.cached:
         return Source(LocalFolder(found.cached), hub_commit=found.commit, notes=notes)
-    remote = RemoteFolder(f"hf://{model}@{found.commit.commit}")
-    return Source(remote, hub_commit=found.commit, needs_download=True)
+    return Source(found.folder(), hub_commit=found.commit, needs_download=True)
 
 
 def why_absent(name: str, entry: FileStat | None, listing: Collection[str]) -> str | None:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import click
 
+from streamq import notices
 from streamq.cli.rendering import duration, render
 from streamq.errors import StreamqError, os_failure, printable
 from streamq.sizes import format_size
@@ -109,6 +110,11 @@ class Report:
         for warning in [] if self.as_json else warnings:
             click.echo(printable(f"warning: {warning}"), err=True)
 
+    def tell(self, notice: str) -> None:
+        if sys.stderr:
+            with suppress(OSError):  # Not by click, which would write over a progress bar.
+                print(printable(f"note: {notice}"), file=sys.stderr, flush=True)
+
     def fail(self, message: str, exit_code: int) -> NoReturn:
         self.progress.close()
         with suppress(OSError):  # A full log must not hide the exit code, or the JSON.
@@ -134,7 +140,8 @@ def reporting(as_json: bool) -> Iterator[Report]:
     logging.disable(logging.ERROR)  # Libraries log tracebacks for faults that we explain ourselves.
     before = {number: signal.signal(number, _stop_gently) for number in _STOP_SIGNALS}
     try:
-        yield report
+        with notices.heard_by(report.tell):
+            yield report
     except StreamqError as error:
         report.fail(str(error), error.exit_code)
     except BrokenPipeError:  # click ends quietly on it, as `| head` expects.

@@ -36,6 +36,7 @@ class Folder(ABC):
     """File names are relative, with `/`. A folder holds no handles, so it can go to a worker."""
 
     is_named_as_file = False  # Then it shares its directory with files that are not its own.
+    is_spooled = False  # Then it is best read in long runs, and by one process each.
 
     @abstractmethod
     def locate(self, name: str = "") -> str:
@@ -102,11 +103,15 @@ class Folder(ABC):
             ):
                 size += spans[stop].size
                 stop += 1
-            window = self.read(Span(file, start, size))
+            window = self._read_onward(Span(file, start, size))
             for span in spans[first:stop]:
                 yield window[span.offset - start : span.offset - start + span.size]
             del window
             first = stop
+
+    def _read_onward(self, span: Span) -> Bytes:
+        """For a reader that will not come back for what lies before."""
+        return self.read(span)
 
     def missing(self, span: Span) -> MissingBytesError:
         return MissingBytesError(

@@ -190,8 +190,13 @@ class LocalFolder(Folder):
                     os.posix_fadvise(descriptor, span.offset, span.size, os.POSIX_FADV_DONTNEED)
 
     def free_bytes(self) -> int:
-        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
-        return shutil.disk_usage(existing).free
+        return shutil.disk_usage(self._existing()).free
+
+    def device(self) -> int:
+        return self._existing().stat().st_dev
+
+    def _existing(self) -> Path:
+        return next(path for path in (self.root, *self.root.parents) if path.exists())
 
     def used_bytes(self) -> int:
         """Blocks in use, which for a file with holes are fewer than its size."""

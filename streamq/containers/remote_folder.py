@@ -11,6 +11,7 @@ import numpy as np
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Buffer, Bytes
 from streamq.containers.folder import FileStat, Folder, Span
+from streamq.containers.retries import wait_out_limit
 from streamq.errors import InputError, StreamqError
 from streamq.extras import missing_extra
 
@@ -68,7 +69,8 @@ class RemoteFolder(Folder):
 
     def _attempt(self, name: str, action: Callable[[Any, str], Result]) -> Result:
         filesystem = self._filesystem()
-        for pause in (*RETRY_PAUSES, None):
+        pauses, limits = iter(RETRY_PAUSES), 0
+        while True:
             try:
                 return action(filesystem, self._path(name))
             except (StreamqError, FileExistsError):
@@ -86,7 +88,12 @@ class RemoteFolder(Folder):
                         f"{self.locate(name)}: access was refused ({type(cause).__name__}). "
                         "Check the URL, and the credentials on this host."
                     ) from None
-                if pause is None:
+                if status == 429:
+                    reply = getattr(cause, "response", cause)
+                    wait_out_limit(self.locate(), getattr(reply, "headers", None) or {}, limits)
+                    limits += 1
+                    continue
+                if (pause := next(pauses, None)) is None:
                     detail = str(cause).replace(self._query, "").replace(self.url, self.locate())
                     raise StreamqError(
                         f"{self.locate(name)}: {len(RETRY_PAUSES) + 1} attempts failed, the last "
@@ -94,7 +101,6 @@ class RemoteFolder(Folder):
                         "same command again; finished work is kept."
                     ) from None
                 time.sleep(pause)
-        raise AssertionError("unreachable")
 
     def stat(self, name: str) -> FileStat | None:
         try:
@@ -196,7 +202,9 @@ class RemoteFolder(Folder):
 
 
 def _http_status(error: BaseException) -> int | None:
-    """From aiohttp's error, or from botocore's inside that of s3fs."""
+    """From the Hub client's error, from aiohttp's, or from botocore's inside that of s3fs."""
+    if code := getattr(getattr(error, "response", None), "status_code", None):
+        return int(code)
     response = getattr(error.__cause__, "response", None)
     metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     status: int | None = getattr(error, "status", metadata.get("HTTPStatusCode"))

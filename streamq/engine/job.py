@@ -39,7 +39,7 @@ from streamq.engine.state.manifest import Headline, decode_headline
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.finished import Finished
 from streamq.engine.stores.store import Draft, Store
-from streamq.engine.tasks import Made, MakePieces, batches
+from streamq.engine.tasks import Made, MakePieces
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import InputError, StreamqError, bulleted
 
@@ -208,7 +208,7 @@ class Job:
         sink = draft.sink(runner.is_cluster)
         tasks = (
             MakePieces(work.source, batch, sink, fence, sync=runner.is_cluster)
-            for batch in batches(pieces, lambda piece: piece.size, runner.task_bytes)
+            for batch in runner.batches(work.source, pieces, lambda piece: piece.size)
         )
 
         def evict(synced: list[Receipt]) -> None:

@@ -20,13 +20,16 @@ Item = TypeVar("Item")
 MOST_PIECES_IN_TASK = 64
 
 
-def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+def batches(
+    items: Iterable[Item], size: Callable[[Item], int], limit: int, stretch: int = 1
+) -> Iterator[list[Item]]:
+    """Of `limit` bytes. They may hold `stretch` times the usual number of pieces."""
     batch: list[Item] = []
     filled = 0
     for item in items:
         batch.append(item)
         filled += size(item)
-        if filled >= limit or len(batch) == MOST_PIECES_IN_TASK:
+        if filled >= limit or len(batch) == stretch * MOST_PIECES_IN_TASK:
             yield batch
             batch, filled = [], 0
     if batch:

@@ -19,7 +19,7 @@ from streamq.engine.makers import Encode, Piece
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import Manifest, MeasuredError
 from streamq.engine.stores.finished import Finished
-from streamq.engine.tasks import batches, read_pieces
+from streamq.engine.tasks import read_pieces
 from streamq.errors import InputError
 from streamq.planning.layout import Layout
 from streamq.planning.plan import Plan
@@ -106,7 +106,7 @@ def compare(
         )
         for number in conversion.reading_order()
     )
-    groups = batches(pieces, lambda piece: piece.size, runner.task_bytes)
+    groups = runner.batches(conversion.source, pieces, lambda piece: piece.size)
     runner.run((_ComparePieces(conversion.source, store.folder, g) for g in groups), collect)
 
     if unlike := conversion.tensors_unlike(manifest, read):

@@ -21,6 +21,7 @@ from streamq.engine.runners.worker_check import (
     unfit,
 )
 from streamq.engine.state.lock import Fence
+from streamq.engine.tasks import Item, batches
 from streamq.errors import InputError, StreamqError, bulleted
 from streamq.results import Progress
 from streamq.sizes import MiB
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 _TASKS_PER_THREAD = 3  # In flight: enough to hide a round trip, few enough to lose little.
 _POLL_SECONDS = 1.0
+_TASK_BYTES = 64 * MiB
+_SPOOLED_TASK_BYTES = 512 * MiB  # Each task takes a request or two of its own.
 
 
 @contextmanager
@@ -60,7 +63,6 @@ def connect(address: str | None, scheduler_file: str | None) -> Iterator["Client
 
 class ClusterRunner(Runner):
     is_cluster = True
-    task_bytes = 64 * MiB
 
     def __init__(self, client: "Client", tasks_at_once: int, progress: Progress | None) -> None:
         self.client: Any = client
@@ -118,6 +120,13 @@ class ClusterRunner(Runner):
             self._threads = sum(min(count, self.tasks_at_once) for count in threads)
             self._counted_at = time.monotonic()
         return self._threads
+
+    def batches(
+        self, source: Folder, pieces: Iterable[Item], size: Callable[[Item], int]
+    ) -> Iterator[list[Item]]:
+        if source.is_spooled:
+            return batches(pieces, size, _SPOOLED_TASK_BYTES, stretch=32)
+        return batches(pieces, size, _TASK_BYTES)
 
     def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
         pending = iter(tasks)

@@ -10,7 +10,7 @@ from streamq.engine.makers import Piece
 from streamq.engine.sinks import Discard, Sink
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipts
-from streamq.engine.tasks import Hashed, HashPieces, Made, MakePieces, batches
+from streamq.engine.tasks import Hashed, HashPieces, Item, Made, MakePieces
 from streamq.results import Progress
 
 Result = TypeVar("Result")
@@ -33,7 +33,6 @@ class Meter:
 
 class Runner(ABC):
     is_cluster: bool
-    task_bytes: int
     driver_threads = 1  # For work that no task can do.
     progress: Progress | None
 
@@ -44,6 +43,12 @@ class Runner(ABC):
     @abstractmethod
     def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
         """Tasks are drawn lazily. `collect` may be called from several threads."""
+
+    @abstractmethod
+    def batches(
+        self, source: Folder, pieces: Iterable[Item], size: Callable[[Item], int]
+    ) -> Iterator[list[Item]]:
+        """Each task's share of pieces that come in the order of the source."""
 
     def meter(self, name: str, total: int, done: int = 0) -> Meter:
         return Meter(self.progress, name, total, done)
@@ -61,7 +66,7 @@ class Runner(ABC):
                 collect(result.number, result.checksums)
             meter.advance(sum(result.size for result in results))
 
-        groups = batches(pieces, lambda piece: sum(s.size for s in piece[1]), self.task_bytes)
+        groups = self.batches(folder, pieces, lambda piece: sum(s.size for s in piece[1]))
         self.run((HashPieces(folder, group, whole_files) for group in groups), take)
 
     def scan(
@@ -81,6 +86,6 @@ class Runner(ABC):
             record(made)
             meter.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
-        groups = batches(pieces, lambda piece: piece.size, self.task_bytes)
+        groups = self.batches(source, pieces, lambda piece: piece.size)
         tasks = (MakePieces(source, g, sink or Discard(), fence, sync=bool(sink)) for g in groups)
         self.run(tasks, collect)

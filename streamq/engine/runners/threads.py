@@ -1,22 +1,24 @@
 """Dask's threaded scheduler. Kernels, checksums and I/O all release the GIL."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from streamq.containers.folder import FileStat, Folder
 from streamq.engine.runners.runner import Result, Runner
 from streamq.engine.state.lock import Fence
+from streamq.engine.tasks import Item, batches
 from streamq.results import Progress
 from streamq.sizes import MiB
 
 _TASKS_IN_GRAPH = 256  # Dask's memory grows with the graph, so a job is many small ones.
+_TASK_BYTES = 24 * MiB
+_MOST_LANES, _TASKS_IN_LANE = 4, 48
 
 
 class ThreadRunner(Runner):
     is_cluster = False
-    task_bytes = 24 * MiB
 
     def __init__(self, workers: int, progress: Progress | None) -> None:
         self.workers = self.driver_threads = workers
@@ -24,6 +26,18 @@ class ThreadRunner(Runner):
 
     def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
         """Threads see what the driver sees."""
+
+    def batches(
+        self, source: Folder, pieces: Iterable[Item], size: Callable[[Item], int]
+    ) -> Iterator[list[Item]]:
+        """A spooled source is read in lanes that lie far apart, so each has its own connection."""
+        pending = batches(pieces, size, _TASK_BYTES)
+        lanes = min(self.workers, _MOST_LANES) if source.is_spooled else 1
+        if lanes == 1:
+            yield from pending
+        while stretch := list(itertools.islice(pending, lanes * _TASKS_IN_LANE)):
+            for step in range(_TASKS_IN_LANE):
+                yield from stretch[step::_TASKS_IN_LANE]
 
     def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
         import dask.threaded

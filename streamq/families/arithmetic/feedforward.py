@@ -63,9 +63,13 @@ def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
 
     entering = np.empty((experts, inputs.shape[1]), np.float32)
     leaving = np.empty((experts, layer.weight("expert_down").shape[1]), np.float32)
+    # Read in the source's order, where 10 often comes before 2, but summed in the experts' own.
+    places = [(w.stored.file, w.stored.offset, w.start) for w in layer.block.weights["expert_up"]]
+    order, results = sorted(range(experts), key=places.__getitem__), {}
+    for expert, result in zip(order, layer.threads.map(run, order), strict=True):
+        entering[expert], leaving[expert], results[expert] = result
     outputs = np.zeros_like(inputs)
-    for expert, result in enumerate(layer.threads.map(run, range(experts))):
-        entering[expert], leaving[expert], done = result
+    for expert, done in sorted(results.items()):
         if done is not None:
             probes = routes.nearest[: len(done), expert]
             outputs[probes] += done * routes.weights[probes, expert, None]
