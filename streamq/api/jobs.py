@@ -111,6 +111,7 @@ def quantize(
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]
+    warnings = [*warnings, *runner.warnings]
     return _job_result(folder, work.layout, outcome, started, warnings, notes)
 
 
@@ -255,7 +256,7 @@ def export(
         )
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
-    return _job_result(folder, work.layout, outcome, started, [], [])
+    return _job_result(folder, work.layout, outcome, started, [*runner.warnings], [])
 
 
 def recipe(

@@ -2,6 +2,9 @@
 
 import fcntl
 import os
+import shutil
+import time
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,6 +15,8 @@ from streamq.containers.folder import Span
 from streamq.containers.local_folder import LocalFolder, write_fully
 from streamq.engine.state.lock import NO_LOCKS, Fence
 from streamq.errors import StreamqError
+
+LOCK_SECONDS = 10.0
 
 
 class StagedFile(msgspec.Struct, array_like=True):
@@ -32,18 +37,41 @@ class FinishFile:
 
     def __call__(self) -> int:
         with self.folder.opened(self.file, os.O_RDWR) as descriptor:
-            if self.staged:
-                self._lock(descriptor)
-            self.fence.check()
-            total = self._copy_all(descriptor)
-            write_fully(descriptor, 0, self.header)
-            os.fsync(descriptor)
+            deadline = time.monotonic() + LOCK_SECONDS
+            while self.staged and not self._lock(descriptor):
+                if time.monotonic() > deadline:
+                    return self._finish_a_copy()
+                time.sleep(LOCK_SECONDS / 100)
+            return self._finish(descriptor)
+
+    def _finish(self, descriptor: int) -> int:
+        self.fence.check()
+        total = self._copy_all(descriptor)
+        write_fully(descriptor, 0, self.header)
+        os.fsync(descriptor)
         return total
 
-    def _lock(self, descriptor: int) -> None:
+    def _finish_a_copy(self) -> int:
+        """A stopped worker keeps its lock. If it wakes, it writes to a file that has no name."""
+        self.fence.check()
+        copy = f"{self.file}.{uuid.uuid4().hex}"
+        try:
+            shutil.copyfile(self.folder.path(self.file), self.folder.path(copy))
+            with self.folder.opened(copy, os.O_RDWR) as descriptor:
+                total = self._finish(descriptor)
+            self.fence.check()
+            self.folder.move(copy, self.file)
+        finally:
+            self.folder.remove([copy])
+        self.folder.sync([self.file])
+        return total
+
+    def _lock(self, descriptor: int) -> bool:
         """Keeps out an earlier attempt, which may still run on another host."""
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
@@ -52,6 +80,7 @@ class FinishFile:
                 "to assemble the runtime's files. Mount it with locks and run the same command "
                 "again, or write a .zarr output and `streamq export` it on one host."
             ) from None
+        return True
 
     def _copy_all(self, descriptor: int) -> int:
         """The disk writes each staged file's parts while those of the next are copied."""

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from generate_checkpoint import generate
 from huggingface_hub import constants
+from support.cluster import Cluster
 from support.commands import run
 from support.files import contents, manifest_of
 from support.hub import MODEL, OTHER_TOKEN, TOKEN, generate_as_published, hub_of
@@ -270,3 +271,25 @@ def test_the_command_says_why_it_waits(shared_model, tmp_path):
         done = run("inspect", URL, "--json", env=env)
     assert done.stderr == "note: The Hub limits requests; waiting 1 s.\n"
     assert json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_workers_read_the_hub_themselves_and_the_driver_tells_of_their_waits(
+    hub, told, experts, monkeypatch, tmp_path
+):
+    hub.push(experts)
+    hub.is_gated = True
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    streamq.quantize(experts, tmp_path / "local", method="rtn")
+
+    def limit(stage, done, total):
+        if (stage, done) == ("writing", 0):
+            hub.requests.clear()
+            hub.upsets["resolve"] = [(429, {"Retry-After": "5"})]
+
+    with Cluster(tmp_path, hub.environment) as cluster:
+        cluster.add_worker(threads=2)
+        streamq.quantize(URL, tmp_path / "out", method="rtn", client=cluster.client, progress=limit)
+    assert weights_of(tmp_path / "out") == weights_of(tmp_path / "local")
+    assert [text.partition(": ")[2] for text in told] == ["The Hub limits requests; waiting 6 s."]
+    assert hub.count("cdn") <= 3

@@ -10,7 +10,9 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from streamq import notices
 from streamq.containers.folder import FileStat, Folder
+from streamq.engine.runners.cluster_watch import Watch
 from streamq.engine.runners.runner import Result, Runner
 from streamq.engine.runners.worker_check import (
     Checked,
@@ -68,6 +70,8 @@ class ClusterRunner(Runner):
         self.client: Any = client
         self.tasks_at_once = tasks_at_once
         self.progress = progress
+        self.watch = Watch(client)
+        self.warnings = self.watch.warnings
         self._keys = itertools.count()
         self._threads = 0
         self._counted_at = 0.0
@@ -151,7 +155,8 @@ class ClusterRunner(Runner):
     def _submit(self, task: Callable[[], Result], finished: "queue.SimpleQueue[Any]") -> Any:
         key = f"streamq-{self._expected.run}-{next(self._keys)}"
         with _explained():
-            future = self.client.submit(_outcome, Checked(self._expected, task), key=key)
+            checked = Checked(self._expected, task)
+            future = self.client.submit(_outcome, checked, self.watch.topic, key=key)
             future.add_done_callback(finished.put)
         return future
 
@@ -167,10 +172,14 @@ class ClusterRunner(Runner):
             raise errors[0]
 
 
-def _outcome(task: Callable[[], Result]) -> tuple[Result | None, Exception | None]:
+def _outcome(task: Callable[[], Result], topic: str) -> tuple[Result | None, Exception | None]:
     """Our errors come back as values, to tell a worker's full disk from a lost connection."""
+    from distributed import get_worker
+
+    worker = get_worker()
     try:
-        return task(), None
+        with notices.relayed_by(lambda text: worker.log_event(topic, f"{worker.address}: {text}")):
+            return task(), None
     except (StreamqError, OSError) as error:
         return None, error.with_traceback(None)
 

@@ -80,4 +80,6 @@ class Resources:
         with ExitStack() as stack:
             file = os.fspath(self.scheduler_file) if self.scheduler_file else None
             client = self.client or stack.enter_context(connect(self.scheduler, file))
-            yield ClusterRunner(client, at_once, self.progress)
+            runner = ClusterRunner(client, at_once, self.progress)
+            with runner.watch.running():
+                yield runner

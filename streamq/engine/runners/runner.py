@@ -35,6 +35,7 @@ class Runner(ABC):
     is_cluster: bool
     driver_threads = 1  # For work that no task can do.
     progress: Progress | None
+    warnings: Sequence[str] = ()  # Of what happened to its workers.
 
     @abstractmethod
     def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
