@@ -1,8 +1,8 @@
 # Sourced by the other scripts: makes .venv, installs streamq with the given extras, and puts it on PATH.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-use_environment() {
-  local extras=$1 python stamp
+make_venv() {
+  local python
   if [ ! -x .venv/bin/pip ]; then
     for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
       if [ -z "$python" ]; then
@@ -13,6 +13,11 @@ use_environment() {
     done
     "$python" -m venv .venv
   fi
+}
+
+use_environment() {
+  local extras=$1 stamp
+  make_venv
   export PATH="$PWD/.venv/bin:$PATH" PYTHONPATH="$PWD/scripts:$PWD/tests"
   # Modules are compiled when first used, and kept: tests and benchmarks start Python many times.
   unset PYTHONDONTWRITEBYTECODE
@@ -30,7 +35,10 @@ use_environment() {
 
 # All that the tests compare with. pip keeps one core busy, so the programs are fetched meanwhile.
 use_peers() {
+  make_venv
   use_chromium &
+  use_vllm &
+  local vllm=$!
   (
     use_program weed seaweedfs seaweedfs # The real S3 server of the remote tests.
     use_llama_cpp
@@ -38,6 +46,8 @@ use_peers() {
   local programs=$!
   use_environment dev,remote,runtimes
   wait "$programs"
+  wait "$vllm"
+  export STREAMQ_TEST_VLLM=${STREAMQ_TEST_VLLM:-$PWD/.tools/vllm/bin/python}
   wait
   export PATH="$PATH:$PWD/.tools/seaweedfs/bin:$PWD/.tools/llama.cpp/bin"
 }
@@ -96,6 +106,28 @@ build_llama_cpp() (
     --target llama-{quantize,results,imatrix,completion,tokenize}
   touch built
 )
+
+# vLLM's official wheel, for its model classes and loaders. Its own requirements would bring CUDA,
+# so it gets only what those import, and torch and transformers from .venv.
+use_vllm() {
+  local folder=.tools/vllm site='import site; print(*site.getsitepackages(), sep="\n")'
+  local packages=(
+    vllm==0.36.0 cachetools cbor2 einops jiter jsonschema
+    jsonschema-specifications llguidance mistral-common openai opentelemetry-api oss-harmony
+    prometheus-client pybase64 pycountry pydantic-extra-types pyzmq referencing rpds-py sniffio
+    tiktoken uvloop
+  )
+  if [ -n "${STREAMQ_TEST_VLLM:-}" ] || cmp -s <(echo "${packages[*]}") $folder/installed; then
+    return
+  elif [ "$(uname)" != Linux ]; then
+    echo "Some tests need vLLM, which has wheels only for Linux." >&2
+    return
+  fi
+  .venv/bin/python -m venv --clear --without-pip $folder
+  .venv/bin/pip --python $folder/bin/python install --quiet --no-compile --no-deps "${packages[@]}"
+  .venv/bin/python -c "$site" >"$($folder/bin/python -c "$site" | head -1)/venv.pth"
+  echo "${packages[*]}" >$folder/installed
+}
 
 # The browser of the report's tests. Only root can have Debian's installed; others get a hint.
 use_chromium() {
