@@ -112,9 +112,9 @@ build_llama_cpp() (
 use_vllm() {
   local folder=.tools/vllm site='import site; print(*site.getsitepackages(), sep="\n")'
   local packages=(
-    vllm==0.36.0 cachetools cbor2 einops jiter jsonschema
+    vllm==0.36.0 cachetools cbor2 einops fastapi jiter jsonschema
     jsonschema-specifications llguidance mistral-common openai opentelemetry-api oss-harmony
-    prometheus-client pybase64 pycountry pydantic-extra-types pyzmq referencing rpds-py sniffio
+    prometheus-client pybase64 pycountry pydantic-extra-types pyzmq referencing rpds-py sniffio starlette
     tiktoken uvloop
   )
   if [ -n "${STREAMQ_TEST_VLLM:-}" ] || cmp -s <(echo "${packages[*]}") $folder/installed; then
