@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import shutil
 from fnmatch import fnmatchcase
 
@@ -93,7 +94,7 @@ def pytest_make_collect_report():
 
 def _forbid_skips(report):
     """In CI, a check against a real runtime that did not run is a failure."""
-    if report.skipped and "STREAMQ_TEST_RECIPES" in str(report.longrepr):
+    if report.skipped and re.search("STREAMQ_TEST_(RECIPES|PUBLISHED)", str(report.longrepr)):
         return report  # Data that a fresh clone cannot get.
     if report.skipped and os.environ.get("STREAMQ_TEST_NO_SKIPS"):
         report.outcome = "failed"

@@ -12,7 +12,8 @@ NUMBERED = "w1 w3 w2"
 
 def _layers(c, model, extra=0, norms=LAYER_NORMS, centre=1):
     """Adds the embedding and the norms. A centre of 0 is for norms that add 1 to their weight."""
-    model.matrix("embed_tokens", c.vocab_size, c.hidden_size)
+    spread = c.hidden_size**-0.5 if c.model_type.startswith("gemma") else 1  # Gemma scales it up.
+    model.tensor("embed_tokens.weight", c.vocab_size, c.hidden_size, spread=spread)
     model.norms("norm", c.hidden_size, centre)
     for number in range(c.num_hidden_layers + extra):
         model["layers"][number].norms(norms, c.hidden_size, centre)
@@ -29,14 +30,15 @@ def _attention(c, module, projections="qkvo", biases="", gated=False, value_dim=
         "o": (c.hidden_size, c.num_attention_heads * (value_dim or size)),
     }
     for letter in projections:
-        module.linear(f"{letter}_proj", *shapes[letter], bias=letter in biases)
+        gain = 2 if letter == "o" else 1  # Attention averages its values, which shrinks them.
+        module.linear(f"{letter}_proj", *shapes[letter], bias=letter in biases, gain=gain)
 
 
 def _latent_attention(c, module):
     heads, rope = c.num_attention_heads, c.qk_rope_head_dim
     module.linear("q_a_proj", c.q_lora_rank, c.hidden_size)
     module.norms("q_a_layernorm", c.q_lora_rank)
-    module.linear("q_b_proj", heads * (c.qk_nope_head_dim + rope), c.q_lora_rank)
+    module.linear("q_b_proj", heads * (c.qk_nope_head_dim + rope), c.q_lora_rank, gain=0.7)
     module.linear("kv_a_proj_with_mqa", c.kv_lora_rank + rope, c.hidden_size)
     module.norms("kv_a_layernorm", c.kv_lora_rank)
     module.linear("kv_b_proj", heads * (c.qk_nope_head_dim + c.v_head_dim), c.kv_lora_rank)
@@ -177,7 +179,7 @@ def deepseek_v4(c, model):
         module.tensor("ape", ratio, wide, dtype="F32")
         module.norms("norm", size)
 
-    model.matrix("embed", c.vocab_size, hidden)
+    model.tensor("embed.weight", c.vocab_size, hidden, spread=1)
     mtp = model["mtp.0"]
     mtp.linear("e_proj", hidden, hidden)
     mtp.linear("h_proj", hidden, hidden)
@@ -342,7 +344,9 @@ def gemma4(c, model):
         layer.tensor("layer_scalar", 1, centre=1)
         if c.enable_moe_block:
             layer.norms("pre_feedforward_layernorm_2", hidden)
-            layer.norms("post_feedforward_layernorm_1 post_feedforward_layernorm_2", hidden)
+            layer.norms("post_feedforward_layernorm_1", hidden)
+            # At full strength, the tokens that rounding sends to other experts would spoil all.
+            layer.norms("post_feedforward_layernorm_2", hidden, centre=0.5)
             layer.matrix("router.proj", c.num_experts, hidden)
             layer.tensor("router.scale", hidden, spread=2, centre=hidden**0.5)
             layer.tensor("router.per_expert_scale", c.num_experts, centre=1)
@@ -379,7 +383,7 @@ def nemotron_h(c, model):
             else:
                 {"M": mamba, "mamba": mamba, "E": moe, "moe": moe}[kind](layer["mixer"])
 
-    model.matrix("embeddings", c.vocab_size, hidden)
+    model.tensor("embeddings.weight", c.vocab_size, hidden, spread=1)
     model.norms("norm_f", hidden)
     blocks(model, getattr(c, "hybrid_override_pattern", None) or c.layers_block_type)
     if getattr(c, "num_nextn_predict_layers", 0):

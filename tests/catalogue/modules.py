@@ -25,14 +25,15 @@ class Module:
     def tensor(self, name, *shape, spread=0.1, **rest):
         self.weights[self.prefix + name] = Weight(shape, spread, **rest)
 
-    def matrix(self, name, rows, *columns, bias=False, **rest):
+    def matrix(self, name, rows, *columns, bias=False, gain=1, **rest):
         """It keeps the size of its input, so that every layer and position matters."""
-        self.tensor(f"{name}.weight", rows, *columns, spread=math.prod(columns) ** -0.5, **rest)
+        spread = gain * math.prod(columns) ** -0.5
+        self.tensor(f"{name}.weight", rows, *columns, spread=spread, **rest)
         if bias:
             self.tensor(f"{name}.bias", rows)
 
-    def linear(self, name, rows, columns, bias=False):
-        self.matrix(name, rows, columns, bias=bias, linear=self.prefix + name)
+    def linear(self, name, rows, columns, **rest):
+        self.matrix(name, rows, columns, **rest, linear=self.prefix + name)
 
     def stack(self, name, experts, rows, columns, transposed=False, **rest):
         shape = experts, rows, columns

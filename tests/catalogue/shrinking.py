@@ -9,10 +9,11 @@ _TEXT = {
     256: "hidden_size intermediate_size moe_shared_expert_intermediate_size",
     128: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "share_expert_dim moe_latent_size routed_expert_hidden_size q_lora_rank o_lora_rank",
-    32: "index_topk attention_chunk_size",
+    96: "index_topk",  # Rounding changes which tokens an indexer picks, so most need none.
+    32: "attention_chunk_size",
     16: "sliding_window sliding_window_size",
     8: "num_experts n_routed_experts num_local_experts moe_num_experts mamba_num_heads",
-    4: "num_attention_heads swa_num_attention_heads linear_num_value_heads num_heads",
+    4: "num_attention_heads swa_num_attention_heads linear_num_value_heads num_heads index_n_heads",
     2: "num_key_value_heads swa_num_key_value_heads num_attention_groups linear_num_key_heads "
     "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_top_k "
     "o_groups n_groups n_group",
@@ -42,6 +43,8 @@ def shrunk(config, layout):
         text["num_key_value_heads"] = text["num_attention_heads"]
     if "attention_other_setting" in text:
         text["attention_other_setting"] |= {"num_attention_heads": 6, "num_attention_groups": 2}
+    if text["model_type"] == "step3p7" and "num_experts" in text:
+        text["moe_num_experts"] = text["num_experts"]  # Runtimes read only this, or take 288.
     if "hybrid_layer_pattern" in text:
         text |= {"num_key_value_heads": 1, "attention_chunk_size": text["sliding_window"]}
     if text["model_type"] == "qwen3_vl_moe_text":
