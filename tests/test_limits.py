@@ -28,7 +28,8 @@ STATED = [
     *(gguf_file.LARGEST_HEADER, gguf_file.MOST_DIMENSIONS, gguf_file.MOST_KEYS),
     *(gguf_file.MOST_ITEMS, gguf_file.MOST_ARRAYS, gguf_file.DEEPEST_ARRAY),
     *(imatrix_formats.LARGEST_FILE, imatrix_formats.LONGEST_ENTRY),
-    *(side_files.LARGEST_CONFIG, side_files.LARGEST_INDEX, limits.DEEPEST_JSON),
+    *(side_files.LARGEST_CONFIG, side_files.LARGEST_INDEX, limits.MOST_JSON_ITEMS),
+    *(side_files.MOST_SETTINGS, limits.DEEPEST_JSON),
     *(side_files._LARGEST, vocabulary.MOST_TOKENS, plain_lists.LONGEST_TIKTOKEN),
     *(recipe_limits.LARGEST_FILE, recipe_limits.LARGEST_NOT_JSON, hand_written.DEEPEST),
     *(recipe_limits.MOST_VALUES, recipe_limits.MOST_RULES, recipe_limits.MOST_NAMES),
@@ -111,6 +112,28 @@ def test_too_large_a_tokenizer_is_not_just_left_out(model):
     assert "over the limit of 128 MiB" in refusal(streamq.plan, model)
 
 
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors.index.json", "jang_config.json"]
+)
+def test_crowded_json_is_not_parsed(name, model):
+    (model / name).write_bytes(b'{"a": [%b{}]}' % (b"{}," * 3_000_000))
+    assert f"{name}: it has 6,000,004 keys and values, over" in refusal(streamq.plan, model)
+
+
+def test_only_a_quantization_block_may_have_an_entry_for_each_expert(model):
+    entries = {f"layers.{n // 1152}.experts.{n % 1152}": {"bits": 4} for n in range(140_000)}
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"quantization": entries}))
+    assert inspect(model).weights
+    (model / "config.json").write_text(json.dumps(config | {"other": entries}))
+    assert "apart from its quantization, it has 560," in refusal(inspect, model)
+
+
+def test_a_crowded_header_is_not_parsed(tmp_path):
+    text = empty_tensors("a", shape=[0] * 5_000_000)
+    assert "its header has 5,000," in refusal(inspect, tmp_path / "m.safetensors", text)
+
+
 def test_a_long_empty_tensor_opens(tmp_path):
     (tmp_path / "a.safetensors").write_bytes(empty_tensors("a", shape=[0, 2**31]))
     assert streamq.open(tmp_path)["a"].compute().shape == (0, 2**31)
@@ -143,10 +166,11 @@ STEPS = b'{"model": {"vocab": {}}, "normalizer": %b{}%b}' % (b'{"normalizers":['
     [
         ("tokenizer.json", b"{}", 2**40, "tokens as its vocab_size"),
         ("tokenizer.json", STEPS, 8, "65 levels of nesting"),
+        ("tokenizer.json", b"[" * (2**22 + 1), 8, "4,194,305 keys and values"),
         ("tiktoken.model", base64.b64encode(bytes(4097)) + b" 0", 8, "4,097 bytes in one token"),
         ("tokenizer.model", b"\n\3\n\1a" * 4, 8, "4 tokens or more"),
     ],
-    ids=["size", "nesting", "token", "pieces"],
+    ids=["size", "nesting", "values", "token", "pieces"],
 )
 def test_a_tokenizer_over_a_limit(name, data, size, claim, tmp_path, monkeypatch):
     monkeypatch.setattr(sentencepiece_model, "MOST_TOKENS", 3)

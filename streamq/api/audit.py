@@ -9,7 +9,7 @@ from streamq.api.planner import conversion_of, imatrix_again, plan_again
 from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored, read_checkpoint
 from streamq.checkpoints.source import Source, find_source
 from streamq.containers.locations import Location, is_url, output_at
-from streamq.engine.audit.comparison import plan_behind
+from streamq.engine.audit.comparison import plan_behind, source_behind
 from streamq.engine.audit.inspection import inspect_output, inspect_source, job_status
 from streamq.engine.audit.verification import Verifier
 from streamq.engine.conversion import Conversion
@@ -53,6 +53,7 @@ def verify(
         settings.check()
         commit = manifest.hub.commit if manifest and manifest.hub else None
         checkpoint = read_checkpoint(find_source(source, revision, commit))
+        checkpoint = source_behind(manifest, checkpoint) if manifest else checkpoint
         plan = plan_again(checkpoint, settings, manifest, importance)
         return conversion_of(plan_behind(manifest, plan) if manifest else plan)
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from streamq import notices
 from streamq.api.planner import Planner
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
@@ -19,7 +20,7 @@ from streamq.errors import explained_os_errors
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
-from streamq.planning.messages import folding_warnings, plan_notes
+from streamq.planning.messages import folding_warnings, growth_warnings, plan_notes
 from streamq.planning.options import Options
 from streamq.planning.summary import plan_warnings
 from streamq.recipes.dialects import native
@@ -108,6 +109,8 @@ def quantize(
     planner, folder = Planner(options, resources), writable_folder(output)
     with _explained_for(folder), undone_if_refused(folder):
         work, needs, resources, notes, warnings = planner.for_job(folder, restart)
+        for warning in growth_warnings(work.plan):
+            notices.tell(warning)
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]

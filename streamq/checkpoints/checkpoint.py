@@ -1,5 +1,6 @@
 """A source's tensors and files, from its headers. Everything wrong with them is said at once."""
 
+import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +10,22 @@ from typing import Any
 from streamq.checkpoints.gguf import gguf_files, read_gguf
 from streamq.checkpoints.packings.detection import (
     is_mlx_block,
+    is_stale,
+    method_of,
     quantization_block,
     refuse_own_codes,
     unpack_tensors,
     without_quantization,
 )
 from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.packings.scaled_floats import MODELOPT
 from streamq.checkpoints.side_files import (
     CONFIG,
     INDEX,
     JANG_CONFIGS,
     LARGEST_CONFIG,
     LARGEST_INDEX,
+    MOST_SETTINGS,
     read_json_object,
     side_files_in,
     unusable_side_files,
@@ -29,13 +34,16 @@ from streamq.checkpoints.source import Source, no_weights, why_absent
 from streamq.containers.dtypes import numpy_dtype
 from streamq.containers.folder import FileStat, Folder, Span, is_safe_name
 from streamq.containers.gguf_values import Value
-from streamq.containers.limits import MOST_TENSORS, BadFileError, excess
+from streamq.containers.limits import MOST_TENSORS, BadFileError, excess, refuse_crowded_json
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.safetensors_file import SafetensorsHeader, StoredTensor, read_header
 from streamq.errors import InputError, bulleted
 
+UNNEEDED = "not needed to decode the weights"
+
 _SHARD = re.compile(r"(.*-)([0-9]{1,5})(-of-0*([0-9]{1,5})\.safetensors)")
 _LEADING_DOTS = re.compile(r"^(\./)+")
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _DRIVE = re.compile(r"[A-Za-z]:/")
 
 
@@ -53,11 +61,13 @@ class Checkpoint:
     jang_config: dict[str, Any] | None = None
     bare_files: frozenset[str] = frozenset()  # Those that --to safetensors wrote.
     side_faults: tuple[str, ...] = ()  # They matter only where it is read as a model.
+    quant_method: str | None = None  # What its config declares, truly or not.
+    is_clean: bool = False  # Whether the leftovers of training and quantizing are dealt with.
 
     @property
     def needed_files(self) -> list[str]:
-        jang = [name for name in JANG_CONFIGS if name in self.ignored_files]  # Read, not copied.
-        return [CONFIG, INDEX, *jang, *self.weight_files, *self.side_files]
+        read = [name for name in (*JANG_CONFIGS, _MODELOPT_CONFIG) if name in self.ignored_files]
+        return [CONFIG, INDEX, *read, *self.weight_files, *self.side_files]
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
@@ -67,13 +77,17 @@ def read_checkpoint(source: Source) -> Checkpoint:
         return stored
     refuse_own_codes(stored.tensors, stored.bare_files, source.locate())
     block = quantization_block(stored.config or {})
-    tensors, unneeded = unpack_tensors(stored.tensors, block, source.locate())
+    if not block and _MODELOPT_CONFIG in stored.ignored_files:
+        block = {"quant_method": MODELOPT}  # The headers show the rest.
+    used = {} if is_stale(block, stored.tensors) else block
+    tensors, unneeded = unpack_tensors(stored.tensors, used, source.locate())
     _refuse_padding(source, tensors, unneeded)
     return replace(
         stored,
         tensors=tensors,
         config=without_quantization(stored.config) if block and stored.config else stored.config,
-        is_mlx=stored.is_mlx or is_mlx_block(block),
+        is_mlx=stored.is_mlx or is_mlx_block(used),
+        quant_method=method_of(block) if block else None,
         unneeded=tuple(unneeded),
     )
 
@@ -106,16 +120,18 @@ def read_as_stored(source: Source) -> Checkpoint:
     index = None if source.only_file else reader.index()
     if source.only_file:
         files = [source.only_file]
+    elif index:
+        # The index decides, as in every loader: some makers' shards are fewer than their names say.
+        named = set(index.values())
+        files = [file for file in with_sibling_shards(named) if file in named or file in listing]
     else:
-        files = with_sibling_shards(
-            set(index.values() if index else filter(is_weight_file, listing))
-        )
+        files = with_sibling_shards(set(filter(is_weight_file, listing)))
     if not reader.problems and not (files and files[0].endswith(".safetensors")):
         raise no_weights(source, files or list(listing))
     entries, tensors, notes = reader.headers(files)
     if index:
         reader.problems += index_mismatches(index, tensors, set(files) - entries.keys())
-    config = reader.json_object(CONFIG, LARGEST_CONFIG)
+    config = reader.config()
     jang = next((reader.json_object(n, LARGEST_CONFIG) for n in JANG_CONFIGS if n in listing), None)
     side_files = side_files_in(listing)
     side_faults = tuple(unusable_side_files(source.folder, side_files))
@@ -171,6 +187,15 @@ class _CheckpointReader:
         except BadFileError as error:
             self.problems.append(f"{name}: {error}")
             return None
+
+    def config(self) -> dict[str, Any] | None:
+        config = self.json_object(CONFIG, LARGEST_CONFIG)
+        rest = json.dumps(without_quantization(config or {})).encode()
+        try:
+            refuse_crowded_json("apart from its quantization, it", rest, MOST_SETTINGS)
+        except BadFileError as error:
+            self.problems.append(f"{CONFIG}: {error}")
+        return config
 
     def index(self) -> dict[str, str] | None:
         if (index := self.json_object(INDEX, LARGEST_INDEX)) is None:
@@ -233,7 +258,7 @@ def weight_map(index: dict[str, Any]) -> dict[str, str]:
 
 
 def with_sibling_shards(files: set[str]) -> list[str]:
-    """Shard 1 of 3 implies the other two, even if the index or the folder lacks them."""
+    """Shard 1 of 3 implies the other two, even if the folder lacks them."""
     implied = set()
     numbered = [match for file in files if (match := _SHARD.fullmatch(file))]
     # Some publishers count from zero, and then the highest number may or may not be used.

@@ -1,6 +1,5 @@
 """The Hugging Face Hub. Its client finds the user's token, endpoint and cache."""
 
-import json
 import os
 import re
 import threading
@@ -14,10 +13,18 @@ from urllib.parse import unquote
 
 import msgspec
 
-from streamq.checkpoints.side_files import CONFIG, INDEX, TEMPLATE_FOLDERS, side_files_in
+from streamq.checkpoints.side_files import (
+    CONFIG,
+    INDEX,
+    LARGEST_INDEX,
+    TEMPLATE_FOLDERS,
+    read_json_object,
+    side_files_in,
+)
 from streamq.containers.folder import FileStat
 from streamq.containers.hub_folder import HubFolder
 from streamq.containers.hub_replies import Attempts, ReplyError, UnreachableError
+from streamq.containers.limits import BadFileError
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError, StreamqError
 from streamq.sizes import MiB, format_size
@@ -100,8 +107,10 @@ def _snapshot(model: str, revision: str | None) -> Path | None:
 def _needed(snapshot: Path, names: list[str]) -> list[str]:
     names = [name for name in names if name.rpartition("/")[0] in ("", *TEMPLATE_FOLDERS)]
     try:
-        weights = [*json.loads((snapshot / INDEX).read_bytes())["weight_map"].values()]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        size = (snapshot / INDEX).stat().st_size
+        index = read_json_object(LocalFolder(snapshot), INDEX, size, LARGEST_INDEX)
+        weights = [*index["weight_map"].values()]
+    except (OSError, BadFileError, LookupError, AttributeError):
         weights = [name for name in names if name.endswith(".safetensors")]
     others = [name for name in names if name in (CONFIG, INDEX)]
     return [*map(str, weights), *others, *side_files_in(dict.fromkeys(names, FileStat(0)))]

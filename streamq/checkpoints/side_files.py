@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from streamq.containers.folder import FileStat, Folder, Span
-from streamq.containers.limits import DEEPEST_JSON, BadFileError, nesting, refuse_lfs_pointer
+from streamq.containers.limits import (
+    DEEPEST_JSON,
+    BadFileError,
+    nesting,
+    refuse_crowded_json,
+    refuse_lfs_pointer,
+)
 from streamq.sizes import MiB
 
 CONFIG = "config.json"
@@ -28,6 +34,7 @@ USUAL_NAMES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
@@ -55,6 +62,7 @@ _ABOUT_OLD_WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 LARGEST_CONFIG = 64 * MiB  # A quantized model's may have an entry for each expert.
+MOST_SETTINGS = 2**19  # Keys and values outside those entries. They are copied many times.
 LARGEST_INDEX = 256 * MiB
 _TOO_DEEP = f"it is nested more than {DEEPEST_JSON} levels deep"
 
@@ -116,6 +124,7 @@ def read_json_object(folder: Folder, name: str, size: int, largest: int) -> dict
         raise BadFileError(f"it is {size:,} bytes, and the limit is {largest // MiB} MiB")
     data = folder.read(Span(name, 0, size)).tobytes()
     refuse_lfs_pointer(data[:256], size)
+    refuse_crowded_json("it", data)
     try:
         value = json.loads(data)  # From bytes, json works out UTF-8, UTF-16 and a BOM by itself.
     except RecursionError:

@@ -16,6 +16,7 @@ MOST_DIMENSIONS = 32
 MOST_ELEMENTS = 2**48
 LONGEST_NAME = 4096
 DEEPEST_JSON = 64
+MOST_JSON_ITEMS = 2**22  # Twice those of Gemma's tokenizer. Each takes up to 100 bytes once parsed.
 LFS_POINTER = b"version https://git-lfs"
 # All that msgspec raises for JSON that is malformed, not UTF-8, or nested too deep.
 JSON_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
@@ -28,6 +29,12 @@ class BadFileError(InputError):
 def refuse_excess(subject: str, count: int, limit: int, what: str) -> None:
     if count > limit:
         raise BadFileError(f"{subject} has {excess(count, limit, what)}")
+
+
+def refuse_crowded_json(subject: str, text: bytes, limit: int = MOST_JSON_ITEMS) -> None:
+    """Before parsing, which takes 30 times the text's size if that is a list of `{}`."""
+    marks = sum(map(text.count, b",:[{"))  # One precedes each key and value.
+    refuse_excess(subject, marks, limit, "keys and values")
 
 
 def refuse_lfs_pointer(start: bytes, size: int) -> None:

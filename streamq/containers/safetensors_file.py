@@ -11,8 +11,10 @@ from streamq.containers.folder import Folder, Span
 from streamq.containers.limits import (
     JSON_ERRORS,
     LONGEST_NAME,
+    MOST_JSON_ITEMS,
     MOST_TENSORS,
     BadFileError,
+    refuse_crowded_json,
     refuse_excess,
     refuse_lfs_pointer,
     shape_excess,
@@ -20,6 +22,7 @@ from streamq.containers.limits import (
 from streamq.errors import InputError
 
 LARGEST_HEADER = 100_000_000  # The format's own limit.
+ITEMS_FOR_EACH_TENSOR = 16
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -54,7 +57,9 @@ def read_header(folder: Folder, file: str, size: int) -> SafetensorsHeader:
     """The header, once it is known to account for every byte of the file."""
     text = _header_text(folder, file, size)
     data_start = 8 + len(text)
-    refuse_excess("it", text.count(b'"data_offsets"'), MOST_TENSORS, "tensors")
+    count = text.count(b'"data_offsets"')
+    refuse_excess("it", count, MOST_TENSORS, "tensors")
+    refuse_crowded_json("its header", text, MOST_JSON_ITEMS + count * ITEMS_FOR_EACH_TENSOR)
     try:
         raw_entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(

@@ -18,14 +18,17 @@ from streamq.codecs.codec import (
     refuse_non_finite,
     without_non_finite,
 )
+from streamq.codecs.copy import COPY
 from streamq.codecs.non_finite_codes import refuse_non_finite_codes, without_non_finite_codes
 from streamq.containers.checksums import checksum
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, widen
+from streamq.containers.dtypes import ITEM_SIZES, QUANTIZABLE, Bytes, widen
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
 from streamq.planning.rounding import ImportanceRow
 
 _Result = TypeVar("_Result")
+# Sound models have infinity in these: a mask's fill in F16, and clipping that is turned off.
+_BOUNDS = (".masked_bias", ".input_min", ".input_max", ".output_min", ".output_max")
 
 
 class Slot(Span, frozen=True, array_like=True, gc=False):
@@ -69,6 +72,8 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         codec, own = self.bound_codec, self.own(data)
         if self.repack:
             tally = Tally(replaced=self._repack(source, codec, own, parts))
+        elif codec == COPY and _is_infinite_bound(self.cut, own):
+            parts[0][:], tally = own[0], Tally()
         else:
             tally = Tally(*self.on_values(source, own, lambda v: self._encode(codec, v, parts)))
         if self.twin and not self.equals_twin(data):
@@ -106,7 +111,8 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
 
     def values(self, cut: Cut, data: Sequence[Bytes]) -> Bytes:
         """As this job reads them, but with no refusal."""
-        return _zeroed(cut, cut.values(data))[0] if self.replace_non_finite else cut.values(data)
+        replaces = self.replace_non_finite and not _is_infinite_bound(cut, data)
+        return _zeroed(cut, cut.values(data))[0] if replaces else cut.values(data)
 
     def _explain(self, source: Folder, fault: UnencodableError) -> InputError:
         return _explain(fault, source, self.cut, CODECS[self.codec], self.replace_non_finite)
@@ -153,6 +159,12 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         if dtypes[0] == dtypes[1]:
             return checksum(ours) == checksum(theirs)
         return np.array_equal(widen(ours, dtypes[0]), widen(theirs, dtypes[1]))
+
+
+def _is_infinite_bound(cut: Cut, data: Sequence[Bytes]) -> bool:
+    stored = cut.stored
+    is_bound = stored.name.endswith(_BOUNDS) and stored.dtype in QUANTIZABLE and cut.extent == 1
+    return is_bound and bool(np.isinf(widen(data[0], stored.dtype)).all())
 
 
 def _zeroed(cut: Cut, values: Bytes) -> tuple[Bytes, int]:

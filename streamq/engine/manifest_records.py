@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
+from streamq.checkpoints.checkpoint import UNNEEDED
 from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import combined_checksum
 from streamq.containers.safetensors_file import StoredTensor
@@ -111,7 +112,7 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
             for name, why in sorted(model.dropped.items())
             for part in stored_parts(stored[name])
         ),
-        (_dropped_record(t, "not needed to decode the weights") for t in model.checkpoint.unneeded),
+        (_dropped_record(t, UNNEEDED) for t in model.checkpoint.unneeded),
     )
     outputs = (
         OutputRecord(

@@ -14,6 +14,7 @@ from streamq.checkpoints.side_files import CONFIG
 from streamq.checkpoints.source import why_absent
 from streamq.errors import InputError
 from streamq.families.generic import read_generic
+from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import match_family
 from streamq.families.registry import family_of
 from streamq.families.user_family import parse_family
@@ -22,8 +23,8 @@ from streamq.models.family import ModelConfig
 from streamq.models.roles import TOWER, Role, number_in
 from streamq.models.weights import Model
 
-_ADAPTERS = ("adapter_model.safetensors", "adapters.safetensors")  # PEFT's, and mlx-lm's.
 _ADAPTER_CONFIG = "adapter_config.json"
+_EMBEDDING = "model.embed_tokens.weight"
 _NOT_A_LAYER = re.compile(rf"{TOWER}|(model\.)?mtp[._]")
 
 
@@ -31,6 +32,7 @@ def recognize(
     checkpoint: Checkpoint, family_text: str | None, keep_prediction_layers: bool = False
 ) -> Model:
     """By the user's family, a known one, or generic rules."""
+    checkpoint = without_leftovers(checkpoint)
     given = required_config(checkpoint)
     try:
         return _recognize(checkpoint, given, family_text, keep_prediction_layers)
@@ -86,11 +88,6 @@ def refuse_non_model(checkpoint: Checkpoint) -> None:
     """What only `--to safetensors` takes, as any tensors."""
     if checkpoint.side_faults:
         raise bad_files(checkpoint.source, checkpoint.side_faults)
-    if adapter := next((name for name in _ADAPTERS if name in checkpoint.weight_files), None):
-        raise InputError(
-            f"{checkpoint.source.folder.locate(adapter)} is a LoRA adapter, not a model. Merge it "
-            "into its base model first, with PEFT's merge_and_unload() or with mlx_lm.fuse."
-        )
     refuse_integer_weights(checkpoint.tensors, checkpoint.source.locate())
 
 
@@ -131,11 +128,23 @@ def shortfalls(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{_no_config(checkpoint)}. transformers needs one in the output."
     elif cause := _single_shard(checkpoint) or _short_layer(checkpoint, checkpoint.config):
         yield cause
+    elif _lacks_head(checkpoint, checkpoint.config):
+        yield (
+            f"{checkpoint.source.locate()} has no lm_head, and its {CONFIG} does not tie one to "
+            "the embedding, so a runtime would fail or fill it at random. Save the whole model."
+        )
     if _ADAPTER_CONFIG in checkpoint.side_files:
         yield (
             f"{_ADAPTER_CONFIG} is copied without its adapter, and with PEFT installed, "
             "transformers would look for that. Merge the adapter first, or remove this file."
         )
+
+
+def _lacks_head(checkpoint: Checkpoint, given: dict[str, Any]) -> bool:
+    names = checkpoint.tensors
+    is_untied = given.get("tie_word_embeddings") is False
+    is_decoder = "ForCausalLM" in str(given.get("architectures")) and _EMBEDDING in names
+    return is_decoder and is_untied and not any("head" in name for name in names)
 
 
 def _short_layer(checkpoint: Checkpoint, given: dict[str, Any]) -> str | None:

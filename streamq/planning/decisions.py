@@ -14,6 +14,7 @@ from streamq.errors import InputError
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
+from streamq.planning.source_checks import refuse_untied_head, with_true_scales
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, SourceOptions, Target
@@ -35,11 +36,13 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
             f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
             "gguf, or start from the model's safetensors."
         )
+    checkpoint = with_true_scales(checkpoint, settings)
     model = target.read_model(checkpoint, SourceOptions(settings.family, settings.pre_tokenizer))
     if settings.pre_tokenizer is not None and model.config is None:
         raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
         raise InputError("This job keeps the source's own names. Leave out --family.")
+    refuse_untied_head(model)
     return model
 
 

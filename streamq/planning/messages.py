@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from streamq import defaults
+from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.packings.powers_of_two import has_other_scales
 from streamq.codecs.codec import Codec
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.models.roles import Role
@@ -15,6 +17,7 @@ from streamq.planning.settings import TUNE, WITH_ITERS, method_asked_by
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix
+from streamq.sizes import format_size
 from streamq.targets import TARGETS
 
 _MOST_NAMED = 3
@@ -45,6 +48,7 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     yield from _idle_bits(plan)
     yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
+    yield from growth_warnings(plan)
     yield from plan.rounding.warnings
 
 
@@ -112,6 +116,22 @@ def _wasteful_requantizing(plan: Plan) -> Iterator[str]:
         )
 
 
+def growth_warnings(plan: Plan) -> Iterator[str]:
+    """Whoever asks for nothing to be quantized expects a larger model."""
+    checkpoint, settings = plan.model.checkpoint, plan.settings
+    is_default = settings.repack and not settings.recipes
+    if not (is_default or any(decision.codec.quantizes for decision in plan.decisions)):
+        return
+    before = sum(tensor.size for tensor in (*checkpoint.tensors.values(), *checkpoint.unneeded))
+    if (after := sum(tensor.size for tensor in plan.layout.tensors)) > before:
+        is_lossless = any(decision.is_repack for decision in plan.decisions)
+        cause = ", since the source's codes are repacked without loss" * is_lossless
+        yield (
+            f"The output is larger than the source: its weights take {format_size(after)}, against "
+            f"{format_size(before)}{cause}. For a smaller one, give --size or fewer --bits."
+        )
+
+
 def _lossless(plan: Plan, tensor: TargetTensor) -> Codec | None:
     """The codec by which this target would repack the tensor, if it has one."""
     target, own = TARGETS[plan.settings.to], tensor.source_codec
@@ -119,6 +139,21 @@ def _lossless(plan: Plan, tensor: TargetTensor) -> Codec | None:
         return None
     codecs = (target.own_codec(target.kept_codec(own), tensor), *GGML_CODECS.values())
     return next((c for c in codecs if target.holds(c) and c.keeps_codes_of(own)), None)
+
+
+def _source_notes(plan: Plan) -> Iterator[str]:
+    checkpoint = plan.model.checkpoint
+    if odd := {w.stored.name for w in plan.model.weights if has_other_scales(w.stored)}:
+        yield (
+            f"{len(odd):,} FP8 tensor(s), such as {min(odd)}, have scales that are not powers of "
+            "two, though the config says ue8m0, so the default does not repack FP8."
+        )
+    is_plain = not any(isinstance(tensor, PackedTensor) for tensor in checkpoint.tensors.values())
+    if checkpoint.quant_method and is_plain:
+        yield (
+            f"The source's config declares {checkpoint.quant_method:.60} quantization, but its "
+            "weights are not quantized. The output does not carry that declaration."
+        )
 
 
 def plan_notes(plan: Plan) -> list[str]:
@@ -132,5 +167,6 @@ def plan_notes(plan: Plan) -> list[str]:
         if decision.tensor.weights[0].is_quantized
     )
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
+    notes += _source_notes(plan)
     of_target = TARGETS[plan.settings.to].notes(plan.decisions, plan.settings.request())
     return [*notes, *plan.rounding.notes, *of_target]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.packings.powers_of_two import has_other_scales
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
@@ -40,6 +41,8 @@ class Selection:
         self._settings, self._model, self._tensors = settings, model, tensors
         self._target = TARGETS[settings.to]
         self._uniform = self._target.plain_codec(settings.bits, settings.group_size)
+        # With some tensors at 8 bits and the others at 4, a model would be both large and coarse.
+        self._repacks_fp8 = not any(has_other_scales(weight.stored) for weight in model.weights)
         self._repacks = any(map(self._repacked_as, tensors))
         self.names = NameIndex(model, tensors)
         # For each tensor, all that applied to it, from the weakest to the one that won.
@@ -69,6 +72,8 @@ class Selection:
 
     def _repacked_as(self, tensor: TargetTensor) -> Codec | None:
         own = tensor.source_codec if self._settings.repack and not tensor.refusal else None
+        if own == CODECS["mxfp8"] and not self._repacks_fp8:
+            return None
         target, own = self._target, own and self._target.kept_codec(own)
         return own if own and target.holds(target.own_codec(own, tensor)) else None
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from streamq.checkpoints.checkpoint import UNNEEDED
 from streamq.containers.dtypes import Shape
 from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
@@ -88,7 +89,8 @@ def summarize(
     plan: Plan, disk_bytes: int, peak: int, cap: int, workers: int, explained: str | None
 ) -> PlanSummary:
     model, checkpoint = plan.model, plan.model.checkpoint
-    dropped = (checkpoint.tensors[name] for name in model.dropped)
+    dropped = [(checkpoint.tensors[name], why) for name, why in model.dropped.items()]
+    dropped += ((t, UNNEEDED) for t in checkpoint.unneeded if not t.name.endswith("_shape"))
     return PlanSummary(
         target=plan.settings.to,
         family=model.family_name,
@@ -104,9 +106,7 @@ def summarize(
         pieces=plan.layout.piece_count,
         groups=fold(_rows(plan)),
         fallbacks=fold(_rows(plan, only_fallbacks=True)),
-        dropped=fold(
-            Row(t.name, t.shape, t.dtype, t.size, None, model.dropped[t.name]) for t in dropped
-        ),
+        dropped=fold(Row(t.name, t.shape, t.dtype, t.size, None, why) for t, why in dropped),
         files=[*(file.name for file in plan.files.weights), *plan.file_names],
         ignored_files=sorted(
             {*checkpoint.ignored_files, *checkpoint.side_files}

@@ -8,6 +8,7 @@ from msgspec.structs import replace as changed
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.errors import InputError
+from streamq.families.leftovers import without_leftovers
 from streamq.families.quirks import SHIFTED_MARK
 from streamq.families.recognition import recognize, refuse_non_model, shortfalls
 from streamq.families.registry import family_of
@@ -31,6 +32,7 @@ class Bf16Target(Target):
     copies_side_files = True
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
+        checkpoint = without_leftovers(checkpoint, with_base_prefix=not checkpoint.is_mlx)
         refuse_non_model(checkpoint)
         # Only an MLX folder needs its family, to undo mlx-lm's names and layout.
         if not checkpoint.is_mlx:

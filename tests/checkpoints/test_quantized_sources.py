@@ -143,7 +143,6 @@ def test_a_nan_code_or_scale_stops_the_job(part, byte, position, bits, tmp_path)
         (sources.deepseek_v3, {"weight_block_size": [64, 64]}, "need scales of"),
         (sources.deepseek_v3, {"weight_block_size": "128"}, "block size"),
         (sources.deepseek_v3, {"quant_method": "awq"}, "quant_method is awq"),
-        (sources.deepseek_v3, {"scale_fmt": "ue8m0"}, "not powers of two"),
         (sources.deepseek_v4, {"expert_dtype": "int8"}, "expert_dtype"),
         (sources.kimi_int4, {"transform_config": {"a": 1}}, "transform_config"),
         (

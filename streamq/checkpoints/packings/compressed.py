@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from streamq.checkpoints.name_search import BadRegexError, NameSearch
 from streamq.checkpoints.packings.fp8_blocks import EXPONENT_DTYPES
-from streamq.checkpoints.packings.grouped import NVFP4_GROUP, Grouped, Nvfp4, SymmetricIntegers
+from streamq.checkpoints.packings.grouped import Grouped, Nvfp4, SymmetricIntegers
 from streamq.checkpoints.packings.integers import RowIntegers
 from streamq.checkpoints.packings.packing import PackedTensor, packed
 from streamq.checkpoints.packings.pairing import (
@@ -16,6 +16,7 @@ from streamq.checkpoints.packings.pairing import (
     fp8_tensor,
     grouped_tensor,
     mismatched,
+    nvfp4_tensor,
     with_columns,
 )
 from streamq.codecs import CODECS
@@ -46,7 +47,7 @@ def compressed_tensors(tensors: Tensors, block: dict[str, Any]) -> Iterator[Pack
         if codes.dtype == "I32" and weight != name and not divisor:
             yield _integers(weight, codes, scales, zeros, groups, search)
         elif codes.dtype == "U8" and weight != name and divisor and not zeros:
-            yield _nvfp4(weight, codes, scales, divisor)
+            yield nvfp4_tensor(weight, Nvfp4(), codes, scales, divisor)
         elif extra := zeros or divisor:
             raise mismatched("a tensor of any known format", codes, scales, extra)
         elif codes.dtype == "U8" and weight != name:
@@ -65,22 +66,6 @@ def _groups(block: dict[str, Any]) -> list[_Group]:
         if type(group) is dict and type(group.get("weights")) is dict
         for targets in [group.get("targets")]
     ]
-
-
-def _nvfp4(
-    name: str, codes: StoredTensor, scales: StoredTensor, divisor: StoredTensor
-) -> PackedTensor:
-    shape = with_columns(codes, 4)
-    if (
-        len(shape) < 2
-        or not codes.size
-        or shape[-1] % NVFP4_GROUP
-        or (scales.dtype, scales.shape) != ("F8_E4M3", (*shape[:-1], shape[-1] // NVFP4_GROUP))
-        or divisor.dtype not in QUANTIZABLE
-        or math.prod(divisor.shape) != 1
-    ):
-        raise mismatched("an NVFP4 tensor", codes, scales, divisor)
-    return packed(name, shape, Nvfp4(), codes, scales, divisor)
 
 
 def _fp8_block(codes: StoredTensor, scales: StoredTensor, groups: list[_Group]) -> object:

@@ -1,9 +1,11 @@
 """Pairs a quantized checkpoint's codes with their scales, by what its config declares."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from streamq.checkpoints.packings import scaled_floats
 from streamq.checkpoints.packings.auto_round import AUTO_ROUND, auto_round_tensors
 from streamq.checkpoints.packings.compressed import compressed_tensors
 from streamq.checkpoints.packings.grouped import Grouped
@@ -11,8 +13,6 @@ from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.checkpoints.packings.pairing import (
     Tensors,
     UnreadableError,
-    fp4_tensor,
-    fp8_tensor,
     grouped_tensor,
     with_columns,
 )
@@ -22,13 +22,19 @@ from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 
-_BLOCKS = ("quantization", "quantization_config")
-_SCALE_ENDINGS = (".weight_scale", ".scale", ".scales", "_scales", "_scale_inv")
+_BLOCKS = ("quantization", "quantization_config", "compression_config")
+_SCALE_ENDINGS = (".weight_scale", "_weight_scale", ".scale", ".scales", "_scales", "_scale_inv")
 _CODE_ENDINGS = ("", ".weight", ".weight_packed", ".packed", "_blocks")
 # They serve activations or restate a shape, so the weights decode without them.
 _UNNEEDED = (".weight_shape", ".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 _CODE_NAME = re.compile(r".*\.(q?weight|weight[._]packed)|.*_blocks")
 _CODE_DTYPES = ("U8", "I8", "U32", "I32")
+# Masks, positions and tables are integers in models that are not quantized.
+_NO_CODES = ("bias", "mask", "_ids", "tid2eid", "_extra_state", "num_batches_tracked", "_shape")
+_ONLY_WITH_CODES = re.compile(r"\.(absmax|quant_state|SCB|qzeros|scales|codebooks)(\.|$)")
+# These blocks change what a runtime computes from weights that are plain floats.
+_ACT_ON_FLOATS = ("bitnet", "fp_quant", "quark")
+_ROTATIONS = ("transform_config", "rotation_config")
 
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
@@ -51,6 +57,26 @@ def quantization_block(config: dict[str, Any]) -> dict[str, Any]:
 
 def is_mlx_block(block: dict[str, Any]) -> bool:
     return "bits" in block and "quant_method" not in block
+
+
+def method_of(block: dict[str, Any]) -> str:
+    if is_mlx_block(block):
+        return "MLX"
+    if "quant_method" not in block and "quant_algo" in block:
+        return scaled_floats.MODELOPT
+    return "bitsandbytes" if "load_in_4bit" in block else str(block.get("quant_method")).lower()
+
+
+def is_stale(block: dict[str, Any], tensors: Tensors) -> bool:
+    """Whether the weights were decoded or merged, and then saved under their old config."""
+    if not block or method_of(block) in _ACT_ON_FLOATS or any(map(block.get, _ROTATIONS)):
+        return False
+    return not any(
+        (tensor.dtype not in (*QUANTIZABLE, "F64", "I64", "BOOL") and not name.endswith(_NO_CODES))
+        or _ONLY_WITH_CODES.search(name)
+        or name.endswith(".pre_quant_scale")
+        for name, tensor in tensors.items()
+    )
 
 
 def unpack_tensors(
@@ -80,14 +106,17 @@ def _finder(
         return lambda *_: iter(())
     if is_mlx_block(block):
         return _mlx
-    finders = {"fp8": _fp8, "mxfp4": _mxfp4_blocks, "compressed-tensors": compressed_tensors}
+    finders = {"mxfp4": _mxfp4_blocks, "compressed-tensors": compressed_tensors}
     # It renames and cuts experts in a way that only its own loader undoes, and packs integers
     # down the columns, where no piece of rows can be read alone.
     if not as_source:
         finders[AUTO_ROUND] = auto_round_tensors
-    method = str(block.get("quant_method"))
+    method = method_of(block)
+    if method in scaled_floats.METHODS:
+        return functools.partial(scaled_floats.find, method)
     if method not in finders:
-        raise UnreadableError(f"its quant_method is {method}, not {' or '.join(finders)}")
+        known = ", ".join(["fp8", scaled_floats.FBGEMM, scaled_floats.MODELOPT, *finders])
+        raise UnreadableError(f"its quant_method is {method:.60}, not one of {known}")
     return finders[method]
 
 
@@ -98,32 +127,13 @@ def _refuse_leftovers(rest: Tensors, declared: bool) -> None:
         is_fp8 = tensor.dtype in ("F8_E4M3", "F8_E5M2")
         if declared and (is_packed or is_fp8 or name.endswith(("_packed", ".qweight"))):
             raise UnreadableError(f"{name} has no scales that the config explains")
+        if ".quant_state." in name:  # bitsandbytes can keep its codes in a tensor of floats.
+            raise UnreadableError(f"{name} shows that it holds the codes of bitsandbytes")
         for ending in filter(name.endswith, _SCALE_ENDINGS):
             stem = name.removesuffix(ending)
             codes = [rest.get(stem + e) for e in _CODE_ENDINGS]
             if any(each and each.dtype not in QUANTIZABLE for each in codes):
                 raise UnreadableError(f"no quantization block in its config explains {name}")
-
-
-def _first(tensors: Tensors, *names: str) -> StoredTensor | None:
-    return next((tensors[name] for name in names if name in tensors), None)
-
-
-def _fp8(tensors: Tensors, block: dict[str, Any]) -> Iterator[PackedTensor]:
-    size, powers_of_two = block.get("weight_block_size"), block.get("scale_fmt") == "ue8m0"
-    for name, codes in tensors.items():
-        if codes.dtype not in ("F8_E4M3", "I8", "U8"):
-            continue
-        stem = name.removesuffix(".weight")
-        if not (scales := _first(tensors, f"{name}_scale_inv", f"{stem}.scale", f"{name}_scale")):
-            if codes.dtype == "I8":
-                raise UnreadableError(f"{name} has no scales")
-        elif codes.dtype == "F8_E4M3":
-            yield fp8_tensor(codes, scales, size, powers_of_two)
-        elif block.get("expert_dtype", "fp4") == "fp4":  # DeepSeek-V4's first config omits it.
-            yield fp4_tensor(name, codes, scales)
-        else:
-            raise UnreadableError(f"{name} is {codes.dtype}, but expert_dtype is not fp4")
 
 
 def _mxfp4_blocks(tensors: Tensors, _block: dict[str, Any]) -> Iterator[PackedTensor]:

@@ -17,6 +17,12 @@ EXPONENT_DTYPES = ("F8_E8M0", "U8")
 _MXFP8 = "mxfp8"
 
 
+def exponents_of(scales: Floats) -> Bytes | None:
+    """As E8M0, or None if a finite scale is not a power of two."""
+    exponents = (scales.view(np.uint32) >> 23).astype(np.uint8)
+    return None if (E8M0[exponents] != scales)[np.isfinite(scales)].any() else exponents
+
+
 class Fp8Blocks(Packing, frozen=True):
     rows: int
     columns: int
@@ -73,12 +79,10 @@ class Fp8Blocks(Packing, frozen=True):
         return codec if self.powers_of_two and fits else None
 
     def repack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Sequence[Bytes]:
-        scales = self._scales(tensor, data[1])
-        exponents = (scales.view(np.uint32) >> 23).astype(np.uint8)
-        if (E8M0[exponents] != scales)[np.isfinite(scales)].any():  # The caller finds the rest.
+        if (exponents := exponents_of(self._scales(tensor, data[1]))) is None:
             raise InputError(
-                f"{tensor.parts[1].file}: {tensor.parts[1].name} holds scales that are not powers "
-                "of two, though the config's scale_fmt says so. Remove scale_fmt, or give --bits."
+                f"{tensor.parts[1].file}: {tensor.parts[1].name} has changed since the job was "
+                "planned, and no longer holds powers of two. Run the same command again."
             )
         group = CODECS[_MXFP8].block
         height, per_matrix = tensor.shape[-2], self.scale_shape(tensor.shape)[-2]

@@ -15,6 +15,7 @@ from streamq.containers.folder import Span
 from streamq.errors import InputError
 
 NVFP4_GROUP = 16
+_GROUPS_AT_ONCE = 2**13  # So that the temporary arrays stay small.
 
 
 class Grouped(Packing, frozen=True):
@@ -74,3 +75,18 @@ class Nvfp4(Packing, frozen=True):
             )
         codec = CODECS["ct-nvfp4"].for_matrix(tensor.shape[-1], scale)
         return unpack_with(codec, data[:2], tensor.dtype, tensor.dtype)
+
+
+class ModelOptNvfp4(Nvfp4, frozen=True):
+    """Its global scale multiplies, and is zero for a tensor of zeros."""
+
+    def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
+        scale, groups = widen(data[2], tensor.parts[2].dtype)[0], data[1].size
+        runs = []
+        for start in range(0, groups, _GROUPS_AT_ONCE):
+            stop = start + _GROUPS_AT_ONCE
+            codes = data[0][start * NVFP4_GROUP // 2 : stop * NVFP4_GROUP // 2]
+            values = CODECS["nvfp4"].decode([codes, data[1][start:stop]], tensor.dtype)
+            with np.errstate(over="ignore", invalid="ignore"):  # The caller finds such values.
+                runs.append(narrow(values * scale, tensor.dtype))
+        return np.concatenate(runs)

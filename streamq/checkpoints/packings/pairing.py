@@ -3,7 +3,7 @@
 import math
 
 from streamq.checkpoints.packings.fp8_blocks import EXPONENT_DTYPES, Fp8Blocks
-from streamq.checkpoints.packings.grouped import Grouped, SymmetricIntegers
+from streamq.checkpoints.packings.grouped import NVFP4_GROUP, Grouped, Nvfp4, SymmetricIntegers
 from streamq.checkpoints.packings.packing import PackedTensor, packed
 from streamq.codecs import CODECS
 from streamq.containers.dtypes import QUANTIZABLE, Shape, byte_size
@@ -50,6 +50,23 @@ def fp4_tensor(name: str, codes: StoredTensor, scales: StoredTensor) -> PackedTe
     if scales.dtype not in EXPONENT_DTYPES:
         raise UnreadableError(f"{scales.name} is {scales.dtype}, and only MXFP4's E8M0 is read")
     return grouped_tensor(name, with_columns(codes, 4), Grouped("mxfp4"), codes, scales)
+
+
+def nvfp4_tensor(
+    name: str, packing: Nvfp4, codes: StoredTensor, scales: StoredTensor, whole: StoredTensor
+) -> PackedTensor:
+    shape = with_columns(codes, 4)
+    if (
+        len(shape) < 2
+        or not codes.size
+        or codes.dtype != "U8"
+        or shape[-1] % NVFP4_GROUP
+        or (scales.dtype, scales.shape) != ("F8_E4M3", (*shape[:-1], shape[-1] // NVFP4_GROUP))
+        or whole.dtype not in QUANTIZABLE
+        or math.prod(whole.shape) != 1
+    ):
+        raise mismatched("an NVFP4 tensor", codes, scales, whole)
+    return packed(name, shape, packing, codes, scales, whole)
 
 
 def fp8_tensor(

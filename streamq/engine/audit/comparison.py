@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace as changed
 
+from streamq.checkpoints.checkpoint import UNNEEDED, Checkpoint
+from streamq.checkpoints.packings.packing import stored_parts
 from streamq.codecs import CODECS
 from streamq.codecs.codec import ErrorSums, measure_error
 from streamq.codecs.copy import COPY
@@ -29,6 +31,17 @@ class Comparison(NamedTuple):
     source_differences: list[str]
     wrong_tensors: list[str]  # Intact, and of this source, yet not what the manifest says.
     relative_error: float | None
+
+
+def source_behind(manifest: Manifest, checkpoint: Checkpoint) -> Checkpoint:
+    """With the leftovers that the job kept, which a later release may rename, drop or refuse."""
+    held = (part for tensor in checkpoint.tensors.values() for part in stored_parts(tensor))
+    names = {tensor.name for tensor in (*held, *checkpoint.unneeded)}
+    if any(record.name not in names for record in manifest.tensors):
+        return checkpoint
+    unneeded = {record.name for record in manifest.tensors if record.reason == UNNEEDED}
+    tensors = {name: t for name, t in checkpoint.tensors.items() if name not in unneeded}
+    return replace(checkpoint, tensors=tensors, is_clean=True)
 
 
 def plan_behind(manifest: Manifest, plan: Plan) -> Plan:

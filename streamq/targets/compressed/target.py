@@ -10,6 +10,7 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import CompressedCodec
 from streamq.errors import InputError
+from streamq.families.leftovers import without_leftovers
 from streamq.families.quirks import quirks
 from streamq.families.recognition import refuse_single_shard, required_config, shortfalls
 from streamq.models.roles import EXPERT, Role
@@ -49,6 +50,7 @@ class ModuleTarget(Target):
                 f"{place} is an MLX folder, whose names and layout transformers does not load. "
                 "Start from the model that it was made from, or run `streamq dequantize` first."
             )
+        checkpoint = without_leftovers(checkpoint, with_base_prefix=True)
         required_config(checkpoint)
         refuse_single_shard(checkpoint)
         return read_modules(checkpoint, self.expert_loading(checkpoint))

@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from streamq.containers.limits import JSON_ERRORS, BadFileError, excess, refuse_lfs_pointer
+from streamq.containers.limits import (
+    JSON_ERRORS,
+    BadFileError,
+    excess,
+    refuse_crowded_json,
+    refuse_lfs_pointer,
+)
 from streamq.errors import InputError
 
 _T = TypeVar("_T")
@@ -93,7 +99,10 @@ class TokenizerFiles:
 
     def decode(self, name: str, data: bytes, shape: type[_T]) -> _T:
         try:
+            refuse_crowded_json("it", data)
             return msgspec.json.decode(data, type=shape)
+        except BadFileError as error:
+            raise self.damaged(name, str(error)) from None
         except JSON_ERRORS as error:
             raise self.damaged(name, f"it is malformed ({error})") from None
 
