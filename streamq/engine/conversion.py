@@ -9,6 +9,7 @@ from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
+from streamq.containers.gguf_output import is_gguf_name
 from streamq.engine import known_sources
 from streamq.engine.makers import Encode, Piece, Slot
 from streamq.engine.manifest_records import build_manifest, source_checksums
@@ -105,6 +106,8 @@ class Conversion(Work):
     def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
         if changes := identity_changes(manifest.identity, self.identity):
             return changes
+        if self._was_misspelled(manifest):
+            return ["an earlier streamq wrote its config in a way that the runtime misreads"]
         if known_sources.is_known(manifest.checksum, self.source_files):
             return []
         # Two fine-tunes of one model have the same headers, so only the bytes can tell.
@@ -126,6 +129,17 @@ class Conversion(Work):
         if not changes:
             self.remember(manifest.checksum)
         return changes
+
+    def _was_misspelled(self, manifest: Manifest) -> bool:
+        """The identity leaves out how the config is spelled for the runtime."""
+        if not self.plan.is_respelled:
+            return False
+        ours = {file.name: file.header for file in self.weight_files if is_gguf_name(file.name)}
+        ours |= self.plan.files.generated
+        return any(
+            file.name in ours and checksum(ours[file.name]) != file.checksum
+            for file in manifest.files
+        )
 
     def tensors_unlike(
         self, manifest: Manifest, read: dict[int, Sequence[str | None]]

@@ -9,25 +9,28 @@ from typing import Any
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
+from streamq.families.model_types import model_type_in, with_text_type
 from streamq.families.quirks import has_unshifted_norms, quirks
 from streamq.families.registry import family_names, load_family
+from streamq.families.runnable import EXPERT_COUNTS
+from streamq.models.attention import layer_kinds
 from streamq.models.config import (
     FULL,
     SLIDING,
     is_by_layer_type,
     lift_rotary_share,
+    periodic_layer_types,
     read_config,
     regular_period,
     rope_kind,
     text_model,
 )
-from streamq.models.family import Family, ModelConfig, WeightSpec
+from streamq.models.family import Family, MlxLimits, ModelConfig, WeightSpec, bad_setting
 from streamq.models.roles import SPELLED_OUT, Role, conventional_role
 from streamq.models.weights import Model, Weight, layer_in
 
 _EXPERT = re.compile(r"(.*)\.experts\.([0-9]{1,9})\.(\w+)\.(weight|bias)")
 _FUSED = re.compile(r"(.*)\.experts\.(gate_up_proj|down_proj)(?:\.weight)?")
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ROLES = tuple(
     (re.compile(rf"{pattern}\.weight$"), role)
     for pattern, role in (
@@ -76,7 +79,9 @@ def read_generic(checkpoint: Checkpoint, path: str) -> Model:
 class _GenericReader:
     def __init__(self, checkpoint: Checkpoint, path: str) -> None:
         assert checkpoint.config is not None
-        self.path, self.given = path, text_model(checkpoint.config)
+        self.path, self.given = path, text_model(with_text_type(checkpoint.config))
+        self.model_type = model_type_in(checkpoint.config)
+        self.wrapper_ties = bool(checkpoint.config.get("tie_word_embeddings"))
         if not isinstance(name := self.given.get("model_type"), str) or not name.isprintable():
             raise self.refusal("it is not a name")
         if has_unshifted_norms(checkpoint):
@@ -88,23 +93,57 @@ class _GenericReader:
             raise self.refusal(cause)
         self.unquantized = mlx.unquantized.get(inner)
         needed = ("hidden_size", "num_hidden_layers", "num_attention_heads")
-        if absent := [key for key in needed if key not in self.given]:
+        if absent := [key for key in needed if key not in self.given | self.model_type.defaults]:
             raise self.refusal(f"it has no {absent[0]}")
         usual = load_family("_decoder")
-        family = Family(str(self.given["model_type"]), {}, renames=usual.renames, drop=usual.drop)
-        self.config = self._config(family)
+        limits = self._limits(name)
+        self.config = self._config(
+            Family(name, {}, renames=usual.renames, drop=usual.drop, mlx=limits)
+        )
         self.groups: dict[str, list[Weight]] = defaultdict(list)
         self.dropped: dict[str, str] = {}
 
+    def _limits(self, name: str) -> MlxLimits:
+        mlx, defaults = quirks().mlx, self.model_type.defaults
+        ignored = {key: defaults.get(key, False) for key in self.model_type.mlx_ignores}
+        biases = {key: value for key, value in ignored.items() if key.endswith("_bias")}
+        assumes = {key: value for key, value in ignored.items() if key not in biases}
+        if name in mlx.unscaled_rope:
+            assumes["rope_scaling"] = False
+        if name in mlx.whole_head_rope:
+            assumes["partial_rotary_factor"] = 1
+        return MlxLimits(
+            assumes,
+            biases,
+            windows=mlx.windows.get(name, "own"),
+            rope_kinds=tuple(mlx.rope_kinds.get(name, ())),
+            folds_rope=name in mlx.folded_rope,
+        )
+
     def _config(self, family: Family) -> ModelConfig:
-        config = read_config(self._with_lifted_rope(), self.path, family)
+        config = read_config(self._with_lifted_rope(), self.path, family, self.model_type)
         if scaling := config.values["rope_scaling"]:  # Many of mlx-lm's models read only `type`.
             config.values["rope_scaling"] = {"type": scaling.get("rope_type"), **scaling}
-        for key in {"head_dim", "num_key_value_heads"} - self.given.keys():
-            del config.values[key]  # The runtime knows the family's defaults; we do not.
+        if period_key := quirks().mlx.sliding_period.get(family.name):
+            self._spell_period(config, period_key)
         if (count := config.values.get("num_local_experts")) is not None:
             config.values.setdefault("num_experts", count)
         return config
+
+    def _spell_period(self, config: ModelConfig, key: str) -> None:
+        """mlx-lm reads it in place of layer_types."""
+        kinds, usual = layer_kinds(config), config.values.get(key, self.model_type.windows)
+        period = regular_period(kinds, SLIDING)
+        fits = (
+            type(usual) is int
+            and usual > 0
+            and kinds == periodic_layer_types(len(kinds), SLIDING, usual)
+        )
+        if not (period or fits):
+            raise self.refusal("its layer_types have no regular full attention")
+        is_version_5 = is_by_layer_type(self.given.get("rope_parameters"))
+        if not fits or (period and is_version_5 and self.given.get("layer_types")):
+            config.values[key] = period
 
     def _with_lifted_rope(self) -> dict[str, Any]:
         """Moves transformers 5's rope settings to where mlx-lm looks."""
@@ -119,11 +158,6 @@ class _GenericReader:
             if lifted is None:
                 raise self.refusal(_BY_LAYER_TYPE)
             values |= lifted
-            period_key = mlx.sliding_period.get(model_type)
-            if period_key and type(values.get("layer_types")) is list:
-                values[period_key] = regular_period(values["layer_types"], SLIDING)
-                if not values[period_key]:
-                    raise self.refusal("its layer_types have no regular full attention")
         lift_rotary_share(values)
         return values
 
@@ -187,7 +221,7 @@ class _GenericReader:
         absent = next((n for n in range(self.config.layers) if n not in layers), None)
         if absent is not None:
             raise self.refusal(f"it has no tensor under layers.{absent}")
-        counts = [self.config.values[key] for key in _EXPERT_COUNTS if self.config.values.get(key)]
+        counts = [self.config.values[key] for key in EXPERT_COUNTS if self.config.values.get(key)]
         for name in sorted(
             self.groups, key=lambda name: (layer_in(name) is not None, layer_in(name), name)
         ):
@@ -204,7 +238,17 @@ class _GenericReader:
         )
         if not embedding:
             raise self.refusal("it has no model.embed_tokens")
-        tied = self.config.values.setdefault("tie_word_embeddings", not head)
+        values, rows = self.config.values, embedding[0].shape[:1]
+        if self.model_type.defaults and rows != (self.config.count("vocab_size"),):
+            raise bad_setting(
+                self.path,
+                "vocab_size",
+                values["vocab_size"],
+                f"{math.prod(rows)}, as the embedding has",
+            )
+        if self.wrapper_ties and not head:  # In transformers, the wrapper holds the head.
+            values["tie_word_embeddings"] = True
+        tied = values.setdefault("tie_word_embeddings", not head)
         if not tied and not head:
             raise self.refusal("it has no lm_head, and tie_word_embeddings is false")
         if tied and head:

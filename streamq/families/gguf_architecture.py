@@ -10,12 +10,12 @@ from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.families.gguf_metadata import Hyperparameters, describe_rope
 from streamq.families.registry import family_names, family_of, load_family, read_merged
-from streamq.models.config import text_model
+from streamq.models.attention import binding_window
+from streamq.models.config import activation_named, text_model
 from streamq.models.family import ModelConfig
 from streamq.models.weights import Model
 
 _MOST_LAYERS = _MOST_EXPERTS = 512  # llama.cpp aborts beyond these.
-_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 
 
 class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,7 +30,7 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     rope_scalings: tuple[str, ...]
     paired: tuple[str, ...] = ()  # Weights whose rows are reordered for a rope over adjacent pairs.
     unquantized: tuple[str, ...] = ()  # Matrices that llama.cpp never quantizes, besides routers.
-    ignored_window: str | None = None  # The config key that turns on a window llama.cpp lacks.
+    ignores_window: bool = False
     derives_head_dim: bool = False
     tokenizer: str | None = None  # tokenizer.ggml.model, where the files would not show it.
     describe: Callable[[Hyperparameters], None] | None = msgspec.field(default=None, name="module")
@@ -53,17 +53,16 @@ def architecture_of(model: Model) -> Architecture:
 def hyperparameters(config: ModelConfig, architecture: Architecture) -> Hyperparameters:
     hparams = Hyperparameters(config)
     _refuse_unrunnable(hparams, architecture)
-    _note_windows(hparams, architecture)
+    if architecture.ignores_window and (window := binding_window(config)):
+        effect = f"its results can differ from the source's beyond {window:,} tokens"
+        hparams.note_ignored("sliding_window", effect)
     for key, setting in architecture.counts.items():
         hparams.put_count(key, config.count(setting))
     for key, setting in architecture.reals.items():
-        hparams.put_real(key, hparams.real(setting))
+        hparams.put_real(key, config.real(setting))
     describe_rope(hparams, architecture.rope_scalings)
     if architecture.describe:
         architecture.describe(hparams)
-    # Only now, as the key for it may come from the family's gguf.py.
-    if (used := hparams.keys.get("expert_used_count")) and used.value > config.experts:
-        raise hparams.refusal(f"{used.value} experts for each token, out of {config.experts}")
     return hparams
 
 
@@ -73,7 +72,7 @@ def _refuse_unrunnable(hparams: Hyperparameters, architecture: Architecture) -> 
         f"{key} = {json.dumps(value):.60}"
         for key, required in architecture.requires.items()
         if (value := config.values.get(key)) is not None
-        and _SYNONYMS.get(str(value), value) != required
+        and activation_named(value) != activation_named(required)
     ]
     heads, head_dim = config.count("num_attention_heads"), config.count("head_dim")
     derived = heads * head_dim == config.count("hidden_size")
@@ -85,12 +84,3 @@ def _refuse_unrunnable(hparams: Hyperparameters, architecture: Architecture) -> 
         found.append(f"more than {_MOST_EXPERTS} experts")
     if found:
         raise hparams.refusal(" and ".join(found))
-
-
-def _note_windows(hparams: Hyperparameters, architecture: Architecture) -> None:
-    values = hparams.config.values
-    if architecture.ignored_window and values.get(architecture.ignored_window):
-        window = values.get("sliding_window", 4096)
-        if type(window) is int and window < hparams.config.count("max_position_embeddings"):
-            effect = f"its results can differ from the source's beyond {window:,} tokens"
-            hparams.note_ignored("sliding_window", effect)

@@ -6,7 +6,7 @@ folder. All the files add up. A list holds model types, unless its comment says 
 
 import functools
 import tomllib
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -65,6 +65,12 @@ class MlxQuirks(_Table):
     rope_by_layer_type: list[str]  # It takes their rope_parameters as they are.
     sliding_theta: dict[str, str]  # The key of that theta, where it scales only the full layers.
     sliding_period: dict[str, str]  # The key that it reads in place of layer_types.
+    unscaled_rope: list[str]  # It ignores their rope_scaling,
+    whole_head_rope: list[str]  # or their partial_rotary_factor.
+    # These three give the fields of `MlxLimits` to model types without a family.
+    folded_rope: list[str]
+    rope_kinds: dict[str, list[str]]
+    windows: dict[str, Literal["none", "listed"]]
 
 
 class JangQuirks(_Table):

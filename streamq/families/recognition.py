@@ -16,9 +16,11 @@ from streamq.errors import InputError
 from streamq.families.generic import read_generic
 from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import match_family
+from streamq.families.model_types import config_in
 from streamq.families.registry import family_of
+from streamq.families.runnable import refuse_unrunnable
 from streamq.families.user_family import parse_family
-from streamq.models.config import read_config, text_model
+from streamq.models.config import text_model
 from streamq.models.family import ModelConfig
 from streamq.models.roles import TOWER, Role, number_in
 from streamq.models.weights import Model
@@ -48,7 +50,7 @@ def _recognize(
     family = family_of(model_type) if family_text is None else parse_family(family_text, "--family")
     if family is None:
         return read_generic(checkpoint, path)
-    config = read_config(given, path, family)
+    config = config_in(given, path, family)
     model = match_family(checkpoint, config, keep_prediction)
     if family_text is None:
         return model
@@ -89,6 +91,8 @@ def refuse_non_model(checkpoint: Checkpoint) -> None:
     if checkpoint.side_faults:
         raise bad_files(checkpoint.source, checkpoint.side_faults)
     refuse_integer_weights(checkpoint.tensors, checkpoint.source.locate())
+    if checkpoint.config is not None:
+        refuse_unrunnable(checkpoint.config, checkpoint.source.folder.locate(CONFIG))
 
 
 def required_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -156,7 +160,7 @@ def _short_layer(checkpoint: Checkpoint, given: dict[str, Any]) -> str | None:
         if not _NOT_A_LAYER.match(name):
             held[number_in(name)] += math.prod(stored.shape)
     with suppress(InputError):  # These targets copy the config, and leave it to the runtime.
-        config = read_config(given, CONFIG, family)
+        config = config_in(given, CONFIG, family)
         for layer in range(config.layers):
             if held[layer] < (implied := _values_in(config, layer)):
                 return (

@@ -1,10 +1,12 @@
 """config.json in one spelling, whichever version of transformers saved it."""
 
+import copy
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.models.family import Family, ModelConfig, bad_setting
+from streamq.models.family import Family, ModelConfig, ModelType, bad_setting
 
 # Keys that a multimodal wrapper may hold on behalf of its text model.
 _SHARED_KEYS = (
@@ -17,17 +19,35 @@ _SHARED_KEYS = (
     "vocab_size",
 )
 FULL, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "vocab_size",
+)
 _MOST_LAYERS = 10_000
+# No runtime tells GELU from its approximations.
+_ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 
 
-def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
-    values = text_model(raw)
+def read_config(
+    raw: dict[str, Any], path: str, family: Family, model_type: ModelType | None = None
+) -> ModelConfig:
+    values, model_type = text_model(raw), model_type or ModelType()
+    implied = _implied(values, family, model_type)
+    theta = implied.pop("rope_theta", None)
+    values |= implied
     family.logic.respell(values, path)
     for other, ours in {"dtype": "torch_dtype", **family.aliases}.items():
         if values.get(ours) is None and other in values:
             values[ours] = values[other]
     _spell_out_rope(values, path)
-    config = ModelConfig(values, family, path)
+    folded = (values.get("rope_parameters") or {}).get("rope_theta")
+    overruled = {"rope_theta": folded} if folded and values.get("rope_theta") is None else {}
+    if theta and values.get("rope_theta") is None:
+        values["rope_theta"] = implied["rope_theta"] = theta
+    config = ModelConfig(values, family, path, model_type, overruled=overruled)
     if "num_key_value_heads" in values and values["num_key_value_heads"] is None:
         values["num_key_value_heads"] = config.count("num_attention_heads")
     for key, default in family.defaults.items():
@@ -40,7 +60,26 @@ def read_config(raw: dict[str, Any], path: str, family: Family) -> ModelConfig:
     if values.get("head_dim") is None:
         values["head_dim"] = config.count("hidden_size") // heads
     _complete_yarn(config)
-    return config
+    # Generic rules know no shapes, so these may be wrong guesses that the runtime does not need.
+    guessed = set() if family.weights else {"head_dim", "num_key_value_heads"} - {*text_model(raw)}
+    return replace(config, implied=frozenset({*implied, *guessed} - {"rope_parameters"}))
+
+
+def _implied(values: dict[str, Any], family: Family, model_type: ModelType) -> dict[str, Any]:
+    """The model type's values for the keys that a config omits."""
+    renamed = {ours: values[other] for other, ours in model_type.aliases.items() if other in values}
+    known = {*values, *family.defaults}
+    if values.get("rope_parameters") is None:
+        known.discard("rope_parameters")
+    if values.get("rope_scaling"):
+        known.add("rope_parameters")
+    usual = copy.deepcopy(model_type.defaults) | renamed
+    return {key: value for key, value in usual.items() if key not in known}
+
+
+def activation_named(name: object) -> object:
+    """One name for each function. Any other value stays as it is."""
+    return _ACTIVATIONS.get(name, name) if isinstance(name, str) else name
 
 
 def _wanted_instead(value: object, default: object) -> str | None:
@@ -89,16 +128,18 @@ def _spell_out_rope(values: dict[str, Any], path: str) -> None:
     if is_by_layer_type(folded):
         values.setdefault("rope_scaling", None)  # One set for each kind of layer: the family's job.
         return
-    # As in transformers, a rope_scaling that someone added wins over rope_parameters.
+    # As in transformers, a rope_scaling that someone added replaces all of rope_parameters.
     scaling = dict(values.get("rope_scaling") or folded)
-    theta = scaling.pop("rope_theta", None) or values.get("rope_theta") or folded.get("rope_theta")
+    theta = scaling.pop("rope_theta", None)
     if theta:
         values["rope_theta"] = theta
     values["rope_scaling"] = None if rope_kind(scaling) == "default" else scaling
+    if rope_kind(scaling) == "default" != rope_kind(folded):  # Or it would hold again.
+        values["rope_parameters"] = scaling | ({"rope_theta": theta} if theta else {})
 
 
 def _complete_yarn(config: ModelConfig) -> None:
-    """Readers disagree on this default, so write the one that transformers uses."""
+    """Readers disagree on this default. A value beside rope_scaling still outranks it."""
     scaling, key = config.values.get("rope_scaling") or {}, "original_max_position_embeddings"
     if rope_kind(scaling) == "yarn" and key not in scaling:
         scaling[key] = config.count("max_position_embeddings")

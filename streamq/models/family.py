@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ from streamq.errors import InputError
 from streamq.models.roles import Role
 
 _LARGEST_COUNT = 2**40
+_SMALLEST_REAL, _LARGEST_REAL = 1e-30, 1e30  # Well inside float32.
 
 
 class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,8 +58,29 @@ class MlxLimits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     assumes: dict[str, Any] = {}  # With any other value it loads, and computes something else.
     requires: dict[str, Any] = {}  # With any other value it does not load.
     derives_head_dim: bool = False
+    # Whether it has the source's sliding windows, none, or those that layer_types lists.
+    windows: Literal["own", "none", "listed"] = "own"
+    rope_kinds: tuple[str, ...] = ()  # Of scaling, if it loads with only some.
+    folds_rope: bool = False  # It reads rope_parameters, not rope_scaling.
+    has_yarn_magnitude: bool = True
     prefix: str = ""  # Before every name.
     runtime: str = "mlx-lm 0.32"
+
+
+class ModelType(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How transformers reads the configs of a model_type. It is empty for one that it lacks."""
+
+    text_type: str | None = None  # Of a wrapper's language model.
+    defaults: dict[str, Any] = {}  # A family's own come first.
+    aliases: dict[str, str] = {}  # Other names of those keys.
+    # Without layer_types, the layers that slide: all, those from max_window_layers up, or all but
+    # the last in each period of this length.
+    windows: Literal["all", "upper"] | int | None = None
+    reads_layer_types: bool = False
+    rope_by_layer_type: bool = False
+    rope_kinds: dict[str, str] = {}  # Older names of a rope_type.
+    mlx_needs: tuple[str, ...] = ()  # mlx-lm has another default for these keys, or none.
+    mlx_ignores: tuple[str, ...] = ()  # It computes as with transformers' default.
 
 
 class View(NamedTuple):
@@ -137,7 +159,20 @@ class ModelConfig:
     values: dict[str, Any]
     family: Family
     path: str
+    model_type: ModelType = field(default_factory=ModelType)
+    implied: frozenset[str] = frozenset()  # Keys of `values` that only the model type supplies.
+    overruled: dict[str, Any] = field(default_factory=dict)  # Stated, but not read by transformers.
+    is_literal: bool = False
     _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key not in self.implied}
+
+    def literal(self) -> "ModelConfig":
+        """Each setting passed on as it is spelled, as in the first jobs that streamq stored."""
+        values, implied = self.values | self.overruled, self.implied - {*self.overruled}
+        return replace(self, values=values, implied=implied, is_literal=True, _layers={})
 
     def at(self, layer: int | None) -> "ModelConfig":
         """With the values that the family derives for a layer, or for the model outside them."""
@@ -146,7 +181,7 @@ class ModelConfig:
                 "sparse": bool(self.family.experts),
                 **self.family.logic.derived(self, layer),
             }
-            self._layers[layer] = ModelConfig(self.values | derived, self.family, self.path)
+            self._layers[layer] = replace(self, values=self.values | derived, _layers={})
         return self._layers[layer]
 
     def count(self, key: str) -> int:
@@ -160,6 +195,25 @@ class ModelConfig:
         if type(value) is not int or not 0 <= value < _LARGEST_COUNT:
             raise bad_setting(self.path, key, value, "a whole number, 0 or more")
         return value
+
+    def real(
+        self,
+        key: str,
+        within: Mapping[str, Any] | None = None,
+        default: float | None = None,
+        layer: int | None = None,
+        signed: bool = False,
+    ) -> float:
+        """A positive number from the config or an object in it. With `layer`, a list will do."""
+        value: Any = (self.values if within is None else within).get(key)
+        if layer is not None and isinstance(value, list) and layer < len(value):
+            value = value[layer]
+        if not value and default is not None:
+            return default
+        least = -_LARGEST_REAL if signed else _SMALLEST_REAL
+        if type(value) not in (int, float) or not least <= value <= _LARGEST_REAL:
+            raise bad_setting(self.path, key, value, "a positive number")
+        return float(value)
 
     def shape_of(self, spec: WeightSpec, layer: int | None) -> tuple[int, ...]:
         count = self.at(layer).count

@@ -103,9 +103,13 @@ class Plan:
         parsed = TARGETS[self.settings.to].embedded_files(self.model)
         return needs.after_parsing(sum(self.model.checkpoint.side_files[n].size for n in parsed))
 
+    @property
+    def is_respelled(self) -> bool:
+        return TARGETS[self.settings.to].with_literal_config(self.model) is not None
+
     @cached_property
     def identity(self) -> dict[str, str]:
-        return self.unmeasured.identity if self.unmeasured else _identity(self)
+        return self.unmeasured.identity if self.unmeasured else _identity(_as_spelled(self))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -158,12 +162,24 @@ def _refuse_surprises(plan: Plan) -> None:
         )
 
 
+def _as_spelled(plan: Plan) -> Plan:
+    """Configs and headers are written last, so a job goes on under a truer spelling of them."""
+    if (model := TARGETS[plan.settings.to].with_literal_config(plan.model)) is None:
+        return plan
+    files = _files(model, plan.decisions, plan.rounding, {})
+    return (
+        dataclasses.replace(plan, model=model, files=files)
+        if files.parts == plan.files.parts
+        else plan
+    )
+
+
 def _identity(plan: Plan) -> dict[str, str]:
     """What the fingerprint covers, in parts, so that a refusal can name what changed."""
     checkpoint = plan.model.checkpoint
     tensors = [(name, t.dtype, t.shape) for name, t in sorted(checkpoint.tensors.items())]
     codecs = sorted({(d.codec.name, d.codec.version) for d in plan.decisions})
-    config = plan.model.config.values if plan.model.config else {}
+    config = plan.model.config.stated if plan.model.config else {}
     packings = sorted(
         (name, repr(t.packing), [part.dtype for part in t.parts])
         for name, t in checkpoint.tensors.items()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
@@ -9,12 +10,12 @@ from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
-from streamq.errors import InputError
 from streamq.families.recognition import recognize
 from streamq.models.family import ModelConfig
 from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.config_file import with_config, without_dropped_parts, without_source_path
+from streamq.targets.mlx_config import departures, refuse_unloadable, spelled_for_mlx
 from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
 
@@ -32,13 +33,18 @@ class MlxTarget(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
         config = config_of(model)
-        _refuse_unloadable(config)
+        refuse_unloadable(config)
         prefix = config.family.mlx.prefix
         named = ((prefix + config.name_of(w.spec.mlx_name, w.layer), w) for w in model.weights)
         return [
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
             for name, weights in group_weights(model, named).items()
         ]
+
+    def with_literal_config(self, model: Model) -> Model | None:
+        config = config_of(model)
+        literal = config.literal()
+        return None if spelled_for_mlx(config) == literal.stated else replace(model, config=literal)
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or _parameters(codec) is not None
@@ -51,23 +57,14 @@ class MlxTarget(Target):
 
     def config_values(self, model: Model, decisions: Sequence[Decision]) -> dict[str, Any]:
         config = config_of(model)
-        values = without_source_path(config.values)
+        values = without_source_path(spelled_for_mlx(config))
         values = config.family.logic.mlx_config(without_dropped_parts(values, model))
         if block := _quantization_block(decisions):
             values["quantization"] = values["quantization_config"] = block
         return values
 
     def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
-        config = config_of(model)
-        ignored = _other_than(config, config.family.mlx.assumes)
-        scaling = config.values["rope_scaling"] or {}
-        if scaling.get("attention_factor") is not None or scaling.get("truncate") is False:
-            ignored.append("attention_factor and truncate in rope_scaling")
-        found = [
-            f"{config.family.mlx.runtime} ignores {setting} for {config.family.name}, so its "
-            "results can differ from the source's."
-            for setting in ignored
-        ]
+        found = list(departures(config_of(model)))
         if not any(name in model.checkpoint.side_files for name in _TOKENIZERS):
             found.append("The source has no tokenizer files; mlx_lm.load needs them in the output.")
         return found
@@ -100,27 +97,6 @@ def module_of(name: str) -> str:
 
 def _part_name(name: str, suffix: str) -> str:
     return f"{module_of(name)}.{suffix}"
-
-
-def _other_than(config: ModelConfig, expected: dict[str, Any]) -> list[str]:
-    return [
-        f"{key} = {config.values[key]}" if key in config.values else f"{key} unset"
-        for key, value in expected.items()
-        if (config.values.get(key) or False) != value
-    ]
-
-
-def _refuse_unloadable(config: ModelConfig) -> None:
-    limits = config.family.mlx
-    settings = _other_than(config, limits.requires)
-    if limits.derives_head_dim:
-        derived = config.count("hidden_size") // config.count("num_attention_heads")
-        settings += _other_than(config, {"head_dim": derived})
-    if settings:
-        raise InputError(
-            f"{config.path}: {config.family.mlx.runtime} cannot load {config.family.name} with "
-            f"{' and '.join(settings)}. Choose another target with --to."
-        )
 
 
 def _parameters(codec: Codec) -> dict[str, object] | None:

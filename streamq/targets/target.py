@@ -108,6 +108,10 @@ class Target(ABC):
     @abstractmethod
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files: ...
 
+    def with_literal_config(self, model: Model) -> Model | None:
+        """The model under `ModelConfig.literal`, if that would give other files."""
+        return None
+
     def holds(self, codec: Codec) -> bool:
         return True
 

@@ -54,6 +54,9 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 12, "rope_scaling": {"rope_type": "default"}},
 }
 YARN = {"rope_type": "yarn", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+LONGROPE = {"type": "longrope", "short_factor": [1] * 8, "long_factor": [2] * 8}
+WINDOW = {"sliding_window": 16, "use_sliding_window": True}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -95,23 +98,19 @@ def test_every_weight_is_used_once(family, write):
         ("llama", {"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ("llama", {"head_dim": 15}, "head_dim = 15"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
-        ("llama", {"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ("llama", {"rope_scaling": LONGROPE}, "longrope"),
         ("llama", {"rope_scaling": YARN | {"factor": 0.5}}, "YaRN factor"),
-        ("llama", {"rope_theta": -1}, "rope_theta is -1"),
         ("llama", {"max_position_embeddings": 2**33}, "context_length"),
         ("qwen2", {"head_dim": 32}, "head_dim = 32"),
-        ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ("qwen3", {"rope_scaling": LLAMA3}, "llama3"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = false"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", {"num_experts": 513, "num_hidden_layers": 1}, "more than 512 experts"),
-        ("mixtral", {"num_experts_per_tok": 9}, "9 experts for each token"),
         ("granitemoe", {"residual_multiplier": 0}, "residual_multiplier is 0"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
         ("deepseek_v3", {"n_shared_experts": None}, "no shared experts"),
         ("deepseek_v3", {"num_hidden_layers": 27}, "q_lora_rank and 27 layers"),
-        ("deepseek_v3", {"n_group": 5}, "16 experts in 5 groups"),
         ("deepseek_v3", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         ("gemma4", {"vocab_size_per_layer_input": 32}, "vocab_size_per_layer_input"),
         ("gemma4", {"layer_types": [FULL] * 4}, "no sliding layer"),
@@ -136,12 +135,14 @@ def test_a_config_that_would_run_wrongly_is_refused(family, changes, cause, writ
     ("family", "changes", "departure"),
     [
         ("llama", {"rope_scaling": YARN | {"beta_fast": 32}, "hidden_act": "swish"}, None),
-        ("llama", {"rope_scaling": YARN | {"beta_fast": 1}}, "--yarn-beta-fast 1"),
+        ("llama", {"rope_scaling": YARN | {"beta_fast": 1}}, None),
+        ("qwen2", {"rope_scaling": YARN | {"beta_fast": 1}}, "--yarn-beta-fast 1"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ("mixtral", {"sliding_window": 4096}, "beyond 4,096 tokens"),
         ("mixtral", {"sliding_window": 8192}, None),
         ("qwen2", {"sliding_window": 16}, None),
-        ("qwen2", {"sliding_window": 16, "use_sliding_window": True}, "beyond 16 tokens"),
+        ("qwen2", WINDOW | {"max_window_layers": 3}, "beyond 16 tokens"),
+        ("qwen2", WINDOW | {"max_window_layers": 4}, None),
         ("gpt_oss", {"rope_scaling": None}, "truncate"),
     ],
 )

@@ -232,8 +232,6 @@ def test_a_model_of_zeros_gets_even_importance(tmp_path):
         {"model_type": "mistral", "intermediate_size": 7},
         {"hidden_act": "tanh"},
         {"rms_norm_eps": -1},
-        {"rope_theta": 0},
-        {"partial_rotary_factor": 3},
     ],
 )
 def test_what_it_cannot_compute_it_leaves_out(tmp_path, change):

@@ -40,6 +40,7 @@ MODELS = {
         )
     },
 }
+MODELS["gpt-oss, another alpha"] = ("gpt_oss", MODELS["gpt-oss"][1] | {"swiglu_alpha": 0.6})
 # The estimate leaves out how these slow the rope, which tells only over a long context.
 LONG_YARN = {"original_max_position_embeddings": 10**6}
 RECIPE_MODELS = {

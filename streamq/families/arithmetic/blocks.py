@@ -40,7 +40,9 @@ def _blocks(model: Model) -> dict[int | None, Block]:
         return {}
     laid_out_as = getattr(arithmetic, "LAID_OUT_AS", None)  # For a type with no family file.
     if laid_out_as and not config.family.weights:
-        config = read_config(config.values, config.path, load_family(laid_out_as))
+        config = read_config(
+            config.values, config.path, load_family(laid_out_as), config.model_type
+        )
         weights = match_family(model.checkpoint, config).weights
     elif laid_out_as or config.family != load_family(config.family.name):  # The user's own.
         return {}

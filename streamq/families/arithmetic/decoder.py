@@ -8,6 +8,7 @@ from streamq.families.arithmetic.feedforward import glu, mlp, moe, route, square
 from streamq.families.arithmetic.layer import Activation, LayerSpec, ProbedLayer, State
 from streamq.families.arithmetic.numerics import gelu, sigmoid, silu, softmax, sqrt_softplus
 from streamq.models.family import ModelConfig, bad_setting
+from streamq.models.rope import rope_of
 
 _GATES = {"silu": silu, "swish": silu, "gelu": gelu, "gelu_new": gelu, "gelu_pytorch_tanh": gelu}
 _SCORINGS = {"softmax": softmax, "sigmoid": sigmoid, "sqrtsoftplus": sqrt_softplus}
@@ -22,8 +23,7 @@ def decoder(
     divisor(config, kv, heads)
     vocabulary, first = config.count("vocab_size"), config.values.get("bos_token_id")
     # A scaled rope differs only in its slow pairs, which barely turn among so few probes.
-    scaling = config.values.get("rope_scaling") or {}
-    is_yarn = scaling.get("rope_type", scaling.get("type")) == "yarn"
+    rope = rope_of(config, layer)
     return LayerSpec(
         cross=_pre_norm,
         mixer=grouped_attention,
@@ -37,9 +37,10 @@ def decoder(
         epsilon=number(config, "rms_norm_eps", 1e-6),
         heads=heads,
         head_size=size,
-        theta=number(config, "rope_theta", 1e4, layer),
-        rotary=int(size * number(config, "partial_rotary_factor", 1)),
-        yarn_factor=max(1, checked(config, "factor", scaling.get("factor"), 1)) if is_yarn else 1,
+        theta=rope.theta,
+        rotary=rope.channels,
+        turning=rope.share if rope.kind == "proportional" else 1,
+        yarn_factor=max(1, rope.factor) if rope.kind == "yarn" else 1,
         routed=int(number(config, "num_experts_per_tok", 0)),
     )
 
@@ -73,10 +74,7 @@ def activation(config: ModelConfig, key: str, limit: float = 0, early: bool = Fa
 def number(config: ModelConfig, key: str, default: float, layer: int = 0) -> float:
     value: Any = config.values.get(key)
     is_per_layer = isinstance(value, list) and layer < len(value)
-    return checked(config, key, value[layer] if is_per_layer else value, default)
-
-
-def checked(config: ModelConfig, key: str, value: Any, default: float) -> float:
+    value = value[layer] if is_per_layer else value
     _require(config, key, value is None or (type(value) in (int, float) and 0 <= value < _LARGEST))
     return default if value is None else float(value)
 

@@ -35,8 +35,6 @@ def _describe_experts(hparams: Hyperparameters) -> None:
     groups, used = config.count("n_group"), config.count("topk_group")
     if used >= groups:  # llama.cpp aborts on a choice of every group, which is no choice.
         groups = used = 1
-    elif config.experts % groups or config.experts < 2 * groups:
-        raise hparams.refusal(f"{config.experts} experts in {groups} groups")
     hparams.put_count("expert_group_count", groups)
     hparams.put_count("expert_group_used_count", used)
 
@@ -49,7 +47,7 @@ def _describe_yarn(hparams: Hyperparameters) -> None:
     """
     if not (yarn := yarn_of(hparams)):
         return
-    gain = yarn.gain(hparams.real("mscale_all_dim", hparams.config.values["rope_scaling"], 0.0))
+    gain = yarn.gain(yarn.mscale_all_dim)
     if math.isclose(gain, yarn.magnitude):
         return
     multiplier = (gain / yarn.magnitude - 1) / math.log(yarn.factor)

@@ -7,7 +7,7 @@ import numpy as np
 
 from streamq.containers.dtypes import Floats
 from streamq.families.arithmetic.attention import attend, turned
-from streamq.families.arithmetic.decoder import checked, decoder, number
+from streamq.families.arithmetic.decoder import decoder, number
 from streamq.families.arithmetic.feedforward import mixture, mlp, route
 from streamq.families.arithmetic.layer import LayerSpec, ProbedLayer, State
 from streamq.families.arithmetic.numerics import gelu, normalized
@@ -16,14 +16,10 @@ from streamq.models.family import ModelConfig
 
 def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
     kind = config.values["layer_types"][layer]
-    rope = config.values["rope_parameters"][kind]
     return decoder(config, layer, "hidden_activation")._replace(
         after_embedding=_with_layer_inputs,
         cross=partial(_cross, kind),
         looked_up=("layer_input_embedding",),
-        theta=checked(config, "rope_parameters", rope["rope_theta"], 1e4),
-        rotary=config.count("head_dim"),
-        turning=checked(config, "rope_parameters", rope.get("partial_rotary_factor"), 1),
         attention_scale=1,
         embedding_scale=math.sqrt(config.count("hidden_size")),
         routed=int(number(config, "top_k_experts", 0)),

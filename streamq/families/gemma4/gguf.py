@@ -2,7 +2,8 @@ import numpy as np
 
 from streamq.containers.gguf_values import booleans
 from streamq.families.gguf_metadata import DIVISORS, Hyperparameters
-from streamq.models.config import FULL, SLIDING, rope_kind
+from streamq.models.config import FULL, SLIDING
+from streamq.models.rope import rope_of
 
 _UNROTATED = 1e30  # A divisor that leaves no angle at any position.
 
@@ -14,9 +15,7 @@ def describe(hparams: Hyperparameters) -> None:
     _describe_layers(hparams)
     _describe_ropes(hparams)
     # Without this key llama.cpp caps at 30.
-    hparams.put_real(
-        "final_logit_softcapping", hparams.real("final_logit_softcapping", default=0.0)
-    )
+    hparams.put_real("final_logit_softcapping", config.real("final_logit_softcapping", default=0.0))
     width = config.count_or_zero("hidden_size_per_layer_input")
     if width and config.count("vocab_size_per_layer_input") != config.count("vocab_size"):
         raise hparams.refusal("a vocab_size_per_layer_input other than vocab_size")
@@ -46,20 +45,15 @@ def _describe_layers(hparams: Hyperparameters) -> None:
 
 def _describe_ropes(hparams: Hyperparameters) -> None:
     """Only the full layers have a table of divisors."""
-    ropes = hparams.config.values["rope_parameters"]
+    config, ropes = hparams.config, {}
     for layers, kinds in ((SLIDING, ["default"]), (FULL, ["default", "linear", "proportional"])):
-        kind, share = (
-            rope_kind(ropes[layers]),
-            hparams.real("partial_rotary_factor", ropes[layers], 1),
-        )
-        if kind not in kinds or share > 1 or (share < 1 and kind != "proportional"):
-            raise hparams.refusal(f"rope_parameters.{layers} = {ropes[layers]!r:.200}")
-    full, size = ropes[FULL], hparams.config.count("global_head_dim")
-    if size % 2:
-        raise hparams.refusal(f"global_head_dim = {size}")
-    hparams.put_real("rope.freq_base", hparams.real("rope_theta", full))
-    hparams.put_real("rope.freq_base_swa", hparams.real("rope_theta", ropes[SLIDING]))
-    rotated = int(hparams.real("partial_rotary_factor", full, 1) * size // 2)
-    divisors = np.full(size // 2, _UNROTATED, np.float32)
-    divisors[:rotated] = 1 if rope_kind(full) == "default" else hparams.real("factor", full, 1)
-    hparams.computed[DIVISORS] = divisors
+        rope = ropes[layers] = rope_of(config, config.values["layer_types"].index(layers))
+        if rope.kind not in kinds or rope.channels != rope.size:
+            given = config.values["rope_parameters"][layers]
+            raise hparams.refusal(f"rope_parameters.{layers} = {given!r:.200}")
+    full = ropes[FULL]
+    if full.size % 2:
+        raise hparams.refusal(f"global_head_dim = {full.size}")
+    hparams.put_real("rope.freq_base", full.theta)
+    hparams.put_real("rope.freq_base_swa", ropes[SLIDING].theta)
+    hparams.computed[DIVISORS] = np.minimum(full.divisors(), _UNROTATED).astype(np.float32)

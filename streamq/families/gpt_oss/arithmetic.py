@@ -7,8 +7,7 @@ from streamq.models.family import ModelConfig
 
 
 def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
-    # To follow the config's own alpha would change estimates that are already stored.
-    alpha, limit = config.family.defaults["swiglu_alpha"], number(config, "swiglu_limit", 7)
+    alpha, limit = config.real("swiglu_alpha"), number(config, "swiglu_limit", 7)
 
     def activation(gates: Floats, ups: Floats) -> tuple[Floats, Floats]:
         opened, passed = glu(lambda own: own * sigmoid(alpha * own), limit, True, gates, ups)

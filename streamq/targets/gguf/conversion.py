@@ -1,10 +1,13 @@
 """A recognized model in llama.cpp's tensors and keys, apart from its tokenizer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.containers.dtypes import Floats
 from streamq.containers.gguf_values import string
+from streamq.errors import InputError
 from streamq.families.gguf_architecture import Architecture, architecture_of, hyperparameters
 from streamq.models.gguf_model import GgufModel
 from streamq.models.roles import Role
@@ -37,6 +40,29 @@ def convert(model: Model) -> ArrangedModel:
         computed=hparams.computed,
         warnings=hparams.warnings,
     )
+
+
+def with_literal_keys(model: ArrangedModel) -> ArrangedModel | None:
+    """None where the config's meaning is just as it is spelled."""
+    assert model.config
+    config, architecture = model.config.literal(), architecture_of(model)
+    if not (config.overruled or config.values["rope_scaling"]):
+        return None
+    try:
+        hparams = hyperparameters(config, architecture)
+    except InputError:  # Read so, it has no GGUF form.
+        return None
+    prefix = f"{architecture.name}."
+    own = {prefix + key: value for key, value in hparams.keys.items()}
+    others = {key: value for key, value in model.metadata.items() if not key.startswith(prefix)}
+    metadata = {ARCHITECTURE: others[ARCHITECTURE], **own, **others}
+    is_same = metadata == model.metadata and all(
+        np.array_equal(values, hparams.computed.get(name, ()))
+        for name, values in model.computed.items()
+    )
+    if is_same and not config.overruled:
+        return None
+    return replace(model, config=config, metadata=metadata, computed=hparams.computed)
 
 
 def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:

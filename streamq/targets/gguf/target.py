@@ -15,7 +15,12 @@ from streamq.families.recognition import recognize
 from streamq.models.gguf_model import read_gguf_model
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.presets.llama_cpp import smaller_block_types
-from streamq.targets.gguf.conversion import NEVER_QUANTIZED, ArrangedModel, convert
+from streamq.targets.gguf.conversion import (
+    NEVER_QUANTIZED,
+    ArrangedModel,
+    convert,
+    with_literal_keys,
+)
 from streamq.targets.gguf.splits import gguf_files
 from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
@@ -66,6 +71,10 @@ class GgufTarget(Target):
             replace(tensor, refusal=NEVER_QUANTIZED) if _is_never_quantized(tensor) else tensor
             for tensor in model.tensors
         ]
+
+    def with_literal_config(self, model: Model) -> Model | None:
+        assert isinstance(model, ArrangedModel)
+        return with_literal_keys(model) if model.config else None
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or isinstance(codec, GgmlCodec)
