@@ -16,7 +16,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.disk import disk_needed
 from streamq.engine.job import Job
 from streamq.engine.peaks import Peaks
-from streamq.engine.resume import earlier_method
+from streamq.engine.resume import earlier_identity, earlier_method
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.state.manifest import MANIFEST, Manifest
@@ -31,6 +31,7 @@ from streamq.planning.options import Options, settings_from
 from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
 from streamq.planning.rounding import Rounding
 from streamq.planning.settings import AUTO, Settings
+from streamq.planning.updates import as_begun
 from streamq.sizes import MiB
 
 if TYPE_CHECKING:
@@ -68,6 +69,8 @@ class Planner:
         return _tunable(self._read(), self._plan)[0]
 
     def for_dry_run(self, output: Folder, continues: bool) -> Planned:
+        if continues:
+            self._continue(output)
         plan = functools.partial(self._plan, output=output, continues=continues)
         if (checkpoint := self._read()).source.needs_download:
             outlined = functools.partial(self._outlined, output=output, continues=continues)
@@ -76,6 +79,8 @@ class Planner:
         return self._fitted(output, *_tunable(checkpoint, plan))
 
     def for_job(self, output: Folder, restart: bool) -> Planned:
+        if not restart:
+            self._continue(output)
         checkpoint = self._read()
         if checkpoint.source.needs_download or self._options.budget:
             survey = functools.partial(self._survey, output=output, restart=restart)
@@ -91,6 +96,10 @@ class Planner:
         writes = restart or not output.stat(MANIFEST)
         plan = functools.partial(self._plan, output=output, continues=not restart, writes=writes)
         return self._fitted(output, *_tunable(checkpoint, plan))
+
+    def _continue(self, output: Folder) -> None:
+        if self.settings.updates and (identity := earlier_identity(output)):
+            self.settings = as_begun(self.settings, identity)
 
     def _read(self) -> Checkpoint:
         return read_checkpoint(find_source(self._options.source, self._options.revision))

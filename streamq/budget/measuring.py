@@ -20,7 +20,7 @@ from streamq.importance import layer_files
 from streamq.methods import choose_method
 from streamq.methods.method import Inputs
 from streamq.planning.decisions import Outline
-from streamq.planning.settings import Settings
+from streamq.planning.settings import SHARED_IMPORTANCE, Settings
 from streamq.version import __version__
 
 VERSION = 1  # Raise it whenever the same weights would measure otherwise.
@@ -42,6 +42,7 @@ class KeptErrors:
             (VERSION, __version__, layer_files.VERSION),
             (checkpoint.source.locate(), files, checkpoint.config),
             (settings.to, settings.family, settings.method, settings.imatrix),
+            *(name for name in settings.updates if name == SHARED_IMPORTANCE),
         )
         self._is_stamped = all(stamp for *_, stamp in files)
         self._path = user_cache() / "budgets" / f"{checksum(ascii(key).encode())}.json"

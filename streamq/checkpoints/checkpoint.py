@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamq.checkpoints.gguf import gguf_files, read_gguf
+from streamq.checkpoints.gguf import gguf_files, read_gguf, refuse_undecodable
 from streamq.checkpoints.packings.detection import (
     is_mlx_block,
     is_stale,
@@ -74,6 +74,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     """Quantized tensors appear as BF16 ones, and the config as that of the unquantized model."""
     stored = read_as_stored(source)
     if stored.gguf_metadata:
+        refuse_undecodable(source, stored.tensors.values())
         return stored
     refuse_own_codes(stored.tensors, stored.bare_files, source.locate())
     block = quantization_block(stored.config or {})

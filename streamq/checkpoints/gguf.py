@@ -9,7 +9,7 @@ from streamq.checkpoints.source import Source
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.containers.dtypes import ITEM_SIZES, Shape
 from streamq.containers.folder import FileStat
-from streamq.containers.ggml_types import GGML_TYPES
+from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS, tensor_bytes
 from streamq.containers.gguf_file import GgufHeader, TensorInfo, read_header
 from streamq.containers.gguf_output import SPLIT, is_gguf_name, split_name
 from streamq.containers.gguf_values import Value, ValueType
@@ -65,7 +65,7 @@ def read_gguf(
             "again, and keep the names of a split model's parts."
         )
     tensors = {
-        info.name: _stored(source, file, info)
+        info.name: _stored(file, info)
         for file, header in headers.items()
         for info in header.tensors
     }
@@ -104,15 +104,37 @@ def _mismatches(headers: dict[str, GgufHeader]) -> list[str]:
     return problems
 
 
-def _stored(source: Source, file: str, info: TensorInfo) -> StoredTensor:
+class _Undecodable(StoredTensor, frozen=True, gc=False):
+    """Its dtype is the ggml type's name."""
+
+    @property
+    def size(self) -> int:
+        return tensor_bytes(TYPE_IDS[self.dtype], self.shape)
+
+
+def refuse_undecodable(source: Source, tensors: Iterable[StoredTensor]) -> None:
+    if tensor := next((each for each in tensors if isinstance(each, _Undecodable)), None):
+        raise InputError(
+            f"{source.folder.locate(tensor.file)}: {tensor.name} is {tensor.dtype} "
+            f"{list(tensor.shape)}, which streamq cannot decode. Use the model's BF16, F16 or "
+            "Q8_0 file."
+        )
+
+
+def stored_type(tensor: StoredTensor) -> str:
+    """A GGUF tensor's own type, not the one that it decodes to."""
+    if isinstance(tensor, PackedTensor) and isinstance(tensor.packing, GgmlBlocks):
+        return next(n for n, codec in GGML_CODECS.items() if codec.name == tensor.packing.codec)
+    return tensor.dtype
+
+
+def _stored(file: str, info: TensorInfo) -> StoredTensor:
     kind = GGML_TYPES[info.type_id].name
-    if kind in ITEM_SIZES:
+    # FP8 values mean nothing without the scales, which are tensors of their own.
+    if kind in ITEM_SIZES and kind != "F8_E4M3":
         return StoredTensor(info.name, kind, info.shape, file, info.offset)
     if kind not in GGML_CODECS or not info.size:
-        raise InputError(
-            f"{source.folder.locate(file)}: {info.name} is {kind} {list(info.shape)}, which "
-            "streamq cannot decode. Start from the model's BF16, F16 or Q8_0 file."
-        )
+        return _Undecodable(info.name, kind, info.shape, file, info.offset)
     codec = GGML_CODECS[kind]
     [part] = codec.parts("F32", info.shape)
     blocks = StoredTensor(info.name, part.dtype, part.shape, file, info.offset)

@@ -48,6 +48,8 @@ GGML_TYPES = {
     39: GgmlType("MXFP4", 32, 17),
     40: GgmlType("NVFP4", 64, 36),
     41: GgmlType("Q1_0", 128, 18),
+    42: GgmlType("Q2_0", 64, 18),
+    43: GgmlType("F8_E4M3", 1, 1),
 }
 TYPE_IDS = {kind.name: type_id for type_id, kind in GGML_TYPES.items()}
 

@@ -33,14 +33,18 @@ def read_earlier(output: Folder) -> Earlier:
 
 
 def earlier_method(output: Folder) -> str | None:
+    return earlier_identity(output).get("--method")
+
+
+def earlier_identity(output: Folder) -> dict[str, str]:
     """It skips a manifest's long lists. What is wrong there is for the job to report."""
     with suppress(StreamqError, *JSON_ERRORS):
         if record := job_record.read_record(output):
-            return record.identity.get("--method")
+            return record.identity
         if data := output.read_whole(MANIFEST):
             headline = decode_headline(data)
-            return None if is_deleted(output, headline) else headline.identity.get("--method")
-    return None
+            return {} if is_deleted(output, headline) else headline.identity
+    return {}
 
 
 def is_deleted(output: Folder, manifest: Headline) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace as changed
 
 from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored
+from streamq.checkpoints.gguf import refuse_undecodable
 from streamq.checkpoints.packings.detection import is_mlx_block, quantization_block, unpack_tensors
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.checkpoints.side_files import CONFIG
@@ -96,6 +97,7 @@ def read_output(location: Location) -> Checkpoint:
     source = _find(location)
     stored = read_as_stored(source)
     if stored.gguf_metadata:
+        refuse_undecodable(source, stored.tensors.values())
         return stored
     if stored.config is None:
         raise InputError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.families.gguf_metadata import Hyperparameters, describe_rope
@@ -15,7 +16,7 @@ from streamq.models.config import activation_named, text_model
 from streamq.models.family import ModelConfig
 from streamq.models.weights import Model
 
-_MOST_LAYERS = _MOST_EXPERTS = 512  # llama.cpp aborts beyond these.
+_MOST_LAYERS, _MOST_EXPERTS = 512, 1024  # llama.cpp aborts beyond these.
 
 
 class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,16 +38,27 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def architecture_of(model: Model) -> Architecture:
-    known, name, source = family_names("gguf"), model.family_name, model.checkpoint.source
-    if model.config and name in known and model.config.family == load_family(name):
+    name = model.family_name
+    if model.config and name in family_names("gguf") and model.config.family == load_family(name):
         return msgspec.convert(read_merged(name, "gguf"), Architecture)
-    kind = text_model(model.checkpoint.config or {}).get("model_type")
-    is_overridden = (usual := family_of(kind)) and usual.name in known
-    cause = "a family from --family" if is_overridden else f"model_type {kind!r:.60}"
-    raise InputError(
-        f"{source.folder.locate(CONFIG)}: streamq has no GGUF layout for {cause}, only for "
-        f"{', '.join(known)}. Convert the model with llama.cpp's convert_hf_to_gguf.py and give "
-        "that file as the source, or choose another target with --to."
+    refuse_other_family(model.checkpoint)
+    raise no_layout(model.checkpoint, "a family from --family")
+
+
+def refuse_other_family(checkpoint: Checkpoint) -> None:
+    """From the config alone, since nothing else about such a model bears on the refusal."""
+    config = checkpoint.config or {}
+    family = family_of(kind := text_model(config).get("model_type"))
+    if not family or family.name not in family_names("gguf"):
+        raise no_layout(checkpoint, f"model_type {config.get('model_type', kind)!r:.60}")
+
+
+def no_layout(checkpoint: Checkpoint, what: str) -> InputError:
+    return InputError(
+        f"{checkpoint.source.folder.locate(CONFIG)}: streamq has no GGUF layout for {what}, only "
+        f"for {', '.join(family_names('gguf'))}. Convert the model with llama.cpp's "
+        "convert_hf_to_gguf.py and give that file as the source, or choose another target with "
+        "--to."
     )
 
 

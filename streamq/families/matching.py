@@ -17,6 +17,7 @@ from streamq.containers.dtypes import QUANTIZABLE, Shape
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.families.quirks import has_unshifted_norms
+from streamq.models.config import text_model
 from streamq.models.family import Family, ModelConfig, WeightSpec
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
@@ -53,6 +54,10 @@ class _Form(NamedTuple):
     half: Literal[0, 1] | None
 
 
+class UnknownWrapperError(InputError):
+    """The text model is of a known family, but the model around it is not."""
+
+
 def match_family(
     checkpoint: Checkpoint, config: ModelConfig, keep_prediction_layers: bool = False
 ) -> Model:
@@ -61,6 +66,15 @@ def match_family(
     for stored in checkpoint.tensors.values():
         matcher.take(stored)
     problems = matcher.problems or list(itertools.islice(matcher.absent(), _MOST_PROBLEMS))
+    outer = (checkpoint.config or {}).get("model_type")
+    known = text_model(checkpoint.config or {}).get("model_type"), *config.family.model_types
+    is_wrapped = outer not in (None, config.family.name, *known)
+    if matcher.strangers and len(matcher.strangers) == len(problems) and is_wrapped:
+        raise UnknownWrapperError(
+            f"{source.folder.locate(CONFIG)}: streamq does not know how model_type {outer!r:.60} "
+            f"holds its {config.family.name} model, and has no place for tensors such as "
+            f"{matcher.strangers[0]}. Describe it with --family, or use `--to safetensors`."
+        )
     if problems:
         raise InputError(
             f"{source.locate()} does not match its {CONFIG}, as a {matcher.config.family.name} "
@@ -96,6 +110,7 @@ class _Matcher:
         self.found: dict[tuple[int, int | None, int | None], Weight] = {}
         self.dropped: dict[str, str] = {}
         self.problems: list[str] = []
+        self.strangers: list[str] = []  # The tensors whose problem is an unknown name.
         self.search = NameSearch()
         self.tied_head: StoredTensor | None = None
 
@@ -137,6 +152,7 @@ class _Matcher:
     def _take_unknown(self, stored: StoredTensor, name: str, problem: str) -> None:
         if (reason := self.family.why_dropped(name, self.search)) is None:
             self.problems.append(f"{stored.name} {problem}")
+            self.strangers += [stored.name] * (problem != _NOT_IN_CONFIG)
         else:
             self.dropped[stored.name] = reason
 

@@ -38,14 +38,20 @@ class Imatrix:
             f"{name}={sum_};" for name, sum_ in sorted(self._checksums.items())
         )
 
+    def fits(self, name: str, experts: int, columns: int) -> bool:
+        entry = self.entries.get(name)
+        if entry is None or entry.length != experts * columns:
+            return False
+        # llama.cpp keeps a single count for all the matrices of a 3-D weight that is not routed.
+        return not entry.counts or len(entry.counts) in (1, experts)
+
     def importance(self, name: str, experts: int, columns: int) -> Floats | None:
         """[experts, columns], with one expert for a dense weight. None if there is no entry."""
         entry = self.entries.get(name)
         if entry is None:
             return None
-        # llama.cpp keeps a single count for all the matrices of a 3-D weight that is not routed.
-        parts = len(entry.counts) if entry.counts else 1
-        if entry.length != experts * columns or parts not in (1, experts):
+        if not self.fits(name, experts, columns):
+            parts = len(entry.counts) if entry.counts else 1
             found = f"{parts} x " * (parts > 1) + f"{entry.length // parts:,}"
             wanted = f"{experts} x " * (experts > 1) + f"{columns:,}"
             raise InputError(

@@ -15,6 +15,25 @@ from streamq.models.weights import Model, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 
 _IN_LAYER = re.compile(r"^.*?\.\d+\.|\.weight$")
+# Within a layer, each group reads one input. They are llama.cpp's names, then the keys and the
+# modules by which `_names` calls the same weights where a family has no GGUF layout.
+_SAME_INPUT = [
+    group.split()
+    for group in (
+        "attn_q attn_k attn_v attn_qkv attn_qkv_gate attn_gate attn_q_a attn_kv_a_mqa attn_kv "
+        "ssm_alpha ssm_beta ssm_ba indexer.attn_k indexer.proj "
+        "attn_compressor_kv attn_compressor_gate indexer_compressor_kv indexer_compressor_gate "
+        "attention_q_a attention_kv attention_gate compressor_kv compressor_gate index_weights "
+        "index_compressor_kv index_compressor_gate mixer_qkv mixer_z mixer_a mixer_b "
+        "self_attn.q_a_proj self_attn.kv_a_proj_with_mqa "
+        "linear_attn.in_proj_qkvz linear_attn.in_proj_ba",
+        "attn_q_b indexer.attn_q_b",
+        "ffn_gate ffn_up",
+        "ffn_gate_exps ffn_up_exps ffn_gate_up_exps",
+        "ffn_gate_shexp ffn_up_shexp ffn_gate_inp_shexp ffn_gate_inp",
+    )
+]
+_ENTRY = re.compile(r"(blk\.\d+\.)(.+)\.weight")
 
 
 class ImatrixSlot(NamedTuple):
@@ -48,6 +67,14 @@ class ImatrixNames:
         if not slot or weight.shape[-1:] != (slot.columns,):
             return None
         return slot if slot.first + math.prod(weight.shape[:-2]) <= slot.matrices else None
+
+
+def with_same_input(entry: str) -> list[str]:
+    """The entries of the weights that read what this one reads."""
+    if not (match := _ENTRY.fullmatch(entry)):
+        return []
+    groups = (group for group in _SAME_INPUT if match[2] in group)
+    return [f"{match[1]}{name}.weight" for group in groups for name in group]
 
 
 def _place_of(weight: Weight) -> tuple[str, int, int]:

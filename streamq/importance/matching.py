@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
 from streamq.importance.imatrix import Imatrix
-from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot
+from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot, with_same_input
 from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.decisions import Outline
 from streamq.planning.rounding import Importance, Rounding, WeightKey, key_of
+from streamq.planning.settings import SHARED_IMPORTANCE
+from streamq.planning.updates import without
 from streamq.recipes.patterns import fold
 from streamq.targets.target import Decision
 
@@ -57,11 +59,22 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
     settings, _, _, decisions = outline
     is_tied = guides_tied_head and all(d.tensor.role is not Role.HEAD for d in decisions)
     unseen: dict[str, list[bool]] = {}
+    borrowers: set[str] = set()
+
+    def lender(slot: ImatrixSlot) -> str | None:
+        if slot.name in imatrix.entries or SHARED_IMPORTANCE not in settings.updates:
+            return None
+        others = with_same_input(slot.name)
+        return next((n for n in others if imatrix.fits(n, slot.matrices, slot.columns)), None)
 
     def entry(slot: ImatrixSlot) -> str | None:
         # llama-imatrix has no name but the head's for an embedding that serves as one.
         is_head = is_tied and slot.name == _EMBEDDING and _EMBEDDING not in imatrix.entries
-        if (name := _HEAD if is_head else slot.name) not in unseen:
+        name = _HEAD if is_head else slot.name
+        if lent := lender(slot):
+            borrowers.add(name)
+            name = lent
+        if name not in unseen:
             unseen[name] = imatrix.unseen(name, slot.matrices, slot.columns)
         return name if unseen[name] else None
 
@@ -101,6 +114,13 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
         f"The imatrix guides {len(weighted) - len(missing):,} of the {len(weighted):,} tensors "
         "that can use one."
     )
+    if borrowers:
+        note += (
+            f" It lacks {len(borrowers):,} entries, such as {min(borrowers)}, and those of weights "
+            "that read the same input stand in."
+        )
+    else:
+        settings = without(settings, SHARED_IMPORTANCE)
     return Rounding(settings, importance, notes=(note,), warnings=tuple(warnings))
 
 

@@ -32,6 +32,8 @@ _ROLES |= {"per_layer_token_embd": Role.EMBEDDING, "ffn_gate_up_exps": Role.EXPE
 @dataclass(frozen=True)
 class GgufModel(Model):
     metadata: dict[str, Value] = field(default_factory=dict)
+    as_build_9222: bool = False  # For a job that began with the choices of that llama-quantize.
+    metadata_since_9222: dict[str, Value] = field(default_factory=dict)
 
     @property
     def architecture(self) -> str:

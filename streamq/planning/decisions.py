@@ -15,6 +15,7 @@ from streamq.models.weights import Model, TargetTensor
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.source_checks import refuse_untied_head, with_true_scales
+from streamq.planning.updates import for_llama_cpp, without_idle_llama_cpp
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, SourceOptions, Target
@@ -43,13 +44,14 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
     if settings.family is not None and model.config is None:
         raise InputError("This job keeps the source's own names. Leave out --family.")
     refuse_untied_head(model)
-    return model
+    return for_llama_cpp(model, settings)
 
 
 def make_outline(model: Model, settings: Settings) -> Outline:
     target = TARGETS[settings.to]
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
+    settings = without_idle_llama_cpp(model, settings)
     tensors = target.arrange(model)
     selection = Selection(settings, model, tensors)
     choices = selection.choices

@@ -15,6 +15,7 @@ from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.families.user_family import parse_family
+from streamq.planning import updates
 from streamq.planning.settings import AUTO, RTN, Settings
 from streamq.recipes.dialects import tensor_types
 from streamq.recipes.presets import llama_cpp
@@ -138,6 +139,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
         tuning=base.tuning,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
+        updates=updates.offered(to, imatrix, base),
     )
     return settings, warnings
 

@@ -19,6 +19,9 @@ AUTO, RTN, SEARCH, TUNE = "auto", "rtn", "search", "tune"  # A plan never has th
 _ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}  # By a recipe's word.
 WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
+# See updates.py. They are keys of a job's identity.
+NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
+SHARED_IMPORTANCE = "the sharing of importance"
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -58,6 +61,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     pre_tokenizer: str | None = None
     tuning: Tuning | None = None
     replace_non_finite: bool = False
+    updates: tuple[str, ...] = ()
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -76,6 +80,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
                     listed = ", ".join(map(str, allowed))
                     lead = _lead_for(option, str(value))
                     raise InputError(f"{option} {value!r} is not one of {listed}. {lead}".rstrip())
+        if set(self.updates) - {NEWER_LLAMA_CPP, SHARED_IMPORTANCE}:
+            raise InputError("That run's settings are from a newer streamq. Upgrade streamq.")
         if self.tuning:
             self.tuning.check()
         if self.tuning and self.replace_non_finite:
@@ -108,6 +114,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "the importance data": self.imatrix,
             "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
+            **dict.fromkeys(self.updates, "used"),
             **(self.tuning.as_options() if self.tuning else {}),
         }
         return {option: value for option, value in options.items() if value}

@@ -105,7 +105,7 @@ def test_every_weight_is_used_once(family, write):
         ("qwen3", {"rope_scaling": LLAMA3}, "llama3"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob = false"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"num_experts": 513, "num_hidden_layers": 1}, "more than 512 experts"),
+        ("qwen3_moe", {"num_experts": 1025, "num_hidden_layers": 1}, "more than 1024 experts"),
         ("granitemoe", {"residual_multiplier": 0}, "residual_multiplier is 0"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),

@@ -1,6 +1,7 @@
 """llama-tokenize, on a file of our keys and no weights, against the source's own tokenizer."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 import sentencepiece
 from huggingface_hub import snapshot_download
+from support.current_llama_cpp import needs_current_llama_cpp, source_text
 from support.tokenizer_files import (
+    NEWER_SPLITS,
     SPLITS,
     TEXTS,
     write_byte_bpe,
@@ -21,6 +24,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from streamq.containers.gguf_file import lay_out
 from streamq.containers.gguf_values import string
+from streamq.targets.gguf.tokenizer.pre_tokenizers import KNOWN_NAMES
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
 
@@ -80,6 +84,19 @@ def test_each_byte_bpe(kind, tmp_path):
     assert_agrees(folder, tmp_path, kind, text_for(kind), size=544)
 
 
+@needs_current_llama_cpp
+@pytest.mark.parametrize("kind", NEWER_SPLITS)
+def test_each_newer_byte_bpe(kind, tmp_path):
+    folder = write_byte_bpe(tmp_path / "source", kind)
+    assert_agrees(folder, tmp_path, kind, size=544)
+
+
+@needs_current_llama_cpp
+def test_the_names_that_llama_cpp_loads():
+    names = re.findall(r'tokenizer_pre == "(.+?)"', source_text("src/llama-vocab.cpp"))
+    assert set(KNOWN_NAMES) == set(names)
+
+
 @pytest.mark.parametrize("kind", APPROXIMATED)
 def test_where_llama_cpp_cuts_words_otherwise_no_text_is_lost(kind, tmp_path):
     folder = write_byte_bpe(tmp_path / "source", kind)
@@ -92,7 +109,7 @@ def test_where_llama_cpp_cuts_words_otherwise_no_text_is_lost(kind, tmp_path):
 
 def test_the_texts_tell_the_pre_tokenizers_apart(tmp_path):
     folder = write_byte_bpe(tmp_path / "source", "gpt-2")
-    names = [name for name in SPLITS if name not in ("dbrx", "glm4")]  # Llama 3's pattern too.
+    names = [name for name in SPLITS if name not in ("dbrx", "chatglm-bpe")]  # As Llama 3's.
     results = {}
     for name in names:
         tokens = llama_tokens(metadata_of(folder, pre=name)[0], TEXT, tmp_path)

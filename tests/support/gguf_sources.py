@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from generate_checkpoint import generate
 
+from streamq.containers.ggml_types import TYPE_IDS
+from streamq.containers.gguf_file import lay_out
+from streamq.containers.gguf_values import string, u32
 from support.tokenizer_files import write_byte_bpe
 
 gguf = pytest.importorskip("gguf")
@@ -45,3 +48,15 @@ def write_imatrix(path, model, seed=0, unrouted=()):
     writer.write_tensors_to_file()
     writer.close()
     return found
+
+
+def write_hollow(path, architecture, tensors, **counts):
+    """A GGUF model of zeros. `tensors` maps a name to its type's name and its shape."""
+    keys = {"general.architecture": string(architecture)}
+    keys |= {f"{architecture}.{key.replace('__', '.')}": u32(n) for key, n in counts.items()}
+    listed = [(name, TYPE_IDS[kind], shape) for name, (kind, shape) in tensors.items()]
+    header, _, size = lay_out(keys, listed)
+    with path.open("wb") as stream:
+        stream.write(header)
+        stream.truncate(size)
+    return path

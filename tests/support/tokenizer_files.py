@@ -43,7 +43,7 @@ SPLITS = {
     "smollm": [],
     "llama-bpe": [_LLAMA3],
     "dbrx": [_LLAMA3],
-    "glm4": [_LLAMA3],
+    "chatglm-bpe": [_LLAMA3],
     "qwen2": [_LLAMA3.replace("{1,3}", "")],
     "qwen35": [
         _END + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _TAIL
@@ -64,6 +64,24 @@ SPLITS = {
         "[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
     ],
 }
+# Build 9222 lacks these, or follows them otherwise.
+NEWER_SPLITS = {
+    "glm4": [_LLAMA3],
+    "minicpm5": [r"\p{N}{1,3}", _LLAMA3.replace("{1,3}", "+")],
+    "ufakzeka": [SPLITS["qwen2"][0].removeprefix(_END + "|")],
+    "k2-horizon": [_LLAMA3.replace(r"?\p{L}+", r"?(?:\p{L}|\p{M}|\u200C|\u200D)+")],
+    "tekken-num3": [
+        SPLITS["tekken"][0].replace(
+            r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|"
+        )
+    ],
+    "spark2_5": [
+        *SPLITS["deepseek-v3"][:2],
+        SPLITS["deepseek-v3"][2].replace("[\r\n]*|\\s*[\r\n]+", "|[\r\n]"),
+        r"\p{N}",
+    ],
+}
+_WHOLE_WORDS = ("llama-bpe", "tekken", "glm4", "minicpm5", "tekken-num3")
 
 
 def _write_config(folder, **config):
@@ -89,8 +107,8 @@ def _train(pre_tokenizer, size, texts=None, **options):
 
 def write_byte_bpe(folder, kind="llama-bpe", vocab_size=512):
     """tokenizer.json that cuts words as llama.cpp's `kind` does. BOS is 0 and EOS is 1."""
-    specials = ["<|begin|>", "<|stop|>", *["[gMASK]"] * (kind == "glm4")]
-    steps = [pre.Split(Regex(pattern), "isolated") for pattern in SPLITS[kind]]
+    specials = ["<|begin|>", "<|stop|>", *["[gMASK]"] * ("glm" in kind)]
+    steps = [pre.Split(Regex(pattern), "isolated") for pattern in (SPLITS | NEWER_SPLITS)[kind]]
     steps.append(pre.ByteLevel(add_prefix_space=False, use_regex=not steps))
     if kind == "smollm":
         steps.insert(0, pre.Digits(individual_digits=True))
@@ -102,7 +120,7 @@ def write_byte_bpe(folder, kind="llama-bpe", vocab_size=512):
         initial_alphabet=pre.ByteLevel.alphabet(),
         max_token_length=4,
     )
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=kind in ("llama-bpe", "tekken")))
+    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=kind in _WHOLE_WORDS))
     tokenizer.pre_tokenizer = pre.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(specials)

@@ -124,9 +124,20 @@ def test_tiktoken_without_its_pattern(tmp_path):
         keys_of(tmp_path, without=["tokenization_kimi.py"])
 
 
+def test_a_byte_may_be_spelled_as_its_character(tmp_path):
+    path = write_gemma4(tmp_path) / "tokenizer.json"
+    path.write_text(path.read_text().replace("<0x01>", r"\u0001").replace("<0xFF>", "<never>"))
+    assert "\x01" in keys_of(tmp_path)[0]["tokens"]
+    path.write_text(path.read_text().replace("<0xE4>", "<other>"))
+    with pytest.raises(InputError, match=r"1 byte.*<0xE4>"):
+        keys_of(tmp_path)
+
+
 def test_other_sentencepiece_models(tmp_path):
-    loose = write_sentencepiece(tmp_path, byte_fallback=False, remove_extra_whitespaces=True)
-    assert all(cause in keys_of(loose)[1] for cause in ("normalizes text", "lacks a token"))
+    loose = write_sentencepiece(tmp_path, remove_extra_whitespaces=True)
+    assert "normalizes text" in keys_of(loose)[1]
+    with pytest.raises(InputError, match=r"tokenizer\.model has no token for .* <0x00>"):
+        keys_of(write_sentencepiece(tmp_path, byte_fallback=False))
     with pytest.raises(InputError, match="another kind than BPE"):
         keys_of(write_sentencepiece(tmp_path, model_type="unigram"))
 

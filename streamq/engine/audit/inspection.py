@@ -3,6 +3,7 @@
 import math
 
 from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.gguf import stored_type
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Folder, MissingBytesError
 from streamq.engine.state.job_record import read_record
@@ -28,7 +29,7 @@ def inspect_source(checkpoint: Checkpoint) -> Inspection:
         bits_per_weight=8 * size / max(weights, 1),
         relative_error=None,
         files=[*checkpoint.weight_files, *checkpoint.side_files],
-        groups=fold(Row(t.name, t.shape, t.dtype, t.size) for t in tensors),
+        groups=fold(Row(t.name, t.shape, stored_type(t), t.size) for t in tensors),
     )
 
 

@@ -26,7 +26,17 @@ from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding, key_of
-from streamq.planning.settings import AUTO, RTN, SEARCH, TUNE, WITH_ITERS, Settings, Tuning
+from streamq.planning.settings import (
+    AUTO,
+    RTN,
+    SEARCH,
+    SHARED_IMPORTANCE,
+    TUNE,
+    WITH_ITERS,
+    Settings,
+    Tuning,
+)
+from streamq.planning.updates import without
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.target import Decision
 
@@ -67,7 +77,8 @@ class Tune(Method):
         tuning, rest = settings.tuning, [d for d in outline.decisions if d.tensor.name not in tuned]
         assert tuning
         # What is not tuned is rounded as it would be in a job of its own.
-        other, is_searched = Rounding(settings), any(map(takes_importance, rest))
+        other = Rounding(without(settings, SHARED_IMPORTANCE))
+        is_searched = any(map(takes_importance, rest))
         if is_searched:
             untuned = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
             other = choose_method(untuned, Inputs(inputs.imatrix))
@@ -89,7 +100,7 @@ class Tune(Method):
         note = f"{len(tuned):,} tensor(s) are tuned, in {tuning.iters:,} steps."
         versions = {name: v for name, v in other.versions.items() if not name.startswith("search")}
         rounding = TunedRounding(
-            replace(settings, tuning=tuning),
+            replace(settings, tuning=tuning, updates=other.settings.updates),
             other.importance,
             {**versions, "tuning": VERSION},
             driver_bytes=other.driver_bytes,

@@ -1,6 +1,7 @@
 """llama-quantize's presets: a base type, and more bits for the tensors that matter most."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "Q2_K": _Kind("Q2_K", 10),
+    "Q2_K_S": _Kind("Q2_K", 21),
     "Q3_K_M": _Kind("Q3_K", 12),
     "Q3_K_S": _Kind("Q3_K", 11),
     "Q3_K_L": _Kind("Q3_K", 13),
@@ -59,6 +61,12 @@ _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
 _IQ4 = ("IQ4_NL", "IQ4_XS")
 # llama-quantize goes by a file's architecture, which for a GGUF source may be one of no family.
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+_ALWAYS_Q8_0 = {
+    "glm5-next": r"attn_q_[ab]|nextn\.eh_proj",
+    "muse-spark": r"ffn_latent|attn_gate\.weight",
+}
+_EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+_EXPERTS = re.compile(r"_(ch)?exps\.")
 
 
 def smaller_block_types(codec: Codec) -> tuple[Codec, ...]:
@@ -105,8 +113,12 @@ class _Mix:
         self.is_falcon = model.architecture == "falcon"
         self.output = "output.weight" if "output.weight" in self.names else "token_embd.weight"
         # llama.cpp counts these tensors, not the layers, some of which may have none.
-        ordered = sorted(self.names, key=lambda name: (layer_of(name) or 0, name))
-        self.values = {n: i for i, n in enumerate(n for n in ordered if n.endswith(_VALUES))}
+        outside = 0 if model.as_build_9222 else -1  # Where tensors of no layer come in its order.
+        ordered = sorted(
+            self.names, key=lambda name: (outside if (n := layer_of(name)) is None else n, name)
+        )
+        values = _VALUES if model.as_build_9222 else (*_VALUES, "attn_qkv_gate.weight")
+        self.values = {n: i for i, n in enumerate(n for n in ordered if n.endswith(values))}
         self.downs = {n: i for i, n in enumerate(n for n in ordered if "ffn_down" in n)}
 
     def choice(self, tensor: TargetTensor) -> Choice:
@@ -122,11 +134,17 @@ class _Mix:
 
     def _type_of(self, tensor: TargetTensor) -> tuple[str | None, str]:
         name = tensor.name
-        if name == self.output or (self.output != "output.weight" and "token_embd" in name):
+        is_embedding = "token_embd" in name if self.model.as_build_9222 else name in _EMBEDDINGS
+        if name == self.output or (self.output != "output.weight" and is_embedding):
             misfit = self.is_falcon or tensor.shape[-1] % GGML_CODECS[self.base].block
             return "Q8_0" if misfit or self.base in ("Q8_0", "MXFP4") else "Q6_K", "the output"
-        if self.base == "MXFP4":
+        if self.base == "MXFP4" and self.model.as_build_9222:
             return None if math.prod(tensor.shape[:-2]) > 1 else "Q8_0", "not a stack of matrices"
+        if self.base == "MXFP4":
+            return None if _EXPERTS.search(name) else "Q8_0", "not a stack of experts"
+        sensitive = _ALWAYS_Q8_0.get(self.model.architecture)
+        if sensitive and not self.model.as_build_9222 and re.search(sensitive, name):
+            return "Q8_0", "small, and sensitive in this architecture"
         if name in self.values:
             return self._values(self.values[name]), "attention's values"
         if name.endswith("attn_k.weight"):
@@ -144,6 +162,7 @@ class _Mix:
         is_grouped, more = self.queries_per_key >= 4, _gets_more(index, len(self.values))
         kind = {
             "Q2_K": "Q4_K" if is_grouped else "Q3_K",
+            "Q2_K_S": "Q4_K" if is_grouped else None,
             "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
             "Q3_K_L": "Q5_K",
             "Q4_K_S": "Q5_K" if index < 4 else None,
@@ -168,6 +187,7 @@ class _Mix:
         first_eighth, first_sixteenth = layer < self.layers // 8, layer < self.layers // 16
         kinds = {
             "Q2_K": "Q3_K",
+            "Q2_K_S": "Q4_K" if first_eighth else None,
             "Q3_K_M": "Q5_K" if first_sixteenth else "Q4_K",
             "Q3_K_L": "Q5_K",
             "Q4_K_S": "Q5_K" if first_eighth else None,

@@ -1,6 +1,5 @@
 """GGUF files that llama.cpp loads as they are."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -10,8 +9,9 @@ from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
-from streamq.families.gguf_architecture import architecture_of
-from streamq.families.recognition import recognize
+from streamq.families.gguf_architecture import architecture_of, no_layout, refuse_other_family
+from streamq.families.matching import UnknownWrapperError
+from streamq.families.recognition import recognize, required_config
 from streamq.models.gguf_model import read_gguf_model
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.presets.llama_cpp import smaller_block_types
@@ -21,17 +21,11 @@ from streamq.targets.gguf.conversion import (
     convert,
     with_literal_keys,
 )
+from streamq.targets.gguf.plain_tensors import is_never_quantized
 from streamq.targets.gguf.splits import gguf_files
 from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
+from streamq.targets.gguf.tokenizer.special_tokens import SUPPRESSED
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
-
-# llama.cpp multiplies by these in F32, or reads them element by element.
-_PLAIN_NAMES = re.compile(
-    r"(?<!weight)$|_norm\.weight|ffn_gate_inp\.weight|altup|laurel|per_layer_model_proj"
-    r"|^(position_embd|token_types)\.weight|ssm_conv1d|shortconv\.conv\.weight|attn_rel_b\.weight"
-    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
-    r"|\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)"
-)
 
 
 class GgufTarget(Target):
@@ -45,7 +39,7 @@ class GgufTarget(Target):
             groups = group_weights(source, ((w.stored.name, w) for w in source.weights))
             tensors = [TargetTensor(n, own, own[0].expert is not None) for n, own in groups.items()]
             return ArrangedModel(**vars(source), tensors=tensors)
-        model = convert(recognize(checkpoint, given.family))
+        model = convert(_recognize(checkpoint, given.family))
         assert model.config
 
         def read(name: str) -> bytes | None:
@@ -61,6 +55,8 @@ class GgufTarget(Target):
             checkpoint.source.locate(),
             architecture_of(model).tokenizer,
         )
+        if SUPPRESSED in vocabulary:
+            model.metadata_since_9222[SUPPRESSED] = vocabulary.pop(SUPPRESSED)
         model.metadata.update(vocabulary)
         model.warnings.extend(warnings)
         return model
@@ -68,8 +64,8 @@ class GgufTarget(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         assert isinstance(model, ArrangedModel)
         return [
-            replace(tensor, refusal=NEVER_QUANTIZED) if _is_never_quantized(tensor) else tensor
-            for tensor in model.tensors
+            replace(t, refusal=NEVER_QUANTIZED) if is_never_quantized(t, model) else t
+            for t in model.tensors
         ]
 
     def with_literal_config(self, model: Model) -> Model | None:
@@ -105,6 +101,11 @@ class GgufTarget(Target):
         return model.warnings
 
 
-def _is_never_quantized(tensor: TargetTensor) -> bool:
-    is_vector = all(length == 1 for length in tensor.shape[:-1])
-    return is_vector or bool(_PLAIN_NAMES.search(tensor.name))
+def _recognize(checkpoint: Checkpoint, family_text: str | None) -> Model:
+    config = required_config(checkpoint)
+    if family_text is None:
+        refuse_other_family(checkpoint)
+    try:
+        return recognize(checkpoint, family_text)
+    except UnknownWrapperError:
+        raise no_layout(checkpoint, f"model_type {config['model_type']!r:.60}") from None

@@ -23,6 +23,8 @@ from streamq.targets.gguf.tokenizer.vocabulary import (
 
 _NO_SCORE = -1000.0  # For tokens that no merge makes.
 _TEMPLATE = "tokenizer.chat_template"
+# UTF-8 uses no others, and a space is respelled.
+_BYTES_OF_TEXT = (*range(0x20), *range(0x21, 0xC0), *range(0xC2, 0xF5))
 
 
 def tokenizer_metadata(
@@ -49,11 +51,7 @@ def tokenizer_metadata(
     else:
         if pre is not None:
             files.warnings.append("--pre-tokenizer has no effect: it is only for a byte BPE.")
-        if not set(vocabulary.tokens.values()).issuperset(BYTE_TOKENS):
-            files.warnings.append(
-                f"{files.locate(vocabulary.file)} lacks a token for some bytes, so llama.cpp "
-                "cannot tokenize characters outside its vocabulary."
-            )
+        _refuse_unspellable_bytes(vocabulary, files)
         pre = "gemma4" if vocabulary.model == "gemma4" else "default"
 
     ids = range(vocab_size)
@@ -71,6 +69,22 @@ def tokenizer_metadata(
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     metadata |= special_metadata(vocabulary, files, config) | _template_metadata(files)
     return metadata, list(dict.fromkeys(files.warnings))
+
+
+def _refuse_unspellable_bytes(vocabulary: Vocabulary, files: TokenizerFiles) -> None:
+    """llama.cpp has no unknown token: it spells what the vocabulary lacks in bytes, or aborts."""
+    tokens = set(vocabulary.tokens.values())
+    absent = [
+        BYTE_TOKENS[byte]
+        for byte in _BYTES_OF_TEXT
+        if BYTE_TOKENS[byte] not in tokens and not (byte < 0x80 and chr(byte) in tokens)
+    ]
+    if absent:
+        raise InputError(
+            f"{files.locate(vocabulary.file)} has no token for {len(absent)} byte(s), such as "
+            f"{absent[0]}, so llama.cpp would fail on a character outside the vocabulary. "
+            "Choose another target with --to."
+        )
 
 
 def _vocabulary(files: TokenizerFiles, gemma4: bool) -> Vocabulary:

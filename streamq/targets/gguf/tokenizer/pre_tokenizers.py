@@ -19,6 +19,12 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _MARKS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_IDEOGRAPHS_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_MARKED_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+    r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+)
 
 
 def _cased_words(suffix: str, restriction: str = "") -> tuple[str, str]:
@@ -53,28 +59,38 @@ _NAMES = {
     (_either(*_cased_words(f"{_SUFFIX}?"), _DIGITS, _MARKS_AND_SLASHES, _SPACES),): "gpt-4o",
     (_either(*_cased_words(""), _DIGIT, _MARKS_AND_SLASHES, _SPACES),): "tekken",
     (_either(*KIMI_CHOICES),): "kimi-k2",
+    (_either(*_cased_words(""), _THOUSANDS, _MARKS_AND_SLASHES, _SPACES),): "tekken-num3",
+    (_DIGITS, _either(_SUFFIX, _LEAD + r"\p{L}+", r"\p{N}+", _MARKS, _SPACES)): "minicpm5",
+    (_either(_LEAD + r"\p{L}+", _DIGIT, _MARKS, _SPACES),): "ufakzeka",
+    (
+        _either(_SUFFIX, _LEAD + r"(?:\p{L}|\p{M}|\u200C|\u200D)+", _DIGITS, _MARKS, _SPACES),
+    ): "k2-horizon",
     (
         _DIGITS,
-        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-        _either(
-            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
-            r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
-            r" ?[\p{P}\p{S}]+[\r\n]*",
-            _SPACES,
-        ),
+        _IDEOGRAPHS_AND_KANA,
+        _either(*_MARKED_WORDS, r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES),
     ): "deepseek-v3",
+    (
+        _DIGITS,
+        _IDEOGRAPHS_AND_KANA,
+        _either(*_MARKED_WORDS, r" ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+"),
+        _DIGIT,
+    ): "spark2_5",
 }
 
-# Every name that llama.cpp b9222 loads.
+# Every name that llama.cpp 1.0 loads.
 _KNOWN = """
-    a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell command-r dbrx
-    deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default exaone exaone-moe exaone4
-    f2llmv2 falcon falcon-h1 falcon3 gemma4 gigachat glm4 gpt-2 gpt-4o gpt3-finnish
-    granite-docling grok-2 hunyuan hunyuan-dense jais jais-2 jina-de jina-es jina-v1-en
-    jina-v2-code jina-v2-de jina-v2-es jina-v5-nano joyai-llm kanana2 kimi-k2 kormo lfm2 llada-moe
-    llama-bpe llama-v3 llama3 llama4 megrez mellum midm-2.0 minerva-7b minimax-m2 modern-bert mpt
-    olmo phi-2 pixtral poro-chat qwen2 qwen35 refact roberta-bpe sarvam-moe seed-coder smaug-bpe
-    smollm solar-open stablelm2 starcoder superbpe tekken tiny_aya trillion viking youtu
+    a.x-4.0 afmoe bailingmoe bailingmoe2 bloom chameleon chatglm-bpe codeshell cohere2moe command-r
+    dbrx deepseek-coder deepseek-llm deepseek-r1-qwen deepseek-v3 default domyn-edge domyn-small
+    exaone exaone-moe exaone4 f2llmv2 falcon falcon-h1 falcon3 flint gemma4 gigachat glm4 glm5 gpt-2
+    gpt-4o gpt3-finnish granite-docling granite-embed-multi-311m granite-embed-multi-97m grok-2
+    hunyuan hunyuan-dense hy_v4 inkling2 jais jais-2 jina-de jina-es jina-v1-en jina-v2-code
+    jina-v2-de jina-v2-es jina-v5-nano joyai-llm k2-horizon kanana2 kimi-k2 kormo laguna lfm2
+    llada-moe llama-bpe llama-v3 llama3 llama4 megrez mellum mellum2 midm-2.0 minerva-7b minicpm5
+    minimax-m2 mmbert modern-bert mpt nemotron-3.5-embed olmo phi-2 pixtral poro-chat qwen2 qwen35
+    refact roberta-bpe sarvam-moe seed-coder smaug-bpe smollm solar-open soprano spark2_5 stablelm2
+    starcoder superbpe talkie tekken tekken-num3 tiny_aya trillion ufakzeka viking whitespace youtu
+    zonos3
 """
 KNOWN_NAMES = tuple(_KNOWN.split())
 
@@ -104,9 +120,9 @@ def identify(
     name = _NAMES.get((*(_pattern(step, alone) for step in steps[:-1]), *last))
     if name != "llama-bpe":
         return name
-    # Three names share Llama 3's pattern. Only its own takes a known word whole, without merges.
+    # Four names share Llama 3's pattern. Two of them take a known word whole, without merges.
     if "[gMASK]" in tokens:
-        return "glm4"
+        return "glm4" if ignore_merges else "chatglm-bpe"
     return name if ignore_merges else "dbrx"
 
 
@@ -135,7 +151,7 @@ def choose(identified: str | None, given: str | None, file: str, files: Tokenize
     if given not in KNOWN_NAMES:
         nearest = difflib.get_close_matches(given.lower(), KNOWN_NAMES, n=1, cutoff=0)[0]
         files.warnings.append(
-            f"llama.cpp b9222 knows no pre-tokenizer {given!r} and will refuse to load the "
+            f"llama.cpp 1.0 knows no pre-tokenizer {given!r} and will refuse to load the "
             f"output. The nearest name is {nearest!r}."
         )
     elif identified not in (None, given):

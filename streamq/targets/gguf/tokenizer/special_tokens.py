@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from streamq.containers.gguf_values import Value, boolean, u32
+from streamq.containers.gguf_values import Value, boolean, i32s, u32
 from streamq.errors import InputError
 from streamq.targets.gguf.tokenizer.files import TokenizerFiles
 from streamq.targets.gguf.tokenizer.vocabulary import Vocabulary
 
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _KEYS = {
     "bos": "bos",
     "eos": "eos",
@@ -56,6 +57,10 @@ def special_metadata(
         for role in ("bos", "eos")
     }
     _place_stops(stops, ids, vocabulary, files)
+    if isinstance(given := files.generation_config.get("suppress_tokens"), list) and (
+        suppressed := [each for each in given if type(each) is int and 0 <= each < len(by_text)]
+    ):
+        metadata[SUPPRESSED] = i32s(suppressed)
     return metadata | {
         f"tokenizer.ggml.{key}_token_id": u32(ids[role])
         for role, key in _KEYS.items()
