@@ -77,6 +77,11 @@ settings = _together(
         "mlx, gguf, compressed-tensors, auto-round, jang, safetensors or bf16. "
         "A recipe may imply one; a .gguf name, or --imatrix alone, implies gguf.",
     ),
+    click.option(
+        "--runtime",
+        metavar="NAME",
+        help="vllm or transformers: write compressed-tensors or auto-round for that one alone.",
+    ),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
     click.option("--size", metavar="SIZE", help="Mix codecs so that the output fits, as in 48GB."),

@@ -85,6 +85,14 @@ class LlamaCppQuirks(_Table):
 
 class VllmQuirks(_Table):
     fused_layers: list[list[str]]  # The names of sibling modules that it joins, in any model.
+    # By model type, and under "any": modules that it builds or uses only unquantized. These
+    # patterns go into configs as they are, so they cover every runtime's names for a module.
+    plain_layers: dict[str, list[str]]
+    module_names: dict[str, str]  # Its own for a module, or for the joined one that it begins.
+    plain_head: list[str]
+    separate_experts: list[str]  # It loads them one by one, though transformers does not.
+    fused_experts_only: list[str]
+    without_fp4_experts: dict[str, dict[str, str]]  # The keys to set unless they are 4-bit floats.
 
 
 class Quirks(_Table):

@@ -15,7 +15,7 @@ from streamq.models.weights import Model, TargetTensor
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.source_checks import refuse_untied_head, with_true_scales
-from streamq.planning.updates import for_llama_cpp, without_idle_llama_cpp
+from streamq.planning.updates import for_llama_cpp, suits_vllm, without_idle_llama_cpp, without_idle_vllm
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, SourceOptions, Target
@@ -38,7 +38,10 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
             "gguf, or start from the model's safetensors."
         )
     checkpoint = with_true_scales(checkpoint, settings)
-    model = target.read_model(checkpoint, SourceOptions(settings.family, settings.pre_tokenizer))
+    given = SourceOptions(
+        settings.family, settings.pre_tokenizer, settings.runtime, suits_vllm(settings)
+    )
+    model = target.read_model(checkpoint, given)
     if settings.pre_tokenizer is not None and model.config is None:
         raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
@@ -56,7 +59,8 @@ def make_outline(model: Model, settings: Settings) -> Outline:
     selection = Selection(settings, model, tensors)
     choices = selection.choices
     decisions = [_decide(t, c, target, model) for t, c in zip(tensors, choices, strict=True)]
-    return Outline(settings, model, selection, _settle_groups(decisions, choices, target))
+    decisions = _settle_groups(decisions, choices, target)
+    return Outline(without_idle_vllm(model, decisions, settings), model, selection, decisions)
 
 
 def _decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:

@@ -168,5 +168,10 @@ def plan_notes(plan: Plan) -> list[str]:
     )
     notes = [f"{n:,} tensor(s) of the quantized source: {fate}." for fate, n in fates.items()]
     notes += _source_notes(plan)
-    of_target = TARGETS[plan.settings.to].notes(plan.decisions, plan.settings.request())
-    return [*notes, *plan.rounding.notes, *of_target]
+    target = TARGETS[plan.settings.to]
+    return [
+        *notes,
+        *plan.rounding.notes,
+        *target.notes(plan.decisions, plan.settings.request()),
+        *target.runtime_notes(plan.model, plan.decisions),
+    ]

@@ -55,6 +55,7 @@ class Options:
     source: Location
     output: Location | None = None  # Only its name counts here, which may imply the target.
     to: str | None = None
+    runtime: str | None = None
     bits: int | None = None
     group_size: int | None = None
     size: int | str | None = None
@@ -125,6 +126,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         raise InputError(f"{flags[0]} is for --to gguf, not {to}. Leave out one of the two.")
     else:
         shard_size = shard_size or base.shard_size or _DEFAULTS.shard_size
+    runtime = base.runtime if given.runtime is None and base.to == to else given.runtime
     settings = Settings(
         to=to,
         bits=base.bits if bits is None else bits,
@@ -138,6 +140,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         imatrix=imatrix,
         pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
         tuning=base.tuning,
+        runtime=runtime,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
         updates=updates.offered(to, imatrix, base),
     )
@@ -156,12 +159,15 @@ def _target(
     if given.imatrix is not None and not (
         given.group_size
         or given.emit
+        or given.runtime
         or given.text is not None
         or {given.method, base.method} - _LLAMA_CPP
         or any(map(_is_other, [*recipes, *rules]))
     ):
         return "gguf", [] if given.recipe else [_IMPLIED_GGUF]
-    return [base.to, *(each.target for each in recipes if each.target)][-1], []
+    serving = (name for name, target in TARGETS.items() if given.runtime in target.runtimes)
+    usual = next(serving, base.to) if base is _DEFAULTS else base.to
+    return [usual, *(each.target for each in recipes if each.target)][-1], []
 
 
 def _is_other(recipe: Recipe) -> bool:

@@ -22,6 +22,7 @@ _MOST_STEPS_OR_TOKENS = 2**24
 # See updates.py. They are keys of a job's identity.
 NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
+SUITED_TO_VLLM = "the changes for vLLM"
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -61,6 +62,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     pre_tokenizer: str | None = None
     tuning: Tuning | None = None
     replace_non_finite: bool = False
+    runtime: str | None = None
     updates: tuple[str, ...] = ()
 
     def check(self) -> None:
@@ -80,8 +82,13 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
                     listed = ", ".join(map(str, allowed))
                     lead = _lead_for(option, str(value))
                     raise InputError(f"{option} {value!r} is not one of {listed}. {lead}".rstrip())
-        if set(self.updates) - {NEWER_LLAMA_CPP, SHARED_IMPORTANCE}:
+        if set(self.updates) - {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM}:
             raise InputError("That run's settings are from a newer streamq. Upgrade streamq.")
+        if self.runtime is not None and self.runtime not in (own := TARGETS[self.to].runtimes):
+            others = [name for name, each in TARGETS.items() if self.runtime in each.runtimes]
+            cure = f"Give --runtime {' or '.join(own)}" if own else "Leave out --runtime"
+            cure += f", or --to {' or '.join(others)}" if others else ""
+            raise InputError(f"--to {self.to} has no --runtime {self.runtime!r}. {cure}.")
         if self.tuning:
             self.tuning.check()
         if self.tuning and self.replace_non_finite:
@@ -92,6 +99,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def request(self) -> Request:
         request = Request(self.shard_size, self.as_note(), self.method, self.recipes)
+        request = replace(request, runtime=self.runtime)
         if own := self.tuning:
             return replace(request, iters=own.iters, quantized_inputs=own.quantized_inputs)
         return request
@@ -109,6 +117,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "--method": self.method,
             "--shard-size": str(self.shard_size),
             "--emit": " ".join(self.emit),
+            "--runtime": self.runtime,
             "--pre-tokenizer": self.pre_tokenizer,
             "--replace-non-finite": "given" if self.replace_non_finite else None,
             "the importance data": self.imatrix,

@@ -6,23 +6,25 @@ fingerprint that it always had.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
-from streamq.planning.settings import NEWER_LLAMA_CPP, SHARED_IMPORTANCE, Settings
+from streamq.planning.settings import NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, Settings
 from streamq.recipes.presets import preset_choices
 from streamq.targets import TARGETS
+from streamq.targets.target import VLLM, Decision
 
 
 def offered(to: str, imatrix: str | None, repeated: Settings) -> tuple[str, ...]:
-    """To a new job. What it takes from a manifest, it repeats as that run did it."""
+    """To a new job. The codecs and the rounding that it takes from a manifest stay that run's."""
     is_new_to_gguf = repeated.to != "gguf"
     is_offered = {
         NEWER_LLAMA_CPP: to == "gguf" and (is_new_to_gguf or NEWER_LLAMA_CPP in repeated.updates),
         SHARED_IMPORTANCE: imatrix != repeated.imatrix or SHARED_IMPORTANCE in repeated.updates,
+        SUITED_TO_VLLM: to in TARGETS and VLLM in TARGETS[to].runtimes,
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 
@@ -58,3 +60,15 @@ def _choices(model: Model, settings: Settings) -> object:
         tensor.refusal or [choices[index].codec for choices in presets]
         for index, tensor in enumerate(tensors)
     ]
+
+
+def suits_vllm(settings: Settings) -> bool:
+    return settings.runtime == VLLM if settings.runtime else SUITED_TO_VLLM in settings.updates
+
+
+def without_idle_vllm(model: Model, decisions: Sequence[Decision], settings: Settings) -> Settings:
+    """A job that names its runtime needs no update to say what it suits."""
+    is_used = SUITED_TO_VLLM in settings.updates and not settings.runtime
+    if is_used and TARGETS[settings.to].adapts_to_vllm(model, decisions):
+        return settings
+    return without(settings, SUITED_TO_VLLM)

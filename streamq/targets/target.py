@@ -20,6 +20,9 @@ from streamq.recipes.codec_names import codec_of
 from streamq.recipes.recipe import Recipe
 
 
+VLLM = "vllm"
+
+
 def group_weights(model: Model, named: Iterable[tuple[str, Weight]]) -> dict[str, list[Weight]]:
     """By the name of the tensor that is to hold them, which has one dtype."""
     groups: dict[str, list[Weight]] = {}
@@ -75,6 +78,8 @@ class SourceOptions:
 
     family: str | None  # The text of a family file.
     pre_tokenizer: str | None
+    runtime: str | None = None
+    suits_vllm: bool = False  # Whether the output is to be adapted to it.
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,14 @@ class Request:
     iters: int = 0  # Of tuning.
     quantized_inputs: bool = False
     tuned: frozenset[str] = frozenset()
+    runtime: str | None = None
 
 
 class Target(ABC):
     name: str
     copies_side_files: bool
     reads_gguf = False
+    runtimes: tuple[str, ...] = ()  # Those that --runtime chooses among.
     default_sizes = (defaults.BITS, defaults.GROUP_SIZE)  # Of --bits and --group-size.
     spared: Mapping[Role, str] = MappingProxyType({})  # What else a default skips, and why.
 
@@ -146,8 +153,16 @@ class Target(ABC):
         """Side files that are not copied, because what they hold is in the weight files."""
         return set()
 
+    def adapts_to_vllm(self, model: Model, decisions: Sequence[Decision]) -> bool:
+        """Whether `suits_vllm` makes a difference to this output."""
+        return False
+
     def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         """Ways in which the runtime would fail, or compute something other than the source."""
+        return []
+
+    def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        """Limits of a runtime that the user may never meet."""
         return []
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:

@@ -192,7 +192,11 @@ def verdict(folder, towers, sketched, scratch):
             and is_unfilled(values)
         ]
         if sketched:
-            found["sketches"] |= {"drafter." * drafter + n: s for n, s in sketches(model).items()}
+            found["sketches"] |= {
+                "drafter." * drafter + name: sketch
+                for name, sketch in sketches(model).items()
+                if not (drafter and name.endswith(_SHARED_WITH_DRAFTER))
+            }
     return found | {"loads": not (found["unbuilt"] or found["rejected"] or found["unloaded"])}
 
 

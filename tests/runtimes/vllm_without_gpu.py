@@ -17,6 +17,7 @@ import torch
 _ABSENT = (
     "vllm._C_stable_libtorch",
     "vllm._moe_C_stable_libtorch",
+    "vllm._flashkda_C",
     "vllm.vllm_flash_attn",
     "cuda",
     "cutlass",
@@ -90,6 +91,7 @@ def _stub_operators():
             return super().__getattr__(name) if name.startswith("__") else MagicMock(name=name)
 
     torch.ops._C.__class__ = Stubbed
+    torch.ops._flashkda_C.get_workspace_size = lambda *_: 0
     torch.library.register_fake = lambda *_, **__: lambda function: function
 
 

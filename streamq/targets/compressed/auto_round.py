@@ -17,10 +17,11 @@ from streamq.models.config import model_type_of
 from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.dialects.auto_round import PACKING, TARGET
-from streamq.targets.compressed.module_patterns import linear_layers, patterns_of, stack_of
+from streamq.targets.compressed import vllm
+from streamq.targets.compressed.module_patterns import ANY_EXPERT, Pattern, linear_layers, patterns_of, stack_of
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
 from streamq.targets.compressed.target import ModuleTarget, compressed, of_renamed_layers
-from streamq.targets.target import Decision, Request
+from streamq.targets.target import VLLM, Decision, Request
 
 _GROUP_SIZE = 32
 RUNTIME = "auto-round 0.16.1"
@@ -30,7 +31,9 @@ class AutoRoundTarget(ModuleTarget):
     name = TARGET
     default_sizes = (8, _GROUP_SIZE)
 
-    def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading:
+    def expert_loading(self, checkpoint: Checkpoint, runtime: str | None) -> ExpertLoading:
+        if runtime == VLLM:
+            return vllm.expert_loading(model_type_of(checkpoint))
         outer = (checkpoint.config or {}).get("model_type")
         if outer in quirks().auto_round.fused_experts_only:
             return ExpertLoading(f"{RUNTIME} loads the experts of {outer} only fused")
@@ -63,23 +66,20 @@ class AutoRoundTarget(ModuleTarget):
     def quantization_config(
         self, model: Model, decisions: Sequence[Decision], request: Request
     ) -> dict[str, Any]:
-        quantized = {n: d.codec for n, d in linear_layers(decisions).items() if d.codec != COPY}
-        usual = Counter(quantized.values()).most_common(1)[0][0]
+        quantized = (name for name, d in linear_layers(decisions).items() if d.codec != COPY)
         if not (blocks := sorted({stack for name in quantized if (stack := stack_of(name))})):
             raise InputError(
                 "auto-round misreads a model in which nothing within the numbered layers is "
                 "quantized. Quantize some of them too, or use --to compressed-tensors."
             )
-        lists_all = _misses_blocks(model)  # Patterns hold under any prefix.
-        extra = {
-            (f"^{pattern.text}" if pattern.is_regex else pattern.text): _scheme(pattern.codec)
-            for pattern in patterns_of(decisions)
-            if lists_all or pattern.codec != usual or not pattern.is_regex
-        }
+        if isinstance(model, ModuleModel) and model.suits_vllm:
+            blocks += _prefixed_blocks(decisions)
+        patterns = [*_exceptions(model, decisions), *self.patterns_for_vllm(model, decisions)]
+        extra = {(f"^{p.text}" if p.is_regex else p.text): _scheme(p.codec) for p in patterns}
         return {
             "quant_method": self.name,
             "packing_format": PACKING,
-            **_scheme(usual),
+            **_scheme(_usual_codec(decisions)),
             "group_size": _GROUP_SIZE,
             "sym": True,
             "act_group_size": _GROUP_SIZE,
@@ -90,6 +90,18 @@ class AutoRoundTarget(ModuleTarget):
             "block_name_to_quantize": blocks,
             "extra_config": extra,
         }
+
+    def further_patterns(self, model: ModuleModel, decisions: Sequence[Decision]) -> list[Pattern]:
+        """vLLM asks this format for a layer's experts by the name of their block."""
+        blocks = [
+            pattern._replace(text=pattern.text.removesuffix(ANY_EXPERT + "$") + rf"({ANY_EXPERT})?$")
+            for pattern in _exceptions(model, decisions)
+            if pattern.is_for_experts
+        ]
+        return [*vllm.further_patterns(model, decisions, _usual_codec(decisions)), *blocks]
+
+    def adapts_to_vllm(self, model: Model, decisions: Sequence[Decision]) -> bool:
+        return bool(_prefixed_blocks(decisions)) or super().adapts_to_vllm(model, decisions)
 
     def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
         model_type = model_type_of(model.checkpoint)
@@ -136,6 +148,23 @@ class AutoRoundTarget(ModuleTarget):
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         return [] if request.iters else ["iters: 0. No AutoRound tuning ran; --text FILE tunes."]
+
+
+def _usual_codec(decisions: Sequence[Decision]) -> Codec:
+    codecs = Counter(d.codec for d in linear_layers(decisions).values() if d.codec != COPY)
+    return codecs.most_common(1)[0][0]
+
+
+def _exceptions(model: Model, decisions: Sequence[Decision]) -> list[Pattern]:
+    """To what the top level of the config says."""
+    usual, lists_all = _usual_codec(decisions), _misses_blocks(model)  # They hold under any prefix.
+    return [p for p in patterns_of(decisions) if lists_all or p.codec != usual or not p.is_regex]
+
+
+def _prefixed_blocks(decisions: Sequence[Decision]) -> list[str]:
+    """A runtime puts a bare list of layers into its `model`."""
+    is_bare = any(d.codec != COPY and d.tensor.name.startswith("layers.") for d in decisions)
+    return ["model.layers"] * is_bare
 
 
 def _scheme(codec: Codec) -> dict[str, Any]:

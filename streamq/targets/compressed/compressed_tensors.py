@@ -16,6 +16,7 @@ from streamq.models.config import model_type_of
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes import schemes
 from streamq.recipes.dialects.compressed_config import EVERY_LINEAR, REGEX, TARGET
+from streamq.targets.compressed import vllm
 from streamq.targets.compressed.module_patterns import Pattern, linear_layers, patterns_of
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
 from streamq.targets.compressed.target import (
@@ -25,19 +26,24 @@ from streamq.targets.compressed.target import (
     dense_layers,
     of_renamed_layers,
 )
-from streamq.targets.target import Decision, Request
+from streamq.targets.target import VLLM, Decision, Request
 
 
 class CompressedTensorsTarget(ModuleTarget):
     name = TARGET
     default_sizes = (4, 128)
 
-    def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading:
+    def expert_loading(self, checkpoint: Checkpoint, runtime: str | None) -> ExpertLoading:
         model_type, known = model_type_of(checkpoint), quirks().transformers
+        if runtime == VLLM:
+            return vllm.expert_loading(model_type)
         if model_type in known.fused_experts_only:
-            return ExpertLoading(
+            obstacle = (
                 f"{TRANSFORMERS} loads the experts of {model_type} only fused and unquantized"
             )
+            if runtime is None and model_type in quirks().vllm.separate_experts:
+                obstacle += ". With --runtime vllm they are quantized, and only vLLM loads them"
+            return ExpertLoading(obstacle)
         return ExpertLoading(numbered=model_type in known.numbered_experts)
 
     def holds(self, codec: Codec) -> bool:
@@ -71,7 +77,13 @@ class CompressedTensorsTarget(ModuleTarget):
         self, model: Model, decisions: Sequence[Decision], request: Request
     ) -> dict[str, Any]:
         patterns = patterns_of(decisions)
-        groups = [_group(compressed(c), own) for c, own in _targets(decisions, patterns).items()]
+        targets = _targets(decisions, patterns)
+        for pattern in self.patterns_for_vllm(model, decisions):
+            if pattern.codec == COPY:
+                patterns.append(pattern)
+            else:
+                targets[pattern.codec].append(_target(pattern))
+        groups = [_group(compressed(codec), own) for codec, own in targets.items()]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": self.name,
@@ -80,6 +92,9 @@ class CompressedTensorsTarget(ModuleTarget):
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": [_target(pattern) for pattern in patterns if pattern.codec == COPY],
         }
+
+    def further_patterns(self, model: ModuleModel, decisions: Sequence[Decision]) -> list[Pattern]:
+        return vllm.further_patterns(model, decisions, _usual_codec(decisions))
 
     def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
         model_type, known = model_type_of(model.checkpoint), quirks().transformers
@@ -120,12 +135,29 @@ class CompressedTensorsTarget(ModuleTarget):
         yield from of_renamed_layers(model_type, decisions)
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
-        if len({d.codec for d in dense_layers(decisions) if d.codec.quantizes}) <= 1:
+        dense = [d for d in dense_layers(decisions) if d.codec.quantizes]
+        if request.runtime == VLLM or len({d.codec for d in dense}) <= 1:
             return []
         return [
             f"Load this mixture without dequantize=True: with it, {TRANSFORMERS} decodes every "
-            "dense layer by one scheme, and fails or computes wrong values."
+            f"dense layer by one scheme, and fails or computes wrong values.{_one_size(dense)}"
         ]
+
+
+def _one_size(dense: Sequence[Decision]) -> str:
+    """The cure, where only fallbacks to smaller groups made the mixture."""
+    codecs = {compressed(d.codec) for d in dense}
+    if len({d.codec for d in dense if not d.is_fallback}) > 1:
+        return ""
+    if len({(c.kind, c.bits, c.symmetric) for c in codecs}) > 1:
+        return ""
+    return f" For one scheme, give --group-size {min(codec.block for codec in codecs)}."
+
+
+def _usual_codec(decisions: Sequence[Decision]) -> Codec:
+    quantized = [decision for decision in decisions if decision.codec != COPY]
+    dense = [d for d in quantized if d.tensor.weights[0].expert is None]
+    return Counter(d.codec for d in dense or quantized).most_common(1)[0][0]
 
 
 def _targets(decisions: Sequence[Decision], patterns: list[Pattern]) -> dict[Codec, list[str]]:
@@ -136,8 +168,7 @@ def _targets(decisions: Sequence[Decision], patterns: list[Pattern]) -> dict[Cod
     """
     quantized = [decision for decision in decisions if decision.codec != COPY]
     counts = Counter(decision.codec for decision in quantized)
-    dense = Counter(d.codec for d in quantized if d.tensor.weights[0].expert is None)
-    usual = [codec for codec, _ in (dense or counts).most_common(1)]
+    usual = [_usual_codec(decisions)] if quantized else []
     of_experts = [p.codec for p in patterns if p.is_for_experts and p.codec != COPY]
     targets = {}
     for codec in dict.fromkeys([*of_experts, *usual, *counts]):

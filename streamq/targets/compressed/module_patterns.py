@@ -16,6 +16,7 @@ from streamq.models.roles import EXPERT, TOWER, Role
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.target import Decision
 
+ANY_EXPERT = r"\.\d+\.\w+"
 _ANY_PREFIX = r"(.*\.)?"
 # It also covers a tied head of any name, which the checkpoint does not show.
 _OUTSIDE_LAYERS = r"(?!(.*\.)?\d+(\.|$))"
@@ -38,6 +39,12 @@ def _matrices(decisions: Sequence[Decision]) -> Iterator[tuple[str, Decision]]:
     for decision in decisions:
         if len(decision.tensor.shape) == 2 and not is_never_a_matrix(decision.tensor.role):
             yield decision.tensor.name.removesuffix(".weight"), decision
+
+
+def split_at_layer(module: str) -> tuple[str, ...] | None:
+    """The prefix, the name of the list of layers, the layer's number, and the rest."""
+    match = _IN_LAYER.fullmatch(module)
+    return match.groups() if match else None
 
 
 def stack_of(module: str) -> str | None:
@@ -85,7 +92,7 @@ def patterns_of(decisions: Sequence[Decision]) -> list[Pattern]:
     for (start, tail, codec), own in numbers.items():
         listed = "|".join(map(str, sorted(set(own))))
         text = rf"{start}\.({listed})\.{tail}$"
-        patterns.append(Pattern(text, True, codec, tail.endswith(r"experts\.\d+\.\w+")))
+        patterns.append(Pattern(text, True, codec, tail.endswith(f"experts{ANY_EXPERT}")))
     return patterns
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
@@ -13,7 +15,10 @@ from streamq.families.quirks import has_tied_head, quirks
 from streamq.models.config import model_type_of, text_model
 from streamq.models.roles import EXPERT, NUMBERED_NAMES, SPELLED_OUT, Role, module_role, number_in
 from streamq.models.weights import BARE_SPECS, Model, TargetTensor, Weight
+from streamq.targets.target import SourceOptions
 
+VLLM_VERSION = "vLLM 0.36"
+BUILT_PLAIN = f"{VLLM_VERSION} builds it unquantized"
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _NOTABLE_SHARE = 0.05
 _OBSTACLES = {
@@ -42,13 +47,19 @@ class ExpertLoading(NamedTuple):
 class ModuleModel(Model):
     tensors: list[TargetTensor] = field(default_factory=list)
     has_cut_experts: bool = False
+    runtime: str | None = None  # The only one that has to load the output.
+    suits_vllm: bool = False
+    # Patterns of what vLLM builds unquantized, of those that this model has.
+    plain_layers: tuple[str, ...] = ()
 
     @property
     def family_name(self) -> str | None:
         return model_type_of(self.checkpoint)
 
 
-def read_modules(checkpoint: Checkpoint, experts: ExpertLoading) -> ModuleModel:
+def read_modules(
+    checkpoint: Checkpoint, experts: ExpertLoading, given: SourceOptions
+) -> ModuleModel:
     reader = _ModuleReader(checkpoint, experts)
     ordered = sorted(checkpoint.tensors.values(), key=lambda stored: _in_order(stored.name))
     tensors = [each for stored in ordered for each in reader.take(stored)]
@@ -59,7 +70,33 @@ def read_modules(checkpoint: Checkpoint, experts: ExpertLoading) -> ModuleModel:
         )
     weights = [each.weights[0] for each in tensors]
     has_cut = any(weight.shape != weight.stored.shape for weight in weights)
-    return ModuleModel(checkpoint, weights, {}, None, tuple(_notes(tensors)), tensors, has_cut)
+    notes, plain = tuple(_notes(tensors)), _built_plain(checkpoint, tensors)
+    if given.suits_vllm:
+        tensors = [replace(t, refusal=BUILT_PLAIN) if t.name in plain else t for t in tensors]
+    return ModuleModel(
+        checkpoint,
+        weights,
+        dropped={},
+        notes=notes,
+        tensors=tensors,
+        has_cut_experts=has_cut,
+        runtime=given.runtime,
+        suits_vllm=given.suits_vllm,
+        plain_layers=tuple(dict.fromkeys(plain.values())),
+    )
+
+
+def _built_plain(checkpoint: Checkpoint, tensors: list[TargetTensor]) -> dict[str, str]:
+    """From the name of each such tensor to its pattern."""
+    known = quirks().vllm.plain_layers
+    patterns = [*known["any"], *known.get(model_type_of(checkpoint), [])]
+    return {
+        tensor.name: pattern
+        for tensor in tensors
+        if not tensor.refusal and tensor.weights[0].expert is None
+        for pattern in patterns
+        if re.match(pattern, tensor.name.removesuffix(".weight"))
+    }
 
 
 def _in_order(name: str) -> str:

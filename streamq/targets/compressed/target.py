@@ -17,21 +17,27 @@ from streamq.models.roles import EXPERT, Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.uniform import SPARED_ON_SERVERS
 from streamq.targets.bf16 import as_named
-from streamq.targets.compressed.module_patterns import linear_layers
-from streamq.targets.compressed.modules import ExpertLoading, ModuleModel, read_modules
+from streamq.targets.compressed import vllm
+from streamq.targets.compressed.module_patterns import Pattern, linear_layers
+from streamq.targets.compressed.modules import BUILT_PLAIN, ExpertLoading, ModuleModel, read_modules
 from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
 from streamq.targets.shards import Constant, shard
-from streamq.targets.target import Decision, Files, Request, SourceOptions, Target
+from streamq.targets.target import VLLM, Decision, Files, Request, SourceOptions, Target
 
 TRANSFORMERS = "transformers 5.27"
+_BEGUN_EARLIER = (
+    "This job follows an earlier streamq, and vLLM can fail to load what that wrote for this "
+    "model. To start again, add --runtime vllm and --restart."
+)
 
 
 class ModuleTarget(Target):
     copies_side_files = True
+    runtimes = (VLLM, "transformers")
     spared = SPARED_ON_SERVERS
 
     @abstractmethod
-    def expert_loading(self, checkpoint: Checkpoint) -> ExpertLoading: ...
+    def expert_loading(self, checkpoint: Checkpoint, runtime: str | None) -> ExpertLoading: ...
 
     @abstractmethod
     def quantization_config(
@@ -41,7 +47,7 @@ class ModuleTarget(Target):
 
     @abstractmethod
     def loading_faults(self, model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
-        """What the runtime cannot load, or loads and then computes wrongly."""
+        """What transformers cannot load, or loads and then computes wrongly."""
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         place = checkpoint.source.locate()
@@ -53,7 +59,7 @@ class ModuleTarget(Target):
         checkpoint = without_leftovers(checkpoint, with_base_prefix=True)
         required_config(checkpoint)
         refuse_single_shard(checkpoint)
-        return read_modules(checkpoint, self.expert_loading(checkpoint))
+        return read_modules(checkpoint, self.expert_loading(checkpoint, given.runtime), given)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         assert isinstance(model, ModuleModel)
@@ -88,12 +94,45 @@ class ModuleTarget(Target):
         if is_decoded or any(map(_decodes_to_bf16, decisions)):
             config = as_bfloat16(config)
         if any(decision.codec.quantizes for decision in decisions):
+            if isinstance(model, ModuleModel) and model.suits_vllm:
+                config |= vllm.config_changes(model, decisions)
             config["quantization_config"] = self.quantization_config(model, decisions, request)
         return with_config(files, config)
 
+    @abstractmethod
+    def further_patterns(self, model: ModuleModel, decisions: Sequence[Decision]) -> list[Pattern]:
+        """Those that vLLM needs, of decisions that quantize something."""
+
+    def patterns_for_vllm(self, model: Model, decisions: Sequence[Decision]) -> list[Pattern]:
+        assert isinstance(model, ModuleModel)
+        return self.further_patterns(model, decisions) if model.suits_vllm else []
+
+    def adapts_to_vllm(self, model: Model, decisions: Sequence[Decision]) -> bool:
+        assert isinstance(model, ModuleModel)
+        if not any(decision.codec.quantizes for decision in decisions):
+            return bool(model.plain_layers)  # They may be all that was asked for.
+        changes = vllm.config_changes(model, decisions)
+        return bool(changes or self.further_patterns(model, decisions))
+
     def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         assert isinstance(model, ModuleModel)
-        return [*shortfalls(model.checkpoint), *self.loading_faults(model, decisions)]
+        found = list(shortfalls(model.checkpoint))
+        if model.runtime != VLLM:
+            found += self.loading_faults(model, decisions)
+        if model.runtime in (None, VLLM) and any(d.codec.quantizes for d in decisions):
+            found += vllm.loading_faults(model, decisions)
+            if not model.suits_vllm and self.adapts_to_vllm(model, decisions):
+                found.append(_BEGUN_EARLIER)
+        return found
+
+    def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        assert isinstance(model, ModuleModel)
+        if model.runtime not in (None, VLLM):
+            return []
+        found = list(vllm.parallelism_notes(decisions, is_asked_for=model.runtime == VLLM))
+        if model.runtime == VLLM:
+            found += [f"Outside vLLM: {fault}" for fault in self.loading_faults(model, decisions)]
+        return found
 
 
 @functools.cache
@@ -128,7 +167,8 @@ def _constants(decision: Decision, request: Request) -> Iterator[Constant]:
 
 def of_renamed_layers(model_type: str, decisions: Sequence[Decision]) -> Iterator[str]:
     outside = (Role.ROUTER, Role.TOWER, Role.OUTER, Role.HEAD)
-    codecs = {d.codec for d in dense_layers(decisions) if d.tensor.role not in outside}
+    named = (d for d in dense_layers(decisions) if d.tensor.refusal != BUILT_PLAIN)
+    codecs = {d.codec for d in named if d.tensor.role not in outside}
     if model_type in quirks().transformers.renamed_layers and len(codecs) > 1:
         yield (
             f"{TRANSFORMERS} renames linear layers of {model_type}, so the config's names can miss "
