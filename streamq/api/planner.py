@@ -26,6 +26,7 @@ from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.methods import choose_method, method_named, with_method_options
 from streamq.methods.method import Inputs, NothingToRoundError, Text
 from streamq.planning.decisions import make_outline, read_model
+from streamq.planning.doubts import idle_job, is_idle
 from streamq.planning.memory import MemoryNeeds
 from streamq.planning.options import Options, settings_from
 from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
@@ -115,6 +116,8 @@ class Planner:
         if self._options.budget:
             return self._fitting(checkpoint).fit(self._resources, output if writes else None)
         outline = make_outline(read_model(checkpoint, self.settings), self.settings)
+        if is_idle(outline) and not (output and continues and earlier_identity(output)):
+            raise idle_job(outline)
         plan_with = functools.cache(
             lambda rounding: make_plan(outline, rounding, self._options.strict)
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from streamq.checkpoints.gguf import gguf_files, read_gguf, refuse_undecodable
+from streamq.checkpoints.module_folders import read_module_folders
 from streamq.checkpoints.packings.detection import (
     is_mlx_block,
     is_stale,
@@ -61,6 +62,7 @@ class Checkpoint:
     jang_config: dict[str, Any] | None = None
     bare_files: frozenset[str] = frozenset()  # Those that --to safetensors wrote.
     side_faults: tuple[str, ...] = ()  # They matter only where it is read as a model.
+    module_gaps: tuple[str, ...] = ()  # What sentence-transformers would miss in a copy.
     quant_method: str | None = None  # What its config declares, truly or not.
     is_clean: bool = False  # Whether the leftovers of training and quantizing are dealt with.
 
@@ -134,14 +136,15 @@ def read_as_stored(source: Source) -> Checkpoint:
         reader.problems += index_mismatches(index, tensors, set(files) - entries.keys())
     config = reader.config()
     jang = next((reader.json_object(n, LARGEST_CONFIG) for n in JANG_CONFIGS if n in listing), None)
-    side_files = side_files_in(listing)
+    modules = read_module_folders(source.folder, listing)
+    side_files = side_files_in(listing) | modules.files
     side_faults = tuple(unusable_side_files(source.folder, side_files))
     if reader.problems:
         raise bad_files(source, [*reader.problems, *side_faults])
     if not tensors:
         raise InputError(f"{source.locate()} holds no tensors. Check the path.")
 
-    used = {*entries, *side_files, CONFIG, INDEX}
+    used = {*entries, *side_files, *(n.partition("/")[0] for n in modules.files), CONFIG, INDEX}
     ignored = [name for name in listing if name not in used and not name.startswith(".")]
     is_mlx = any(own.get("format") == "mlx" for own in notes.values())
     bare = frozenset(file for file, own in notes.items() if own.keys() == {"streamq"})
@@ -156,6 +159,7 @@ def read_as_stored(source: Source) -> Checkpoint:
         jang_config=jang,
         bare_files=bare,
         side_faults=side_faults,
+        module_gaps=modules.gaps,
     )
 
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from streamq.checkpoints.module_folders import module_files_among
 from streamq.checkpoints.side_files import (
     CONFIG,
     INDEX,
@@ -105,6 +106,7 @@ def _snapshot(model: str, revision: str | None) -> Path | None:
 
 
 def _needed(snapshot: Path, names: list[str]) -> list[str]:
+    of_modules = module_files_among(LocalFolder(snapshot), names)
     names = [name for name in names if name.rpartition("/")[0] in ("", *TEMPLATE_FOLDERS)]
     try:
         size = (snapshot / INDEX).stat().st_size
@@ -112,7 +114,7 @@ def _needed(snapshot: Path, names: list[str]) -> list[str]:
         weights = [*index["weight_map"].values()]
     except (OSError, BadFileError, LookupError, AttributeError):
         weights = [name for name in names if name.endswith(".safetensors")]
-    others = [name for name in names if name in (CONFIG, INDEX)]
+    others = [*of_modules, *(name for name in names if name in (CONFIG, INDEX))]
     return [*map(str, weights), *others, *side_files_in(dict.fromkeys(names, FileStat(0)))]
 
 

@@ -18,6 +18,7 @@ from streamq.sizes import MiB
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # Of sentence-transformers.
 JANG_CONFIG = "jang_config.json"
 JANG_CONFIGS = (JANG_CONFIG, "jjqf_config.json", "jang_cfg.json", "mxq_config.json")
 AXQUANT_MANIFEST = "axquant_quantizer_execution.json"
@@ -33,11 +34,14 @@ USUAL_NAMES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
     "merges.txt",
+    MODULES,
     "preprocessor_config.json",
     "processor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tiktoken.model",
     "tokenization_kimi.py",

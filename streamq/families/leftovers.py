@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.packings.packing import PackedTensor
+from streamq.checkpoints.side_files import MODULES
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
@@ -68,7 +69,7 @@ def _is_bare_decoder(checkpoint: Checkpoint) -> bool:
         _EMBEDDING in names
         and any(name.startswith("layers.") for name in names)
         and "ForCausalLM" in classes
-        and "modules.json" not in checkpoint.side_files  # sentence-transformers loads it bare.
+        and MODULES not in checkpoint.side_files  # sentence-transformers loads it bare.
     )
 
 

@@ -12,10 +12,10 @@ from streamq.codecs.copy import COPY
 from streamq.containers.dtypes import QUANTIZABLE
 from streamq.errors import InputError
 from streamq.models.weights import Model, TargetTensor
+from streamq.planning import updates
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.source_checks import refuse_untied_head, with_true_scales
-from streamq.planning.updates import for_llama_cpp, suits_vllm, without_idle_llama_cpp, without_idle_vllm
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, SourceOptions, Target
@@ -37,9 +37,9 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
             f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
             "gguf, or start from the model's safetensors."
         )
-    checkpoint = with_true_scales(checkpoint, settings)
+    checkpoint = with_true_scales(updates.with_offered_folders(checkpoint, settings), settings)
     given = SourceOptions(
-        settings.family, settings.pre_tokenizer, settings.runtime, suits_vllm(settings)
+        settings.family, settings.pre_tokenizer, settings.runtime, updates.suits_vllm(settings)
     )
     model = target.read_model(checkpoint, given)
     if settings.pre_tokenizer is not None and model.config is None:
@@ -47,20 +47,22 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
     if settings.family is not None and model.config is None:
         raise InputError("This job keeps the source's own names. Leave out --family.")
     refuse_untied_head(model)
-    return for_llama_cpp(model, settings)
+    return updates.for_llama_cpp(model, settings)
 
 
 def make_outline(model: Model, settings: Settings) -> Outline:
     target = TARGETS[settings.to]
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
-    settings = without_idle_llama_cpp(model, settings)
+    settings = updates.without_idle_folders(model, updates.without_idle_llama_cpp(model, settings))
     tensors = target.arrange(model)
     selection = Selection(settings, model, tensors)
     choices = selection.choices
     decisions = [_decide(t, c, target, model) for t, c in zip(tensors, choices, strict=True)]
     decisions = _settle_groups(decisions, choices, target)
-    return Outline(without_idle_vllm(model, decisions, settings), model, selection, decisions)
+    return Outline(
+        updates.without_idle_vllm(model, decisions, settings), model, selection, decisions
+    )
 
 
 def _decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) -> Decision:

@@ -9,6 +9,7 @@ from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.checkpoints.packings.powers_of_two import has_other_scales
 from streamq.codecs.codec import Codec
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.models.gguf_model import GgufModel
 from streamq.models.roles import Role
 from streamq.models.weights import TargetTensor
 from streamq.planning.decisions import obstacle_to_quantizing
@@ -49,6 +50,7 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     yield from _foreign_sections(plan)
     yield from _wasteful_requantizing(plan)
     yield from growth_warnings(plan)
+    yield from _older_metadata(plan)
     yield from plan.rounding.warnings
 
 
@@ -129,6 +131,16 @@ def growth_warnings(plan: Plan) -> Iterator[str]:
         yield (
             f"The output is larger than the source: its weights take {format_size(after)}, against "
             f"{format_size(before)}{cause}. For a smaller one, give --size or fewer --bits."
+        )
+
+
+def _older_metadata(plan: Plan) -> Iterator[str]:
+    model = plan.model
+    if isinstance(model, GgufModel) and model.as_build_9222 and model.metadata_since_9222:
+        yield (
+            "This job follows one that an earlier streamq began, so it lacks the right "
+            f"{' and '.join(model.metadata_since_9222)}. For that, run it with --restart, and "
+            "without a manifest as its recipe."
         )
 
 

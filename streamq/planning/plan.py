@@ -17,6 +17,7 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import Outline
+from streamq.planning.doubts import doubts
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
 from streamq.planning.pieces import piece_shape_of
@@ -122,7 +123,7 @@ def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Pla
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = model.checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    runtime_warnings = target.warnings(model, decisions)
+    runtime_warnings = [*target.warnings(model, decisions), *doubts(outline)]
     plan = Plan(model, decisions, layout, files, side_files, runtime_warnings, selection, rounding)
     if strict:
         _refuse_surprises(plan)

@@ -23,6 +23,8 @@ _MOST_STEPS_OR_TOKENS = 2**24
 NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
 SUITED_TO_VLLM = "the changes for vLLM"
+MODULE_FOLDERS = "the folders of sentence-transformers"
+_UPDATES = {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, MODULE_FOLDERS}
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -82,7 +84,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
                     listed = ", ".join(map(str, allowed))
                     lead = _lead_for(option, str(value))
                     raise InputError(f"{option} {value!r} is not one of {listed}. {lead}".rstrip())
-        if set(self.updates) - {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM}:
+        if set(self.updates) - _UPDATES:
             raise InputError("That run's settings are from a newer streamq. Upgrade streamq.")
         if self.runtime is not None and self.runtime not in (own := TARGETS[self.to].runtimes):
             others = [name for name, each in TARGETS.items() if self.runtime in each.runtimes]

@@ -10,9 +10,17 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.module_folders import is_module_file
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
-from streamq.planning.settings import NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, Settings
+from streamq.planning.settings import (
+    MODULE_FOLDERS,
+    NEWER_LLAMA_CPP,
+    SHARED_IMPORTANCE,
+    SUITED_TO_VLLM,
+    Settings,
+)
 from streamq.recipes.presets import preset_choices
 from streamq.targets import TARGETS
 from streamq.targets.target import VLLM, Decision
@@ -25,6 +33,7 @@ def offered(to: str, imatrix: str | None, repeated: Settings) -> tuple[str, ...]
         NEWER_LLAMA_CPP: to == "gguf" and (is_new_to_gguf or NEWER_LLAMA_CPP in repeated.updates),
         SHARED_IMPORTANCE: imatrix != repeated.imatrix or SHARED_IMPORTANCE in repeated.updates,
         SUITED_TO_VLLM: to in TARGETS and VLLM in TARGETS[to].runtimes,
+        MODULE_FOLDERS: to in TARGETS and TARGETS[to].copies_side_files,
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 
@@ -41,7 +50,7 @@ def without(settings: Settings, update: str) -> Settings:
 def for_llama_cpp(model: Model, settings: Settings) -> Model:
     """The model under the rules of the llama.cpp that the job follows."""
     if isinstance(model, GgufModel) and NEWER_LLAMA_CPP not in settings.updates:
-        return dataclasses.replace(model, as_build_9222=True, metadata_since_9222={})
+        return dataclasses.replace(model, as_build_9222=True)
     return model
 
 
@@ -72,3 +81,22 @@ def without_idle_vllm(model: Model, decisions: Sequence[Decision], settings: Set
     if is_used and TARGETS[settings.to].adapts_to_vllm(model, decisions):
         return settings
     return without(settings, SUITED_TO_VLLM)
+
+
+def with_offered_folders(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """Without the folders that modules.json names, for a job that does not copy them."""
+    left_out = list(filter(is_module_file, checkpoint.side_files))
+    if not left_out or MODULE_FOLDERS in settings.updates:
+        return checkpoint
+    if not TARGETS[settings.to].copies_side_files:
+        return checkpoint
+    return dataclasses.replace(
+        checkpoint,
+        side_files={n: entry for n, entry in checkpoint.side_files.items() if n not in left_out},
+        module_gaps=(f"an earlier streamq began this job, without {', '.join(left_out)}",),
+    )
+
+
+def without_idle_folders(model: Model, settings: Settings) -> Settings:
+    has_any = any(map(is_module_file, model.checkpoint.side_files))
+    return settings if has_any else without(settings, MODULE_FOLDERS)

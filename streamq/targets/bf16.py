@@ -30,6 +30,7 @@ _PLAIN = "--to bf16 holds no quantized tensors"
 class Bf16Target(Target):
     name = "bf16"
     copies_side_files = True
+    quantizes = False
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         checkpoint = without_leftovers(checkpoint, with_base_prefix=not checkpoint.is_mlx)

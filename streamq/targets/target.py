@@ -19,7 +19,6 @@ from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.codec_names import codec_of
 from streamq.recipes.recipe import Recipe
 
-
 VLLM = "vllm"
 
 
@@ -102,6 +101,8 @@ class Target(ABC):
     name: str
     copies_side_files: bool
     reads_gguf = False
+    quantizes = True
+    tested_as: tuple[str, ...] = ()  # Lists in tested.toml, if it takes any model by its own names.
     runtimes: tuple[str, ...] = ()  # Those that --runtime chooses among.
     default_sizes = (defaults.BITS, defaults.GROUP_SIZE)  # Of --bits and --group-size.
     spared: Mapping[Role, str] = MappingProxyType({})  # What else a default skips, and why.

@@ -9,6 +9,7 @@ from support.gguf_sources import gguf_ready, tensors_in, write_hollow
 from support.imatrices import write_gguf
 from support.interrupting import interrupt
 from support.plans import plan_of
+from support.tokenizer_files import write_byte_bpe
 
 import streamq
 from streamq.planning import updates
@@ -66,9 +67,11 @@ def test_llama_quantize_s_newer_choices(
     assert (streamq.plan(source, recipe=preset).fingerprint == older.fingerprint) == (before == now)
 
 
-@pytest.fixture(params=["llama.cpp", "importance"])
+@pytest.fixture(params=["llama.cpp", "pre-tokenizer", "importance"])
 def changed_job(request, tmp_path):
     source = gguf_ready(tmp_path / "source", "llama")
+    if request.param == "pre-tokenizer":
+        return write_byte_bpe(source, "chatglm-bpe"), {}
     if request.param == "llama.cpp":
         (source / "generation_config.json").write_text('{"suppress_tokens": [7, 9]}')
         return source, {}
@@ -83,7 +86,9 @@ def test_an_older_job_goes_on_as_it_began(changed_job, before_updates, small_pie
     good = contents(whole.parent)
 
     done = before_updates(interrupt, source, broken, **options)
-    assert streamq.quantize(source, broken, **options).pieces_resumed == done
+    resumed = streamq.quantize(source, broken, **options)
+    assert resumed.pieces_resumed == done
+    assert any("lacks the right tokenizer." in text for text in resumed.warnings) == (not imatrix)
     assert broken.read_bytes() == whole.read_bytes()
     assert streamq.quantize(source, whole, **options).already_finished
     gate = tensors_in(whole)["blk.0.ffn_gate.weight"].data_offset

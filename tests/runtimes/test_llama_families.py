@@ -1,11 +1,21 @@
 """Tiny models, made and saved by transformers, run in llama.cpp."""
 
 import functools
+import json
+import subprocess
 
+import numpy as np
 import pytest
 from decoded_models import with_decoded_weights
-from llama_oracle import error_in_llama_cpp, needs_llama_cpp, types_in, with_gguf_weights
-from oracles import torch
+from llama_oracle import (
+    PROMPT,
+    error_in_llama_cpp,
+    llama_logits,
+    needs_llama_cpp,
+    types_in,
+    with_gguf_weights,
+)
+from oracles import relative_error, torch
 from support.config_spellings import as_version_4
 from support.files import edit_json
 from test_mlx_moe_sources import as_fp8, as_int4, as_mxfp4, expert_weights
@@ -104,3 +114,21 @@ def test_mlx_folders(case, save_model, small_pieces, tmp_path):
     streamq.quantize(source, tmp_path / "mlx", bits=4)
     round_as_decoded(with_decoded_weights(model, tmp_path / "mlx"))
     check_layout(model, tmp_path / "mlx")
+
+
+@pytest.mark.parametrize("mode", ["lasttoken", "mean"])
+def test_an_embedder_gives_one_vector_for_a_text(mode, save_model):
+    model, source = save_model("qwen3")
+    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    (source / "modules.json").write_text(json.dumps(modules))
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": mode}))
+    streamq.quantize(source, file := source.with_name("m.gguf"), recipe="F32")
+    command = ["llama-embedding", "-m", file, "-p", PROMPT, "-c", "256", "-t", "1"]
+    command += ["--embd-normalize", "-1", "--embd-output-format", "array"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    with torch.no_grad():
+        states = model.model(torch.tensor(llama_logits(file)[0])).last_hidden_state.numpy()
+    expected = states[:, -1] if mode == "lasttoken" else states.mean(axis=1)
+    assert np.shape(found) == expected.shape
+    assert relative_error(np.array(found), expected) < 5e-3

@@ -1,6 +1,8 @@
 """Reads and edits checkpoints without streamq's own readers."""
 
+import errno
 import json
+import os
 
 import ml_dtypes
 import numpy as np
@@ -62,3 +64,12 @@ def looks_finished(output):
     """Whether a loader would find anything to open."""
     marks = ("config.json", "zarr.json", "model*.safetensors", "streamq-manifest.json")
     return any(list(output.glob(mark)) for mark in marks)
+
+
+def fill_disk(monkeypatch, code=errno.ENOSPC):
+    """From now on, no data can be written to a file."""
+
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "pwrite", refuse)

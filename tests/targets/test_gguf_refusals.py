@@ -1,11 +1,13 @@
-"""What GGUF cannot be made from."""
+"""What GGUF cannot be made from, and embedders, which it can be made from only in part."""
 
 import json
+import struct
 
 import pytest
 from generate_checkpoint import generate
 from support.files import edit_json, edit_tensors
 from support.gguf_sources import gguf_ready, write_hollow
+from support.plans import plan_of
 
 import streamq
 from streamq.api import inspect
@@ -26,6 +28,60 @@ def rename(source, new_name):
                 tensors[new_name(name)] = values
 
     edit_tensors(source, change)
+
+
+def as_embedder(source, pooling, *more):
+    kinds = ["Transformer", "Pooling", *more]
+    modules = [
+        {"path": f"{n}_{kind}" if n else "", "type": f"sentence_transformers.models.{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    (source / "modules.json").write_text(json.dumps(modules))
+    if pooling is not None:
+        (source / "1_Pooling").mkdir()
+        (source / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+    return source
+
+
+@pytest.mark.parametrize(
+    ("pooling", "number"),
+    [
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": False}, 1),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_cls_token": True}, 2),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, 3),
+        ({"pooling_mode_lasttoken": True}, 3),
+        ({"word_embedding_dimension": 64}, 1),
+        ({"pooling_mode": "lasttoken", "include_prompt": False}, 3),
+    ],
+)
+def test_an_embedder_without_a_head_records_its_pooling(pooling, number, source):
+    rename(source, lambda name: None if "lm_head" in name else name.removeprefix("model."))
+    plan = plan_of(as_embedder(source, pooling, "Normalize"), recipe="Q8_0", strict=True)
+    key = b"qwen3.pooling_type" + struct.pack("<II", 4, number)  # A UINT32.
+    assert key in plan.files.weights[0].header
+
+
+@pytest.mark.parametrize(
+    ("pooling", "more", "cause"),
+    [
+        ({"pooling_mode": "max"}, [], r"1_Pooling/config\.json pools by \['max'\]"),
+        ({"pooling_mode": ["cls", "mean"]}, [], "exactly one"),
+        ({"pooling_mode": "mean", "include_prompt": False}, [], "ignores include_prompt"),
+        ({"pooling_mode": "mean"}, ["Dense"], r"modules\.json has a 'Dense' module"),
+        (None, [], "'1_Pooling/config.json', which is missing"),
+        ([], [], "malformed"),
+    ],
+)
+def test_an_embedder_that_would_give_other_vectors(pooling, more, cause, source):
+    with pytest.raises(InputError, match=cause):
+        streamq.plan(as_embedder(source, pooling, *more), recipe="Q8_0", strict=True)
+
+
+def test_a_classifier(source):
+    edit_json(source / "config.json", lambda c: c.update(architectures=["XForTokenClassification"]))
+    rename(source, lambda name: name.replace("lm_head", "score"))
+    with pytest.raises(InputError, match="no classifier or reranker head"):
+        streamq.plan(source, to="gguf")
 
 
 def test_a_known_family_in_an_unknown_wrapper_is_not_blamed(source):

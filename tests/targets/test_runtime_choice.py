@@ -134,7 +134,9 @@ def test_the_note_on_mixed_groups_gives_the_cure(tmp_path):
     source = generate(tmp_path / "source", "llama", hidden=192, width=256)
     [note] = [note for note in streamq.plan(source, recipe="W4A16").notes if "mixture" in note]
     assert "--group-size 64" in note
-    assert not any("mixture" in n for n in streamq.plan(source, recipe="W4A16", group_size=64).notes)
+    assert not any(
+        "mixture" in n for n in streamq.plan(source, recipe="W4A16", group_size=64).notes
+    )
     ruled = streamq.plan(source, recipe="W4A16", rule="down_proj=W8A16")
     assert not any("--group-size" in note for note in ruled.notes)
 

@@ -18,7 +18,13 @@ from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.dialects.auto_round import PACKING, TARGET
 from streamq.targets.compressed import vllm
-from streamq.targets.compressed.module_patterns import ANY_EXPERT, Pattern, linear_layers, patterns_of, stack_of
+from streamq.targets.compressed.module_patterns import (
+    ANY_EXPERT,
+    Pattern,
+    linear_layers,
+    patterns_of,
+    stack_of,
+)
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
 from streamq.targets.compressed.target import ModuleTarget, compressed, of_renamed_layers
 from streamq.targets.target import VLLM, Decision, Request
@@ -30,6 +36,7 @@ RUNTIME = "auto-round 0.16.1"
 class AutoRoundTarget(ModuleTarget):
     name = TARGET
     default_sizes = (8, _GROUP_SIZE)
+    tested_as = ("auto_round",)
 
     def expert_loading(self, checkpoint: Checkpoint, runtime: str | None) -> ExpertLoading:
         if runtime == VLLM:
@@ -94,7 +101,9 @@ class AutoRoundTarget(ModuleTarget):
     def further_patterns(self, model: ModuleModel, decisions: Sequence[Decision]) -> list[Pattern]:
         """vLLM asks this format for a layer's experts by the name of their block."""
         blocks = [
-            pattern._replace(text=pattern.text.removesuffix(ANY_EXPERT + "$") + rf"({ANY_EXPERT})?$")
+            pattern._replace(
+                text=pattern.text.removesuffix(ANY_EXPERT + "$") + rf"({ANY_EXPERT})?$"
+            )
             for pattern in _exceptions(model, decisions)
             if pattern.is_for_experts
         ]

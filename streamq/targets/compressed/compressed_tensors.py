@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.side_files import MODULES
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS, CompressedCodec
@@ -32,6 +33,7 @@ from streamq.targets.target import VLLM, Decision, Request
 class CompressedTensorsTarget(ModuleTarget):
     name = TARGET
     default_sizes = (4, 128)
+    tested_as = ("transformers", "published")
 
     def expert_loading(self, checkpoint: Checkpoint, runtime: str | None) -> ExpertLoading:
         model_type, known = model_type_of(checkpoint), quirks().transformers
@@ -114,10 +116,11 @@ class CompressedTensorsTarget(ModuleTarget):
                 f"{TRANSFORMERS} splits linear layers of {model_type} as it loads them, which it "
                 "cannot do once they are packed."
             )
-        if model_type in known.needs_weight and any(map(_is_packed, decisions)):
+        if (user := _reader_of_weights(model.checkpoint)) and any(map(_is_packed, decisions)):
             yield (
-                f"{TRANSFORMERS} cannot load {model_type} with integers or 4-bit floats. "
-                "Try FP8_DYNAMIC."
+                f"{user} uses weights that {TRANSFORMERS} has not yet unpacked, and fails. Load it "
+                "with quantization_config=CompressedTensorsConfig(dequantize=True), or use --recipe "
+                "FP8_DYNAMIC."
             )
         wrapper = (model.checkpoint.config or {}).get("model_type")
         if wrapper in known.failing_wrappers:
@@ -142,6 +145,15 @@ class CompressedTensorsTarget(ModuleTarget):
             f"Load this mixture without dequantize=True: with it, {TRANSFORMERS} decodes every "
             f"dense layer by one scheme, and fails or computes wrong values.{_one_size(dense)}"
         ]
+
+
+def _reader_of_weights(checkpoint: Checkpoint) -> str | None:
+    """Packed layers get their weights only when the whole model is first called."""
+    if (model_type := model_type_of(checkpoint)) in quirks().transformers.needs_weight:
+        return f"The code of {model_type}"
+    if (checkpoint.config or {}).get("is_encoder_decoder"):
+        return "`generate` runs the encoder first, so it"
+    return "sentence-transformers" if MODULES in checkpoint.side_files else None
 
 
 def _one_size(dense: Sequence[Decision]) -> str:

@@ -12,7 +12,12 @@ from streamq.codecs.copy import COPY
 from streamq.families.quirks import quirks
 from streamq.models.config import model_type_of, text_model
 from streamq.models.roles import EXPERT, Role
-from streamq.targets.compressed.module_patterns import ANY_EXPERT, Pattern, linear_layers, split_at_layer
+from streamq.targets.compressed.module_patterns import (
+    ANY_EXPERT,
+    Pattern,
+    linear_layers,
+    split_at_layer,
+)
 from streamq.targets.compressed.modules import VLLM_VERSION, ExpertLoading, ModuleModel
 from streamq.targets.target import Decision
 

@@ -32,7 +32,8 @@ def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Req
     if len(splits) > _MOST_SPLITS:
         raise InputError(f"That makes over {_MOST_SPLITS:,} files. Give a larger --shard-size.")
     metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_ABOUT_OLD_FILES)}
-    metadata |= model.metadata_since_9222
+    if not model.as_build_9222:
+        metadata |= model.metadata_since_9222
     metadata["general.file_type"] = u32(_file_type(listed, request))
     metadata["general.quantization_version"] = u32(_QUANTIZATION_VERSION)
 

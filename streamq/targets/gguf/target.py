@@ -9,12 +9,14 @@ from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
+from streamq.containers.gguf_values import string
 from streamq.families.gguf_architecture import architecture_of, no_layout, refuse_other_family
 from streamq.families.matching import UnknownWrapperError
 from streamq.families.recognition import recognize, required_config
 from streamq.models.gguf_model import read_gguf_model
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.presets.llama_cpp import smaller_block_types
+from streamq.targets.gguf import embedder
 from streamq.targets.gguf.conversion import (
     NEVER_QUANTIZED,
     ArrangedModel,
@@ -23,9 +25,12 @@ from streamq.targets.gguf.conversion import (
 )
 from streamq.targets.gguf.plain_tensors import is_never_quantized
 from streamq.targets.gguf.splits import gguf_files
+from streamq.targets.gguf.tokenizer.files import TokenizerFiles
 from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
 from streamq.targets.gguf.tokenizer.special_tokens import SUPPRESSED
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
+
+_PRE = "tokenizer.ggml.pre"
 
 
 class GgufTarget(Target):
@@ -46,6 +51,9 @@ class GgufTarget(Target):
             model.embedded_files.add(name)
             return checkpoint.source.folder.read_whole(name)
 
+        files = TokenizerFiles(read, checkpoint.side_files, checkpoint.source.locate())
+        for key, value in embedder.pooling_keys(files).items():
+            model.metadata_since_9222[f"{model.architecture}.{key}"] = value
         vocabulary, warnings = tokenizer_metadata(
             read,
             checkpoint.side_files,
@@ -57,8 +65,11 @@ class GgufTarget(Target):
         )
         if SUPPRESSED in vocabulary:
             model.metadata_since_9222[SUPPRESSED] = vocabulary.pop(SUPPRESSED)
+        if given.pre_tokenizer is None and vocabulary[_PRE] == string("chatglm-bpe"):
+            # Until glm4 began to ignore merges, the two names meant the same.
+            model.metadata_since_9222[_PRE], vocabulary[_PRE] = vocabulary[_PRE], string("glm4")
         model.metadata.update(vocabulary)
-        model.warnings.extend(warnings)
+        model.warnings.extend([*files.warnings, *warnings])
         return model
 
     def arrange(self, model: Model) -> list[TargetTensor]:
@@ -105,7 +116,8 @@ def _recognize(checkpoint: Checkpoint, family_text: str | None) -> Model:
     config = required_config(checkpoint)
     if family_text is None:
         refuse_other_family(checkpoint)
+    embedder.refuse_other_head(checkpoint)
     try:
-        return recognize(checkpoint, family_text)
+        return recognize(embedder.without_need_of_head(checkpoint), family_text)
     except UnknownWrapperError:
         raise no_layout(checkpoint, f"model_type {config['model_type']!r:.60}") from None
