@@ -15,19 +15,24 @@ _LEAST_SHARE = 0.1
 
 
 def doubts(outline: Outline) -> Iterator[str]:
+    """--strict does not mind them, since the output may well be what was wanted."""
     target, checkpoint = TARGETS[outline.settings.to], outline.model.checkpoint
     if target.tested_as and (name := untested_type(checkpoint, target.tested_as)):
         yield (
             f"The model type {name:.60} is untested with --to {target.name}, so streamq goes by "
             "the names and shapes of its tensors. Check the output in its runtime."
         )
-    for gap in checkpoint.module_gaps if target.copies_side_files else ():
-        yield (
-            f"sentence-transformers will not load the output by its {MODULES}: {gap}. Mend the "
-            "source, or copy that part by hand."
-        )
     if shortfall := _shortfall(outline):
         yield shortfall
+
+
+def missing_modules(outline: Outline) -> Iterator[str]:
+    if TARGETS[outline.settings.to].copies_side_files:
+        for gap in outline.model.checkpoint.module_gaps:
+            yield (
+                f"sentence-transformers will not load the output by its {MODULES}: {gap}. Mend "
+                "the source, or copy that part by hand."
+            )
 
 
 def _shortfall(outline: Outline) -> str | None:

@@ -17,7 +17,7 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import Outline
-from streamq.planning.doubts import doubts
+from streamq.planning.doubts import missing_modules
 from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.memory import MemoryNeeds, memory_needs
 from streamq.planning.pieces import piece_shape_of
@@ -46,6 +46,10 @@ class Plan:
     @property
     def settings(self) -> Settings:
         return self.rounding.settings
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.settings, self.model, self.selection, self.decisions)
 
     @property
     def file_names(self) -> list[str]:
@@ -123,7 +127,7 @@ def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Pla
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = model.checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
-    runtime_warnings = [*target.warnings(model, decisions), *doubts(outline)]
+    runtime_warnings = [*target.warnings(model, decisions), *missing_modules(outline)]
     plan = Plan(model, decisions, layout, files, side_files, runtime_warnings, selection, rounding)
     if strict:
         _refuse_surprises(plan)

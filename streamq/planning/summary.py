@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from streamq.checkpoints.checkpoint import UNNEEDED
 from streamq.containers.dtypes import Shape
+from streamq.planning.doubts import doubts
 from streamq.planning.explaining import explain
 from streamq.planning.layout import Layout
 from streamq.planning.messages import plan_notes, recipe_warnings
@@ -78,6 +79,7 @@ def plan_warnings(plan: Plan) -> list[str]:
         *checkpoint.source.notes,
         *plan.model.notes,
         *plan.runtime_warnings,
+        *doubts(plan.outline),
         *recipe_warnings(plan),
         *fallbacks,
         *dropped,

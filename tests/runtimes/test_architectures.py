@@ -1,4 +1,4 @@
-"""Each model type that plans without a warning of being untested, as its warnings say to load it."""
+"""Each model type that counts as tested, loaded as the plan's warnings say."""
 
 import pytest
 
@@ -41,6 +41,5 @@ def test_a_model_of_which_nothing_can_be_quantized_is_refused(tmp_path):
 
 def test_an_untested_type_always_warns(tmp_path):
     source = saved(tmp_path / "source", "helium")
-    assert any("untested" in warning for warning in streamq.plan(source, recipe="W8A16").warnings)
-    with pytest.raises(streamq.InputError, match="helium is untested"):
-        streamq.plan(source, recipe="W8A16", strict=True)
+    [warning] = streamq.plan(source, recipe="W8A16", strict=True).warnings
+    assert "helium is untested" in warning

@@ -83,10 +83,12 @@ def test_a_large_tensor_is_not_left_alone_in_silence(model_type, target, source)
     name = "model.layers.0.mlp.experts.stack"
     edit_tensors(source, lambda t: t.update({name: np.ones((8, 256, 256), np.float32)}))
     edit_json(source / CONFIG, lambda config: config.update(model_type=model_type))
-    with pytest.raises(streamq.InputError, match=name):
+    cause = "no GGUF layout" if (model_type, target) == ("mystery", "gguf") else name
+    with pytest.raises(streamq.InputError, match=cause):
         plan_for(target, source, strict=target in KEEPING_NAMES)
     if target in KEEPING_NAMES:
-        [warning] = plan_for(target, source).warnings
+        warning, *others = plan_for(target, source).warnings
+        assert ["is untested" in other for other in others] == [True] * (model_type == "mystery")
         assert f"{name}, are left alone: not a linear layer" in warning
 
 

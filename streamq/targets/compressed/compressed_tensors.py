@@ -119,8 +119,8 @@ class CompressedTensorsTarget(ModuleTarget):
         if (user := _reader_of_weights(model.checkpoint)) and any(map(_is_packed, decisions)):
             yield (
                 f"{user} uses weights that {TRANSFORMERS} has not yet unpacked, and fails. Load it "
-                "with quantization_config=CompressedTensorsConfig(dequantize=True), or use --recipe "
-                "FP8_DYNAMIC."
+                "with quantization_config=CompressedTensorsConfig(dequantize=True), or use "
+                "--recipe FP8_DYNAMIC."
             )
         wrapper = (model.checkpoint.config or {}).get("model_type")
         if wrapper in known.failing_wrappers:
