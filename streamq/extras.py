@@ -11,7 +11,7 @@ from streamq.errors import NEW_LINE, InputError
 # naming its origin could replace the code in the middle of a job.
 REQUIREMENTS = {
     "quality": ("torch>=2.6", "transformers>=5.21,<6"),
-    "remote": ("aiohttp>=3.10", "requests>=2.32", "s3fs>=2025.1"),
+    "remote": ("aiohttp>=3.10", "requests>=2.32", "s3fs>=2025.2"),
 }
 
 

@@ -25,6 +25,7 @@ from streamq.errors import InputError
 from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.methods import choose_method, method_named, with_method_options
 from streamq.methods.method import Inputs, NothingToRoundError, Text
+from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline, read_model
 from streamq.planning.doubts import idle_job, is_idle
 from streamq.planning.memory import MemoryNeeds
@@ -32,6 +33,7 @@ from streamq.planning.options import Options, settings_from
 from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
 from streamq.planning.rounding import Rounding
 from streamq.planning.settings import AUTO, Settings
+from streamq.planning.source_checks import refuse_untied_head
 from streamq.planning.updates import as_begun
 from streamq.sizes import MiB
 
@@ -52,7 +54,7 @@ class Planned(NamedTuple):
 class Planner:
     def __init__(self, options: Options, resources: Resources) -> None:
         """Refuses what is wrong with the options alone."""
-        self._options, self._resources = options, resources
+        self._options, self._resources, self._is_new = options, resources, True
         imatrix = None if options.imatrix is None else read_imatrix(options.imatrix)
         settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
         self.settings = with_method_options(settings, options)
@@ -99,11 +101,17 @@ class Planner:
         return self._fitted(output, *_tunable(checkpoint, plan))
 
     def _continue(self, output: Folder) -> None:
-        if self.settings.updates and (identity := earlier_identity(output)):
-            self.settings = as_begun(self.settings, identity)
+        if identity := earlier_identity(output):
+            self.settings, self._is_new = as_begun(self.settings, identity), False
 
     def _read(self) -> Checkpoint:
         return read_checkpoint(find_source(self._options.source, self._options.revision))
+
+    def _model(self, checkpoint: Checkpoint) -> Model:
+        model = read_model(checkpoint, self.settings)
+        if self._is_new:  # An earlier job says for itself what has changed in its source.
+            refuse_untied_head(model)
+        return model
 
     def _plan(
         self,
@@ -115,8 +123,8 @@ class Planner:
         """With a budget's notes, and the memory that its measuring keeps."""
         if self._options.budget:
             return self._fitting(checkpoint).fit(self._resources, output if writes else None)
-        outline = make_outline(read_model(checkpoint, self.settings), self.settings)
-        if is_idle(outline) and not (output and continues and earlier_identity(output)):
+        outline = make_outline(self._model(checkpoint), self.settings)
+        if self._is_new and is_idle(outline):
             raise idle_job(outline)
         plan_with = functools.cache(
             lambda rounding: make_plan(outline, rounding, self._options.strict)
@@ -137,7 +145,7 @@ class Planner:
     def _fitting(self, checkpoint: Checkpoint) -> "Fitting":
         from streamq.budget.fitting import Fitting
 
-        model = read_model(checkpoint, self.settings)
+        model = self._model(checkpoint)
         return Fitting(model, self.settings, self._inputs, self._limit, self._options.strict)
 
     def _survey(self, checkpoint: Checkpoint, output: Folder, restart: bool) -> Conversion:

@@ -117,6 +117,8 @@ class Attempts:
                 f"{model} is gated, and your token's account has no access yet. Accept its terms "
                 f"at {page}, and wait for its owner's approval if that is needed.{quoted}"
             )
+        if not code and status == 404 and self._revision:  # A mirror may not say which it lacks.
+            return InputError(f"The Hub has no {model} at revision {self._revision}. See {page}.")
         if code == "RepoNotFound" or (not code and status in (401, 404)):
             way_in = "use a token that may read it" if has_token else "run `hf auth login`"
             return InputError(

@@ -41,7 +41,8 @@ def refuse_unrunnable(raw: dict[str, Any], path: str) -> None:
     try:
         config = config_in(raw, path, family or Family("", {}))
     except InputError:
-        if family:  # Without the family's own spelling, only faults of the config remain.
+        # Without the family's own spelling, only faults of the config remain.
+        if family and "num_hidden_layers" in text_model(raw):
             _check_lists(config_in(raw, path, replace(family, logic=FamilyLogic())))
         return
     if family or (config.model_type.defaults and "num_hidden_layers" in config.values):

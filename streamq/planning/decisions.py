@@ -15,7 +15,7 @@ from streamq.models.weights import Model, TargetTensor
 from streamq.planning import updates
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
-from streamq.planning.source_checks import refuse_untied_head, with_true_scales
+from streamq.planning.source_checks import with_true_scales
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision, SourceOptions, Target
@@ -46,7 +46,6 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
         raise InputError("A GGUF source keeps its own tokenizer. Leave out --pre-tokenizer.")
     if settings.family is not None and model.config is None:
         raise InputError("This job keeps the source's own names. Leave out --family.")
-    refuse_untied_head(model)
     return updates.for_llama_cpp(model, settings)
 
 

@@ -17,6 +17,7 @@ _LEAST_SHARE = 0.1
 def doubts(outline: Outline) -> Iterator[str]:
     """--strict does not mind them, since the output may well be what was wanted."""
     target, checkpoint = TARGETS[outline.settings.to], outline.model.checkpoint
+    yield from target.doubts(outline.model, outline.decisions)
     if target.tested_as and (name := untested_type(checkpoint, target.tested_as)):
         yield (
             f"The model type {name:.60} is untested with --to {target.name}, so streamq goes by "

@@ -162,6 +162,10 @@ class Target(ABC):
         """Ways in which the runtime would fail, or compute something other than the source."""
         return []
 
+    def doubts(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        """Warnings about a runtime that nobody asked for. --strict does not mind them."""
+        return []
+
     def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         """Limits of a runtime that the user may never meet."""
         return []

@@ -68,10 +68,13 @@ def values(draw):
     return (array if isinstance(plain, list) else scalar)(kind, plain), plain
 
 
+PACKAGED = sorted(map(int, gguf.GGML_QUANT_SIZES))  # The tests of llama.cpp check the newer types.
+
+
 @st.composite
 def tensor_lists(draw):
     tensors = []
-    for index, type_id in enumerate(draw(st.lists(st.sampled_from(list(GGML_TYPES)), max_size=5))):
+    for index, type_id in enumerate(draw(st.lists(st.sampled_from(PACKAGED), max_size=5))):
         *outer, blocks = draw(st.lists(st.integers(1, 3), min_size=1, max_size=4))
         tensors.append(
             (f"té.{index}", type_id, (*outer, blocks * GGML_TYPES[type_id].block_length))
@@ -137,7 +140,7 @@ def test_we_read_what_the_package_writes(alignment, version, tmp_path):
 def test_the_table_of_types_is_the_packages():
     theirs = {int(kind): (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
     theirs[9] = ("Q8_1", 32, 36)  # As in ggml itself: its two floats are 16-bit.
-    assert theirs == GGML_TYPES
+    assert theirs == {number: GGML_TYPES[number] for number in PACKAGED}
 
 
 def test_odd_values_survive():

@@ -155,7 +155,7 @@ def test_zeros_in_an_imatrix_are_neutral_and_nan_or_a_wrong_length_is_refused(
     rows = {"zeros": [0] * 256, "ones": [1] * 256, "half": [0] * 128 + half}
     for name, row in rows.items():
         result = streamq.quantize(plain, tmp_path / name, **asked(name, row))
-        assert any("imatrix guides 1 of the" in note for note in result.notes)
+        assert any("imatrix guides 3 of the" in note for note in result.notes)  # q, k and v.
         assert any("has no entry for" in warning for warning in result.warnings)
     assert written(tmp_path / "zeros") == written(tmp_path / "ones") != written(tmp_path / "half")
     exact = load_tensors(plain)[QUERY].astype(np.float32)

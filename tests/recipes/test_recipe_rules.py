@@ -174,7 +174,7 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
     quantized_sources.requantized(source, quantized_sources.deepseek_v4)
     plan = streamq.plan(source)
     assert any("repacked without loss as mxfp4" in note for note in plan.notes)
-    assert not plan.warnings
+    assert ["larger than the source" in warning for warning in plan.warnings] == [True]
     codecs = codecs_of(source, rule=[f"{DOWN0}=4", f"{Q0}=copy"])
     assert [codecs[name] for name in (DOWN0, DOWN1, Q0, Q1)] == [
         "affine-4-g64",
@@ -182,7 +182,7 @@ def test_a_rule_outranks_repacking_and_is_warned_of(tmp_path):
         "copy",
         "mxfp8",
     ]
-    [warning] = streamq.plan(source, rule=f"{DOWN0}=4").warnings
+    warning, _ = streamq.plan(source, rule=f"{DOWN0}=4").warnings
     assert "adds both bytes and error" in warning
     assert not streamq.plan(source, bits=3).warnings
     assert codecs_of(source, to="jang")[DOWN0] == "affine-4-g64"

@@ -65,7 +65,8 @@ def test_outputs_run(name, runs):
 @pytest.mark.parametrize("name", server_families.CASES)
 def test_each_family_and_spelling_stays_near_the_source(name, runs):
     """Experts may get other names or shapes, which transformers alone would not load."""
-    assert not runs[name].result.warnings
+    warnings = runs[name].result.warnings
+    assert ["give --runtime vllm" in each for each in warnings] == [True] * (name == "gpt_oss")
     assert_runs(runs[name], logits(runs[name].source), 0.2, 0.4)
 
 

@@ -177,14 +177,12 @@ def test_global_scales_are_shared_across_shards(llama, tmp_path):
         ("phimoe", {"num_local_experts": 2}, 0.9),
         ("llama4_text", {"num_local_experts": 2, "num_experts_per_tok": 2}, 0.9),
         ("biogpt", {}, 0.7),
-        ("gpt2", {}, 0),
     ],
 )
 def test_other_layouts_stay_near_the_source(model_type, settings, share, tmp_path):
     source = tiny(tmp_path / "source", model_type, intermediate_size_mlp=128, **settings)
     result = streamq.quantize(source, tmp_path / "out", to="compressed-tensors", bits=8)
     assert result.quantized_share >= share
-    assert any("Conv1D" in warning for warning in result.warnings) == (model_type == "gpt2")
     assert distance(logits(tmp_path / "out"), logits(source)) < 0.04
 
 

@@ -124,9 +124,11 @@ def test_an_embedder_gives_one_vector_for_a_text(mode, save_model):
     (source / "1_Pooling").mkdir()
     (source / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": mode}))
     streamq.quantize(source, file := source.with_name("m.gguf"), recipe="F32")
-    command = ["llama-embedding", "-m", file, "-p", PROMPT, "-c", "256", "-t", "1"]
-    command += ["--embd-normalize", "-1", "--embd-output-format", "array"]
-    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    # llama-embedding only logs its vectors, and may exit before the log is written.
+    command = ["llama-debug", "-m", file, "-p", PROMPT, "-c", "256", "-t", "1", "--embedding"]
+    command += ["--embd-normalize", "-1", "--save-logits", "--logits-output-dir", file.parent]
+    subprocess.run(command, capture_output=True, check=True)
+    found = np.fromfile(file.with_name("llamacpp-m-embeddings.bin"), np.float32)[None]
     with torch.no_grad():
         states = model.model(torch.tensor(llama_logits(file)[0])).last_hidden_state.numpy()
     expected = states[:, -1] if mode == "lasttoken" else states.mean(axis=1)

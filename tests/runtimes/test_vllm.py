@@ -55,7 +55,15 @@ def tiny_source(folder, name):
         return saved(folder, name)
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     sizes = {"num_key_value_heads": 4, "q_lora_rank": 128, "moe_intermediate_size": 128}
-    return tiny(folder, name, first_k_dense_replace=1, index_n_heads=4, **experts, **sizes)
+    return tiny(
+        folder,
+        name,
+        topk_method="noaux_tc",
+        first_k_dense_replace=1,
+        index_n_heads=4,
+        **experts,
+        **sizes,
+    )
 
 
 def verdicts_on(jobs, write_source, folder):

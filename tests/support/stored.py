@@ -53,7 +53,10 @@ def resume_killed_job(stored, name, on_progress=lambda stage: None):
             progress=progress,
             **job["options"],
         )
-    assert (result.fingerprint, result.warnings) == (job["fingerprint"], job["warnings"])
+    assert result.fingerprint == job["fingerprint"]
+    # A warning may have gained advice, and one may say what a newer job would do better.
+    warnings = [warning for warning in result.warnings if "an earlier streamq" not in warning]
+    assert all(now.startswith(then) for now, then in zip(warnings, job["warnings"], strict=True))
     assert result.pieces_resumed == job["pieces_done"]
     return result, stages
 

@@ -121,6 +121,9 @@ def test_shapes_that_the_gpu_kernels_refuse(recipe, rows, multiple, tmp_path):
     expected = f"it has {rows} rows, and the GPU kernels need a multiple of {multiple}."
     assert [expected in warning for warning in found] == [True] * bool(multiple)
     assert not about_vllm(streamq.plan(source, recipe=recipe, runtime="transformers").warnings)
+    if multiple:
+        with pytest.raises(streamq.InputError, match="GPU kernels"):
+            streamq.plan(source, recipe=recipe, runtime="vllm", strict=True)
 
 
 def test_tensor_parallelism_may_not_cut_groups(tmp_path):

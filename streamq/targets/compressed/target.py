@@ -116,14 +116,15 @@ class ModuleTarget(Target):
 
     def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         assert isinstance(model, ModuleModel)
-        found = list(shortfalls(model.checkpoint))
-        if model.runtime != VLLM:
-            found += self.loading_faults(model, decisions)
-        if model.runtime in (None, VLLM) and any(d.codec.quantizes for d in decisions):
-            found += vllm.loading_faults(model, decisions)
-            if not model.suits_vllm and self.adapts_to_vllm(model, decisions):
-                found.append(_BEGUN_EARLIER)
-        return found
+        faults = vllm.loading_faults if model.runtime == VLLM else self.loading_faults
+        return [*shortfalls(model.checkpoint), *faults(model, decisions)]
+
+    def doubts(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        assert isinstance(model, ModuleModel)
+        if model.runtime or not any(decision.codec.quantizes for decision in decisions):
+            return []
+        is_older = not model.suits_vllm and self.adapts_to_vllm(model, decisions)
+        return [*vllm.loading_faults(model, decisions), *[_BEGUN_EARLIER] * is_older]
 
     def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         assert isinstance(model, ModuleModel)

@@ -11,6 +11,7 @@ from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
 from streamq.containers.gguf_values import string
 from streamq.families.gguf_architecture import architecture_of, no_layout, refuse_other_family
+from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import UnknownWrapperError
 from streamq.families.recognition import recognize, required_config
 from streamq.models.gguf_model import read_gguf_model
@@ -113,6 +114,7 @@ class GgufTarget(Target):
 
 
 def _recognize(checkpoint: Checkpoint, family_text: str | None) -> Model:
+    checkpoint = without_leftovers(checkpoint)
     config = required_config(checkpoint)
     if family_text is None:
         refuse_other_family(checkpoint)
