@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import json
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 import mlx_lm.models
@@ -22,13 +23,8 @@ from streamq.models.config import FULL, SIZES, SLIDING, is_by_layer_type, regula
 from streamq.models.rope import LONGEST, ORIGINAL, SHARE
 
 # Text models that one of mlx-lm's computes under another name.
-_MODULES = MODEL_REMAPPING | {
-    "gemma4_unified_text": "gemma4_text",
-    "ministral": "llama",
-    "qwen2_5_vl_text": "qwen2",
-    "qwen2_vl_text": "qwen2",
-    "qwen3_vl_text": "qwen3",
-}
+_MODULES = MODEL_REMAPPING | {"gemma4_unified_text": "gemma4_text"}
+_MODULES |= {name: _MODULES.get(own, own) for name, own in quirks().mlx.other_names.items()}
 _OLDER_KINDS = {
     "phi3": {"su": "longrope", "yarn": "longrope"},
 }
@@ -57,6 +53,7 @@ _ABSENT = dataclasses.MISSING
 
 def table() -> dict[str, dict[str, Any]]:
     modules = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
+    loaded = {name: {"in_mlx": True} for name in (*filter(_is_model, modules), *MODEL_REMAPPING)}
     modules.remove("olmo")  # Importing it ends the program, unless its maker's package is there.
     entries = {}
     for name in sorted(CONFIG_MAPPING.keys()):
@@ -71,7 +68,12 @@ def table() -> dict[str, dict[str, Any]]:
         elif "num_attention_heads" in _declared(config) and hasattr(config, "vocab_size"):
             arguments = importlib.import_module(f"mlx_lm.models.{module}").ModelArgs
             entries[name] = _entry(config, arguments)
-    return {name: {k: v for k, v in entry.items() if v} for name, entry in entries.items()}
+    joined = {name: entries.get(name, {}) | loaded.get(name, {}) for name in {*entries, *loaded}}
+    return {name: {k: v for k, v in joined[name].items() if v} for name in sorted(joined)}
+
+
+def _is_model(module: str) -> bool:
+    return "ModelArgs" in Path(mlx_lm.models.__path__[0], f"{module}.py").read_text("utf-8")
 
 
 def _declared(config: Any) -> dict[str, Any]:

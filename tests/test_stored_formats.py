@@ -164,8 +164,9 @@ def test_a_killed_estimate_keeps_its_finished_layer(stored):
     assert_as_unbroken(result, "search-estimating")
 
 
-def test_a_killed_search_for_peaks_measures_only_the_rest(stored):
+def test_a_killed_search_for_peaks_measures_only_the_rest(stored, monkeypatch):
     result, stages = resume_killed_job(stored, "peaks")
+    monkeypatch.setattr("streamq.planning.updates.offered", lambda *_: ())  # The same job, anew.
     (stored / "991e5a5/peaks").rename(stored / "resumed")
     _, fresh = resume_killed_job(stored, "peaks")
     (done, total), (_, whole) = stages["measuring"], fresh["measuring"]

@@ -4,12 +4,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
-from streamq.families.model_types import model_type_in, with_text_type
+from streamq.families.model_types import mlx_has, model_type_in, with_text_type
 from streamq.families.quirks import has_unshifted_norms, quirks
 from streamq.families.registry import family_names, load_family
 from streamq.families.runnable import EXPERT_COUNTS
@@ -63,6 +64,11 @@ def read_generic(checkpoint: Checkpoint, path: str) -> Model:
         f"streamq does not know the family {reader.config.family.name}, and converts it by generic "
         "rules. That is untested: check the output in its runtime, or give --family."
     ]
+    if not mlx_has(name := reader.config.values["model_type"]):
+        runtime = reader.config.family.mlx.runtime
+        notes.append(
+            f"{runtime} has no model_type {name}, so only a later one can load the output."
+        )
     if unknown:
         notes.append(
             f"{len(unknown):,} tensor(s) with unconventional names are left as they are, such as "
@@ -100,6 +106,8 @@ class _GenericReader:
         self.config = self._config(
             Family(name, {}, renames=usual.renames, drop=usual.drop, mlx=limits)
         )
+        if not is_converted:
+            self.config = _in_mlx_terms(self.config)
         self.groups: dict[str, list[Weight]] = defaultdict(list)
         self.dropped: dict[str, str] = {}
 
@@ -256,6 +264,17 @@ class _GenericReader:
                 raise self.refusal("its lm_head is tied to an embedding of another shape")
             embedding[0].twin = self.groups.pop("lm_head.weight")[0].stored
             self.dropped[head[0].stored.name] = "tied to the embedding, which it equals"
+
+
+def _in_mlx_terms(config: ModelConfig) -> ModelConfig:
+    mlx, name, values = quirks().mlx, config.family.name, config.values
+    changes: dict[str, Any] = {}
+    if name in mlx.other_names:
+        changes["model_type"] = mlx.other_names[name]
+    if (key := mlx.window_excludes_query.get(name)) and key in values:
+        changes[key] = config.count(key) + 1
+    overruled = config.overruled | {key: values[key] for key in changes}
+    return replace(config, values=values | changes, overruled=overruled, _layers={})
 
 
 def _role(name: str, shape: tuple[int, ...]) -> Role:

@@ -24,6 +24,10 @@ def _named(name: object) -> ModelType:
     return model_types().get(str(name), ModelType())
 
 
+def mlx_has(name: str) -> bool:
+    return _named(name).in_mlx
+
+
 def with_text_type(raw: dict[str, Any]) -> dict[str, Any]:
     """A wrapper's text_config need not say what it is."""
     nested, usual = raw.get("text_config"), _named(raw.get("model_type")).text_type

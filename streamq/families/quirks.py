@@ -62,6 +62,8 @@ class MlxQuirks(_Table):
 
     refused: dict[str, str]  # With the reason.
     unquantized: dict[str, Unquantized]
+    other_names: dict[str, str]  # The model_type under which it computes the same.
+    window_excludes_query: dict[str, str]  # The key that counts one token more in mlx-lm.
     rope_by_layer_type: list[str]  # It takes their rope_parameters as they are.
     sliding_theta: dict[str, str]  # The key of that theta, where it scales only the full layers.
     sliding_period: dict[str, str]  # The key that it reads in place of layer_types.

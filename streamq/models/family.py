@@ -79,6 +79,7 @@ class ModelType(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reads_layer_types: bool = False
     rope_by_layer_type: bool = False
     rope_kinds: dict[str, str] = {}  # Older names of a rope_type.
+    in_mlx: bool = False
     mlx_needs: tuple[str, ...] = ()  # mlx-lm has another default for these keys, or none.
     mlx_ignores: tuple[str, ...] = ()  # It computes as with transformers' default.
 
@@ -161,7 +162,7 @@ class ModelConfig:
     path: str
     model_type: ModelType = field(default_factory=ModelType)
     implied: frozenset[str] = frozenset()  # Keys of `values` that only the model type supplies.
-    overruled: dict[str, Any] = field(default_factory=dict)  # Stated, but not read by transformers.
+    overruled: dict[str, Any] = field(default_factory=dict)  # As stated, where `values` differs.
     is_literal: bool = False
     _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
 

@@ -69,6 +69,10 @@ class MlxTarget(Target):
             found.append("The source has no tokenizer files; mlx_lm.load needs them in the output.")
         return found
 
+    def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        runtime = config_of(model).family.mlx.runtime
+        return [] if runtime.startswith("mlx-lm") else [f"It runs in {runtime}, not in mlx-lm."]
+
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         ragged = [
             d.tensor for d in decisions if d.codec.name == "nvfp4" and d.tensor.shape[-1] % 32
