@@ -167,4 +167,7 @@ class Spool:
 def _close(files: ExitStack, streams: list[_Stream]) -> None:
     files.close()
     if streams:  # The collector may have interrupted a thread that holds the HTTP client's lock.
-        threading.Thread(target=lambda: [s.chunks.close() for s in streams], daemon=True).start()
+        closing = ExitStack()
+        for stream in streams:
+            closing.callback(stream.chunks.close)
+        threading.Thread(target=closing.close, daemon=True).start()

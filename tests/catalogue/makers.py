@@ -113,7 +113,7 @@ LAYOUTS = {
         },
         **_WRAPPED,
     ),
-    "mimo_v2_flash": Layout(decoders.mimo_v2_flash, _bpe("qwen2"), layers=6),
+    "mimo_v2_flash": Layout(decoders.mimo_v2_flash, _bpe("qwen2"), layers=3),
     "minimax_m2": Layout(
         decoders.minimax_m2, _bpe("gpt-4o"), shards="model-{index:05}-of-{beyond:05}.safetensors"
     ),
