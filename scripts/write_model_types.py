@@ -63,13 +63,17 @@ def table() -> dict[str, dict[str, Any]]:
         config = CONFIG_MAPPING[name]()
         if text := getattr(config, "text_config", None):
             entries[name] = {"text_type": text.model_type}
-        elif family_of(name) or name in quirks().mlx.refused:
+        elif name in quirks().mlx.refused or module not in modules or _was_never_generic(name):
             entries[name] = _entry(config, None)
         elif "num_attention_heads" in _declared(config) and hasattr(config, "vocab_size"):
             arguments = importlib.import_module(f"mlx_lm.models.{module}").ModelArgs
             entries[name] = _entry(config, arguments)
     joined = {name: entries.get(name, {}) | loaded.get(name, {}) for name in {*entries, *loaded}}
     return {name: {k: v for k, v in joined[name].items() if v} for name in sorted(joined)}
+
+
+def _was_never_generic(name: str) -> bool:
+    return bool((family := family_of(name)) and not family.was_generic)
 
 
 def _is_model(module: str) -> bool:

@@ -116,7 +116,8 @@ def quantize(
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()
     notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]
-    warnings = [*warnings, *runner.warnings]
+    later = (warning for stage in work.stages for warning in stage.warnings)
+    warnings = [*dict.fromkeys([*warnings, *later]), *runner.warnings]
     return _job_result(folder, work.layout, outcome, started, warnings, notes)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamq.budget.units import Stack
-from streamq.checkpoints.cuts import Cut, cut_of
+from streamq.checkpoints.cuts import Cut
 from streamq.codecs.codec import Codec, UnencodableError
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
@@ -45,13 +45,11 @@ def draw(stack: Stack, importance: Importance) -> list[MatrixSample]:
         if matrix not in samples:
             row = importance.row(weight, matrix % in_weight) if importance.covers(weight) else None
             samples[matrix] = MatrixSample([], row)
-        if weight.by_head:  # The order of rows does not bear on their error.
+        if weight.by_head and weight.column_order is None:  # The rows' order changes no error.
             weight = replace(weight, by_head=None, strides=None)
         start = (matrix % in_weight * height + place * length) * columns
         values = range(start, start + length * columns)
-        samples[matrix].cuts.append(
-            cut_of(weight.stored, weight.start, weight.shape, weight.strides, weight.add, values)
-        )
+        samples[matrix].cuts.append(weight.cuts(values)[0])
     return list(samples.values())
 
 

@@ -64,6 +64,7 @@ class Checkpoint:
     side_faults: tuple[str, ...] = ()  # They matter only where it is read as a model.
     module_gaps: tuple[str, ...] = ()  # What sentence-transformers would miss in a copy.
     quant_method: str | None = None  # What its config declares, truly or not.
+    has_first_families: bool = False  # Whether it is read with the first release's families only.
     is_clean: bool = False  # Whether the leftovers of training and quantizing are dealt with.
 
     @property

@@ -8,9 +8,26 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from streamq.checkpoints.packings.packing import PackedTensor
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Shape, narrow, unravel, widen
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape, narrow, unravel, widen
 from streamq.containers.folder import Span
 from streamq.containers.safetensors_file import StoredTensor
+
+
+class Formula(msgspec.Struct, frozen=True, gc=False):
+    """A small tensor as a runtime wants it: in another dtype, or with a step of the model folded in."""
+
+    gain: float = 1.0
+    exponential: bool = False
+    dtype: str = "F32"
+
+    def of(self, values: Floats) -> Floats:
+        exact = values.astype(np.float64)  # So that every CPU rounds to the same float32.
+        with np.errstate(over="ignore"):
+            return (self.gain * (np.exp(exact) if self.exponential else exact)).astype(np.float32)
+
+    def undone(self, values: Floats) -> Floats:
+        plain = values / np.float32(self.gain)
+        return np.log(plain) if self.exponential else plain
 
 
 class Cut(msgspec.Struct, frozen=True, gc=False):
@@ -21,6 +38,19 @@ class Cut(msgspec.Struct, frozen=True, gc=False):
     shape: Shape
     strides: Shape | None = None
     add: float = 0.0
+    formula: Formula | None = None  # Applied after `add`.
+
+    @property
+    def dtype(self) -> str:
+        """Of its values."""
+        return self.formula.dtype if self.formula else self.stored.dtype
+
+    @property
+    def zero(self) -> float:
+        """What a zero in the source becomes."""
+        return (
+            self.formula.of(np.full(1, self.add, np.float32)).item() if self.formula else self.add
+        )
 
     @property
     def extent(self) -> int:
@@ -42,12 +72,15 @@ class Cut(msgspec.Struct, frozen=True, gc=False):
         return (Span(stored.file, stored.offset + self.start * width, self.extent * width),)
 
     def values(self, data: Sequence[Bytes]) -> Bytes:
-        """In the stored tensor's dtype, from the bytes of `spans`."""
+        """In `dtype`, from the bytes of `spans`."""
         stored = self.stored
         if isinstance(stored, PackedTensor):
             values = self._pick_from_rows(stored.packing.unpack(stored, self._rows, data), 1)
         else:
             values = self._pick(data[0], 1, ITEM_SIZES[stored.dtype])
+        if self.formula:
+            shifted = widen(values, stored.dtype) + np.float32(self.add)
+            return narrow(self.formula.of(shifted), self.dtype)
         if self.add:
             return narrow(widen(values, stored.dtype) + np.float32(self.add), stored.dtype)
         return values

@@ -80,7 +80,7 @@ settings = _together(
     click.option(
         "--runtime",
         metavar="NAME",
-        help="vllm or transformers: write compressed-tensors or auto-round for that one alone.",
+        help="Where a target has two: vllm or transformers; mlx-lm or mlx-vlm.",
     ),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),

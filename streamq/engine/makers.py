@@ -104,7 +104,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         """All finite."""
 
         def check(values: Bytes) -> Bytes:
-            refuse_non_finite(values, self.cut.stored.dtype)
+            refuse_non_finite(values, self.cut.dtype)
             return values
 
         return self.on_values(source, own, check)[0]
@@ -169,7 +169,7 @@ def _is_infinite_bound(cut: Cut, data: Sequence[Bytes]) -> bool:
 
 def _zeroed(cut: Cut, values: Bytes) -> tuple[Bytes, int]:
     """Zero is what the source is taken to hold, so a shifted norm still gets its shift."""
-    return without_non_finite(values, cut.stored.dtype, cut.add)
+    return without_non_finite(values, cut.dtype, cut.zero)
 
 
 class Transfer(msgspec.Struct, frozen=True, gc=False):

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,17 +11,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
+from streamq.checkpoints.cuts import Formula
 from streamq.checkpoints.gguf import ARCHITECTURE
-from streamq.containers.dtypes import Floats
+from streamq.containers.dtypes import Floats, Shape
 from streamq.containers.folder import Folder
 from streamq.containers.safetensors_file import StoredTensor
-from streamq.families.gguf_architecture import architecture_of
 from streamq.families.matching import place, stored_forms
 from streamq.families.quirks import has_unshifted_norms
 from streamq.models.family import ModelConfig
 from streamq.models.roles import NUMBERED_NAMES
-from streamq.models.weights import Model, Weight, read_values
-from streamq.targets.gguf.conversion import arrange
+from streamq.models.weights import Model, TargetTensor, Weight, read_values
+from streamq.targets.gguf.conversion import convert
 
 Key = tuple[str, int | None, int | None]
 _EXPERTS = re.compile(r"\.(?:experts|input_linear|output_linear)\.|(?<=\.moe)\.")
@@ -49,13 +50,20 @@ class HeldWeight:
     added: float = 0.0  # What the output's values have on top of the source's.
     # From the source's row numbers to those of `held`, where they differ.
     row_order: Callable[[np.ndarray], np.ndarray] | None = None
+    column_order: np.ndarray | None = None  # From the columns of `held` to the source's.
+    formula: Formula | None = None
+    height: int | None = None  # If that is not the height of each of `held`.
 
     def read(self, folder: Folder, rows: range | None) -> Floats:
         if self.row_order is None:
             values = read_values(folder, self.held[0], rows)
         else:
-            rows = range(self.held[0].shape[0]) if rows is None else rows
+            rows = range(self.height or self.held[0].shape[0]) if rows is None else rows
             values = self._gather(folder, self.row_order(np.arange(rows.start, rows.stop)))
+        if self.column_order is not None:
+            values = values[:, np.argsort(self.column_order)]
+        if self.formula:
+            values = self.formula.undone(values)
         return values - np.float32(self.added) if self.added else values
 
     def _gather(self, folder: Folder, wanted: np.ndarray) -> Floats:
@@ -76,24 +84,28 @@ Finder = Callable[[Weight], HeldWeight]
 def gguf_finder(output: Checkpoint, model: Model) -> Finder:
     """A GGUF file holds each weight where our own GGUF target puts it."""
     assert output.gguf_metadata
-    architecture = architecture_of(model)
-    if (found := output.gguf_metadata[ARCHITECTURE].value) != architecture.name:
-        raise MisfitError(f"its architecture is {found!r:.60}, not {architecture.name!r}")
-    arranged = {
-        key_of(weight): (tensor, number)
-        for tensor in arrange(model, architecture)
-        for number, weight in enumerate(tensor.weights)
-    }
+    converted = convert(model)
+    if (found := output.gguf_metadata[ARCHITECTURE].value) != converted.architecture:
+        raise MisfitError(f"its architecture is {found!r:.60}, not {converted.architecture!r}")
+    arranged = defaultdict(list)
+    for tensor in converted.tensors:
+        for number, part in enumerate(tensor.weights):
+            arranged[key_of(part)].append((part, tensor, number))
 
-    def find(weight: Weight) -> HeldWeight:
-        tensor, number = arranged[key_of(weight)]
+    def held(part: Weight, tensor: TargetTensor, number: int, row: Shape) -> Weight:
         if not (stored := output.tensors.get(tensor.name)):
             raise MisfitError(f"{tensor.name} is missing")
-        start = number * math.prod(weight.shape)
-        held = Weight(weight.spec, with_shape(stored, tensor.shape), weight.shape, start)
-        by_head = tensor.weights[number].by_head
-        order = functools.partial(_paired, by_head[1]) if by_head else None
-        return HeldWeight((held,), weight.add, order)
+        size = math.prod(part.shape)
+        shape = (size // math.prod(row), *row)
+        return Weight(part.spec, with_shape(stored, tensor.shape), shape, number * size)
+
+    def find(weight: Weight) -> HeldWeight:
+        places = sorted(arranged[key_of(weight)], key=lambda place: place[0].start)
+        blocks, part = tuple(held(*place, weight.shape[1:]) for place in places), places[0][0]
+        order: Callable[[np.ndarray], np.ndarray] | None = np.asarray if len(blocks) > 1 else None
+        if part.by_head and part.column_order is None:
+            order = functools.partial(_paired, part.by_head[1])
+        return HeldWeight(blocks, part.add, order, part.column_order, part.formula, weight.shape[0])
 
     return find
 

@@ -16,14 +16,13 @@ from streamq.families.registry import family_names, load_family
 from streamq.families.runnable import EXPERT_COUNTS
 from streamq.models.attention import layer_kinds
 from streamq.models.config import (
-    FULL,
     SLIDING,
+    full_and_sliding_ropes,
     is_by_layer_type,
     lift_rotary_share,
     periodic_layer_types,
     read_config,
     regular_period,
-    rope_kind,
     text_model,
 )
 from streamq.models.family import Family, MlxLimits, ModelConfig, WeightSpec, bad_setting
@@ -49,7 +48,8 @@ _ROLES = tuple(
 _BY_LAYER_TYPE = "its rope differs between layer types in a way that mlx-lm would not follow"
 
 
-def read_generic(checkpoint: Checkpoint, path: str) -> Model:
+def read_generic(checkpoint: Checkpoint, path: str, misfit: str | None = None) -> Model:
+    """`misfit` is why the family of its model type does not read it."""
     reader = _GenericReader(checkpoint, path)
     for stored in checkpoint.tensors.values():
         reader.take(stored)
@@ -64,6 +64,9 @@ def read_generic(checkpoint: Checkpoint, path: str) -> Model:
         f"streamq does not know the family {reader.config.family.name}, and converts it by generic "
         "rules. That is untested: check the output in its runtime, or give --family."
     ]
+    if misfit:
+        cause = " ".join(misfit.splitlines()[:2]).replace("   - ", " ")
+        notes = [f"{cause} So generic rules convert it. Check the output in its runtime."]
     if not mlx_has(name := reader.config.values["model_type"]):
         runtime = reader.config.family.mlx.runtime
         notes.append(
@@ -162,7 +165,7 @@ class _GenericReader:
             if model_type in mlx.rope_by_layer_type:
                 return values
             theta_key = mlx.sliding_theta.get(model_type)
-            lifted = _full_and_sliding(values, theta_key) if theta_key else _only_rope(values)
+            lifted = full_and_sliding_ropes(values, theta_key) if theta_key else _only_rope(values)
             if lifted is None:
                 raise self.refusal(_BY_LAYER_TYPE)
             values |= lifted
@@ -292,21 +295,3 @@ def _only_rope(values: dict[str, Any]) -> dict[str, Any] | None:
     if values.get("rope_scaling") or type(used[0]) is not dict or used.count(used[0]) < len(used):
         return None
     return None if is_by_layer_type(used[0]) else {"rope_parameters": used[0]}
-
-
-def _full_and_sliding(values: dict[str, Any], sliding_key: str) -> dict[str, Any] | None:
-    """The keys to set, if the sliding layers' rope is a plain one with a theta of its own."""
-    sets, added = values["rope_parameters"], values.get("rope_scaling") or {}
-    if not all(type(each) is dict for each in (sets.get(FULL), sets.get(SLIDING), added)):
-        return None
-    full, sliding = sets[FULL] | added, sets[SLIDING]
-    theta, sliding_theta = full.pop("rope_theta", None), sliding.get("rope_theta")
-    thetas = {sliding_key: sliding_theta, "rope_theta": theta}  # The two keys may be one.
-    if (
-        not (theta and sliding_theta)
-        or thetas[sliding_key] != sliding_theta
-        or rope_kind(sliding) != "default"
-        or any(each.get("partial_rotary_factor") not in (None, 1) for each in (full, sliding))
-    ):
-        return None
-    return thetas | {"rope_scaling": None if rope_kind(full) == "default" else full}

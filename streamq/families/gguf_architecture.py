@@ -1,7 +1,6 @@
 """A family as llama.cpp knows it, and the configs that llama.cpp cannot run."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,9 +13,11 @@ from streamq.families.registry import family_names, family_of, load_family, read
 from streamq.models.attention import binding_window
 from streamq.models.config import activation_named, text_model
 from streamq.models.family import ModelConfig
-from streamq.models.weights import Model
+from streamq.models.weights import Model, Weight
 
 _MOST_LAYERS, _MOST_EXPERTS = 512, 1024  # llama.cpp aborts beyond these.
+
+Placed = dict[str, list[Weight]]
 
 
 class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +35,28 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ignores_window: bool = False
     derives_head_dim: bool = False
     tokenizer: str | None = None  # tokenizer.ggml.model, where the files would not show it.
-    describe: Callable[[Hyperparameters], None] | None = msgspec.field(default=None, name="module")
+    partial_rope: bool = False
+    reads_yarn_betas: bool = False
+    special_tokens: dict[str, str] = {}  # Where the tokenizer's files do not give their roles.
+    shifted: tuple[str, ...] = ()  # Norms that need 1 added, beside those that mlx-lm shifts too.
+    decays: tuple[str, ...] = ()  # Logarithms that it wants as negated rates.
+    tables: tuple[str, ...] = ()  # Of whole numbers, which it wants in 32 bits.
+    shapes: dict[str, tuple[str, ...]] = {}  # Where it has the same values in another shape.
+    is_newer: bool = True  # Than the first release, whose imatrices name these weights by role.
+    code: Any = msgspec.field(default=None, name="module")
+
+    def place(self, name: str, key: str, weight: Weight, config: ModelConfig) -> Placed:
+        """The tensors that a weight goes into. `name` is the usual one."""
+        own = getattr(self.code, "place", None)
+        return own(name, key, weight, config) if own else {name: [weight]}
+
+
+def is_newer(checkpoint: Checkpoint) -> bool:
+    """Whether the first release lacked its family, or that family's GGUF layout."""
+    family = family_of(text_model(checkpoint.config or {}).get("model_type"))
+    if not family or family.name not in family_names("gguf"):
+        return False
+    return bool(read_merged(family.name, "gguf").get("is_newer", True))
 
 
 def architecture_of(model: Model) -> Architecture:
@@ -62,24 +84,30 @@ def no_layout(checkpoint: Checkpoint, what: str) -> InputError:
     )
 
 
-def hyperparameters(config: ModelConfig, architecture: Architecture) -> Hyperparameters:
-    hparams = Hyperparameters(config)
-    _refuse_unrunnable(hparams, architecture)
+def hyperparameters(
+    config: ModelConfig, architecture: Architecture, predictors: int = 0
+) -> Hyperparameters:
+    """`predictors` counts the blocks of prediction layers that the file is to hold."""
+    hparams = Hyperparameters(config, architecture.name, config.layers + predictors)
+    hparams.reads_yarn_betas = architecture.reads_yarn_betas
+    refuse_unrunnable(config, architecture)
     if architecture.ignores_window and (window := binding_window(config)):
         effect = f"its results can differ from the source's beyond {window:,} tokens"
         hparams.note_ignored("sliding_window", effect)
     for key, setting in architecture.counts.items():
         hparams.put_count(key, config.count(setting))
     for key, setting in architecture.reals.items():
-        hparams.put_real(key, config.real(setting))
-    describe_rope(hparams, architecture.rope_scalings)
-    if architecture.describe:
-        architecture.describe(hparams)
+        hparams.put_real(key, config.real(setting, layer=0))
+    if predictors:
+        hparams.put_count("block_count", hparams.blocks)
+        hparams.put_count("nextn_predict_layers", predictors)
+    describe_rope(hparams, architecture.rope_scalings, architecture.partial_rope)
+    if describe := getattr(architecture.code, "describe", None):
+        describe(hparams)
     return hparams
 
 
-def _refuse_unrunnable(hparams: Hyperparameters, architecture: Architecture) -> None:
-    config = hparams.config
+def refuse_unrunnable(config: ModelConfig, architecture: Architecture) -> None:
     found = [
         f"{key} = {json.dumps(value):.60}"
         for key, required in architecture.requires.items()
@@ -95,4 +123,4 @@ def _refuse_unrunnable(hparams: Hyperparameters, architecture: Architecture) -> 
     if config.experts > _MOST_EXPERTS:
         found.append(f"more than {_MOST_EXPERTS} experts")
     if found:
-        raise hparams.refusal(" and ".join(found))
+        raise Hyperparameters(config, architecture.name, 0).refusal(" and ".join(found))

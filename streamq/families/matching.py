@@ -98,8 +98,9 @@ class _Matcher:
         self.config, self.family = config, config.family
         self.layers, self.experts = config.layers, config.experts
         self.is_shifted = checkpoint.is_mlx and not has_unshifted_norms(checkpoint)
-        prefix = self.family.prediction_prefix
-        kept = keep_prediction and prefix and any(n.startswith(prefix) for n in checkpoint.tensors)
+        prefix = self.family.prediction_prefix or f"{self.family.layer_prefix}{self.layers}."
+        names = map(self.family.renamed, checkpoint.tensors)
+        kept = keep_prediction and any(name.startswith(prefix) for name in names)
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
         self.by_name: dict[str, list[tuple[WeightSpec, _Form]]] = defaultdict(list)
         for spec in self.family.weights.values():
@@ -127,7 +128,7 @@ class _Matcher:
         elif present := [each for each in candidates if self.config.has_weight(each[0], layer)]:
             for spec, form in present:
                 self._take_known(stored, spec, form, layer, expert)
-        elif candidates[0][0].role is Role.HEAD:
+        elif candidates[0][0].role is Role.HEAD and layer is None:
             self.tied_head = stored
             self.dropped[stored.name] = "tied to the embedding, which it equals"
         else:
@@ -164,11 +165,13 @@ class _Matcher:
         layer: int | None,
         expert: int | None,
     ) -> None:
-        key = id(spec), form, layer
-        if key not in self.placements:
-            as_held = replace(spec, half=form.half)
-            self.placements[key] = place(self.config, as_held, form.spelling, layer)
-        shape, expected, start, strides, expert_stride = self.placements[key]
+        placement = self._placement(spec, form, layer)
+        if spec.either_way and form.spelling is Spelling.FUSED_TRANSPOSED:
+            other = self._placement(spec, form._replace(spelling=Spelling.FUSED), layer)
+            placement = (
+                other if placement.stored_shape != stored.shape == other.stored_shape else placement
+            )
+        shape, expected, start, strides, expert_stride = placement
         add = 0.0 if self.is_shifted else spec.add
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
@@ -182,6 +185,12 @@ class _Matcher:
             for number in range(self.experts):
                 own_start = start + number * expert_stride
                 self._add(Weight(spec, stored, shape, own_start, layer, number, None, strides, add))
+
+    def _placement(self, spec: WeightSpec, form: _Form, layer: int | None) -> Placement:
+        if (key := (id(spec), form, layer)) not in self.placements:
+            as_held = replace(spec, half=form.half)
+            self.placements[key] = place(self.config, as_held, form.spelling, layer)
+        return self.placements[key]
 
     def _add(self, weight: Weight) -> None:
         earlier = self.found.setdefault((id(weight.spec), weight.layer, weight.expert), weight)

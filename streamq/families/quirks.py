@@ -81,7 +81,7 @@ class JangQuirks(_Table):
 
 
 class LlamaCppQuirks(_Table):
-    # From a family to the weight whose columns its converter reorders, where we write no GGUF.
+    # From a family to the weight whose columns its converter reorders.
     reordered_columns: dict[str, str]
 
 

@@ -30,30 +30,63 @@ _EMBEDDING = "model.embed_tokens.weight"
 _NOT_A_LAYER = re.compile(rf"{TOWER}|(model\.)?mtp[._]")
 
 
-def recognize(
-    checkpoint: Checkpoint, family_text: str | None, keep_prediction_layers: bool = False
-) -> Model:
-    """By the user's family, a known one, or generic rules."""
+def recognize(checkpoint: Checkpoint, family_text: str | None, target: str | None = None) -> Model:
+    """By the user's family, a known one, or generic rules. `target` may keep prediction layers."""
     checkpoint = without_leftovers(checkpoint)
     given = required_config(checkpoint)
     try:
-        return _recognize(checkpoint, given, family_text, keep_prediction_layers)
+        if family_text is not None:
+            return _by_users_family(checkpoint, given, family_text, target)
+        return _by_model_type(checkpoint, given, target)
     except InputError:
         refuse_single_shard(checkpoint)  # Only now: one shard may hold all of the text model.
         raise
 
 
-def _recognize(
-    checkpoint: Checkpoint, given: dict[str, Any], family_text: str | None, keep_prediction: bool
-) -> Model:
-    path, model_type = checkpoint.source.folder.locate(CONFIG), text_model(given).get("model_type")
-    family = family_of(model_type) if family_text is None else parse_family(family_text, "--family")
-    if family is None:
+def _by_model_type(checkpoint: Checkpoint, given: dict[str, Any], target: str | None) -> Model:
+    path = checkpoint.source.folder.locate(CONFIG)
+    family = family_of(text_model(given).get("model_type"))
+    if family is None or (family.was_generic and checkpoint.has_first_families):
         return read_generic(checkpoint, path)
-    config = config_in(given, path, family)
-    model = match_family(checkpoint, config, keep_prediction)
-    if family_text is None:
-        return model
+    try:
+        given = _with_wrappers_head(given, checkpoint) if family.was_generic else given
+        return _matched(checkpoint, config_in(given, path, family), target)
+    except InputError as error:
+        if not family.was_generic or target == "gguf":
+            raise
+        # Those rules take more than the family does, and wrote MLX folders in their own layout.
+        with suppress(InputError):
+            return read_generic(checkpoint, path, misfit=str(error))
+        raise
+
+
+def _with_wrappers_head(given: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """transformers saves a text_config that ties the head even where the wrapper holds its own."""
+    text, key = given.get("text_config"), "tie_word_embeddings"
+    has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
+    if isinstance(text, dict) and given.get(key) is False and has_head:
+        return given | {"text_config": text | {key: False}}
+    return given
+
+
+def _matched(checkpoint: Checkpoint, config: ModelConfig, target: str | None) -> Model:
+    keeps_prediction = target in config.family.prediction_for
+    try:
+        return match_family(checkpoint, config, keeps_prediction)
+    except InputError:
+        if not keeps_prediction or target == "jang":
+            raise
+    model = match_family(checkpoint, config)  # Pruning and merging often leave those layers behind.
+    note = "The prediction layers are incomplete or do not fit the config, so they are dropped."
+    return replace(model, notes=(*model.notes, note))
+
+
+def _by_users_family(
+    checkpoint: Checkpoint, given: dict[str, Any], family_text: str, target: str | None
+) -> Model:
+    family = parse_family(family_text, "--family")
+    config = config_in(given, checkpoint.source.folder.locate(CONFIG), family)
+    model = _matched(checkpoint, config, target)
     _refuse_hollow(model, config.layers)
     _refuse_partial_use(model)
     note = "The family comes from --family, so streamq has not tested it in a runtime."

@@ -3,7 +3,7 @@
 | family.toml   | The weights, the config's defaults, and what mlx-lm wants: a `Family`   |
 | config.py     | A class `Logic`, for what that data cannot say                          |
 | gguf.toml     | What llama.cpp wants: an `Architecture`                                 |
-| gguf.py       | A function `describe`, for what that data cannot say                    |
+| gguf.py       | Functions `describe` and `place`, for what that data cannot say         |
 | quirks.toml   | What other runtimes do with its model types: `Quirks`                   |
 | arithmetic.py | What its layers compute, for the estimate of importance                 |
 
@@ -55,7 +55,7 @@ def read_merged(name: str, kind: Kind) -> dict[str, Any]:
     own, code = dict(_file(name, kind)), "config" if kind == "family" else "gguf"
     if (FOLDER / name / f"{code}.py").is_file():
         module = importlib.import_module(f"streamq.families.{name}.{code}")
-        own["module"] = module.Logic() if kind == "family" else module.describe
+        own["module"] = module.Logic() if kind == "family" else module
     return with_bases(own, kind)
 
 

@@ -16,10 +16,10 @@ from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
 from streamq.families.arithmetic.layer import PROBES, WINDOW, Block, ProbedLayer, Threads
 from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot
-from streamq.importance.layer_files import LayerFile, pack, unpack
+from streamq.importance.layer_files import LayerFile, are_plausible, pack, unpack
 from streamq.models.roles import Role
 from streamq.models.weights import Model
-from streamq.planning.memory import EACH_KERNEL
+from streamq.planning.memory import EACH_KERNEL, LEAST_FOR_TASK
 from streamq.planning.rounding import ImportanceRow
 from streamq.sizes import MiB
 
@@ -42,9 +42,10 @@ class Estimate(Stage):
         }
         self.entries = {slot.name for slots in self._slots.values() for slot in slots.values()}
         self._rows: dict[str, tuple[Span, list[str]]] = {}  # The first, and the checksum of each.
+        self._implausible: dict[str, set[int]] = {}
 
     def memory(self) -> int:
-        """The most that it adds to the driver, with its two kernels."""
+        """The most that it adds to the job, with its two kernels."""
         each = (_bytes_for(block, self._slots[number]) for number, block in self._blocks.items())
         return 2 * EACH_KERNEL + max(each)
 
@@ -56,6 +57,8 @@ class Estimate(Stage):
 
     def row(self, entry: str, matrix: int) -> ImportanceRow:
         first, checksums = self._rows[entry]
+        if matrix in self._implausible.get(entry, ()):
+            return functools.partial(np.ones, first.size // 2, np.float32)
         span = Span(first.file, first.offset + matrix * first.size, first.size)
         if self._is_sent:  # Only the driver may be able to read the files.
             return self._read(span, checksums[matrix]).copy
@@ -73,6 +76,12 @@ class Estimate(Stage):
                 self._cross_layers(workspace, pool, threads)
         finally:
             pool.shutdown(wait=True, cancel_futures=True)
+        if self._implausible:
+            self.warnings = [
+                f"The estimate of importance overflowed or vanished for {len(self._implausible):,} "
+                f"tensor(s), such as {next(iter(self._implausible))}, so their columns all count "
+                "the same. Check that the source model works, or give --imatrix."
+            ]
         workspace.pin(
             self.checksum,
             "whose importance was estimated from other weights than the source has now. Undo the "
@@ -119,6 +128,9 @@ class Estimate(Stage):
             rows = file.body[table.offset :][: table.matrices * size].reshape(-1, size)
             first = Span(name, file.start + table.offset, size)
             self._rows[entry] = first, [checksum(row) for row in rows]
+            values = widen(rows.ravel(), "BF16").reshape(len(rows), -1)
+            if (odd := np.flatnonzero(~are_plausible(values))).size:
+                self._implausible[entry] = set(odd.tolist())
 
 
 def _read_row(workspace: Workspace, span: Span, expected: str) -> Floats:
@@ -142,4 +154,6 @@ def _bytes_for(block: Block, slots: Mapping[str, ImatrixSlot]) -> int:
     each_thread = copies * window * max(ITEM_SIZES[w.stored.dtype] for w in read or kinds)
     if experts := block.weights.get("expert_down"):  # Each thread has an expert's activations.
         each_thread += 4 * PROBES * (2 * experts[0].shape[0] + 6 * experts[0].shape[1])
-    return 4 * activations + rows + _MOST_THREADS * each_thread + 16 * MiB
+    # It has no more threads than the job has tasks, and those wait meanwhile.
+    beyond_tasks = _MOST_THREADS * max(0, each_thread - LEAST_FOR_TASK)
+    return 4 * activations + rows + beyond_tasks + 16 * MiB

@@ -21,7 +21,7 @@ _SAME_INPUT = [
     group.split()
     for group in (
         "attn_q attn_k attn_v attn_qkv attn_qkv_gate attn_gate attn_q_a attn_kv_a_mqa attn_kv "
-        "ssm_alpha ssm_beta ssm_ba indexer.attn_k indexer.proj "
+        "ssm_alpha ssm_beta ssm_ba ssm_beta_alpha indexer.attn_k indexer.proj "
         "attn_compressor_kv attn_compressor_gate indexer_compressor_kv indexer_compressor_gate "
         "attention_q_a attention_kv attention_gate compressor_kv compressor_gate index_weights "
         "index_compressor_kv index_compressor_gate mixer_qkv mixer_z mixer_a mixer_b "
@@ -79,7 +79,8 @@ def with_same_input(entry: str) -> list[str]:
 
 def _place_of(weight: Weight) -> tuple[str, int, int]:
     """With the step between columns, since a square matrix may be read either way round."""
-    return weight.stored.name, weight.start, (weight.strides or (1,))[-1]
+    start = weight.start if weight.whole is None else weight.whole
+    return weight.stored.name, start, (weight.strides or (1,))[-1]
 
 
 def _slots(model: Model) -> list[tuple[Weight, ImatrixSlot]]:
@@ -100,13 +101,15 @@ def _slots(model: Model) -> list[tuple[Weight, ImatrixSlot]]:
 
 
 def _names(model: Model, roles: dict[str, Role]) -> dict[str, str]:
-    with suppress(InputError):
-        return architecture_of(model).tensors
+    # Where llama.cpp's converter reorders the columns, its entry and ours must not share a name.
+    reordered = quirks().llama_cpp.reordered_columns.get(model.family_name or "", "")
+    if not model.checkpoint.has_first_families:
+        with suppress(InputError):
+            return architecture_of(model).tensors | {reordered: f"{reordered}.weight"}
     # With no GGUF layout, go by role; where several kinds of weight share one, by their keys.
     kinds = Counter(roles.values())
     usual = {key for key, role in roles.items() if key == role or kinds[role] == 1}
-    # Where llama.cpp's converter reorders the columns, its entry and ours must not share a name.
-    usual.discard(quirks().llama_cpp.reordered_columns.get(model.family_name or "", ""))
+    usual.discard(reordered)
     return {
         key: f"{USUAL_NAMES.get(role, key) if key in usual else key}.weight"
         for key, role in roles.items()

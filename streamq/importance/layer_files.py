@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, Shape, narrow
@@ -73,6 +74,12 @@ def _usable(row: Floats) -> Floats:
     middle = len(row) // 2
     floored: Floats = np.maximum(row, _FLOOR * np.partition(row, middle)[middle])
     return floored
+
+
+def are_plausible(rows: Floats) -> NDArray[np.bool]:
+    """Not where the probes had overflowed, or had died out."""
+    peaks: Floats = rows.max(axis=-1)
+    return (peaks > 2 * _SMALLEST) & (peaks < _LARGEST / 2)
 
 
 def unpack(data: bytes | bytearray, origin: str) -> LayerFile | None:

@@ -1,9 +1,12 @@
 """Finds each source weight's entry in an imatrix or an estimate, and says how many have one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from streamq.errors import InputError
+from streamq.families.gguf_architecture import is_newer
 from streamq.families.recognition import recognize
 from streamq.importance.imatrix import Imatrix
 from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot, with_same_input
@@ -17,6 +20,7 @@ from streamq.recipes.patterns import fold
 from streamq.targets.target import Decision
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_UNMEASURED = (Role.EMBEDDING, Role.HEAD)  # By llama-imatrix, unless it is asked for the head.
 
 
 def takes_importance(decision: Decision) -> bool:
@@ -52,6 +56,7 @@ def entries_of(
 def _own_slots(tensor: TargetTensor) -> list[ImatrixSlot]:
     whole = ImatrixSlot(tensor.name, 0, math.prod(tensor.shape[:-2]), tensor.shape[-1])
     each = math.prod(tensor.weights[0].shape[:-2])
+    each *= tensor.stacked  # Blocks of rows are of one matrix.
     return [whole._replace(first=n // tensor.halves * each) for n in range(len(tensor.weights))]
 
 
@@ -80,7 +85,14 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
 
     matrices = [d.tensor for d in decisions if len(d.tensor.shape) > 1 and not d.tensor.refusal]
     names = None if settings.to == "gguf" else ImatrixNames(recognized(outline))
-    if not (found := entries_of(matrices, names, entry)):
+    found = entries_of(matrices, names, entry)
+    as_in_gguf = frozenset(() if names else (name for name, _ in found.values()))
+    lacking = [
+        t for t in matrices if t.role not in _UNMEASURED and key_of(t.weights[0]) not in found
+    ]
+    for older in _older_names(outline) if lacking else ():
+        found = entries_of(lacking, older, entry) | found
+    if not found:
         raise InputError(
             f"{imatrix.path} has an entry for none of this model's tensors. Give one that "
             "`streamq calibrate` or llama-imatrix made from this model."
@@ -96,10 +108,9 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
 
     weighted = [d.tensor for d in decisions if takes_importance(d)]
     keys = (key_of(weight) for tensor in weighted for weight in tensor.weights)
-    importance = Importance(imatrix, {key: found[key] for key in keys if key in found})
+    importance = Importance(imatrix, {key: found[key] for key in keys if key in found}, as_in_gguf)
     missing, warnings = [t for t in weighted if not importance.covers(t.weights[0])], []
-    # llama-imatrix does not measure the embedding, nor by default the head.
-    if inner := [t.name for t in missing if t.role not in (Role.EMBEDDING, Role.HEAD)]:
+    if inner := [t.name for t in missing if t.role not in _UNMEASURED]:
         warnings.append(
             f"The imatrix has no entry for {len(inner):,} tensor(s), which are quantized "
             f"without it: {some(inner)}."
@@ -122,6 +133,15 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
     else:
         settings = without(settings, SHARED_IMPORTANCE)
     return Rounding(settings, importance, notes=(note,), warnings=tuple(warnings))
+
+
+def _older_names(outline: Outline) -> Iterator[ImatrixNames]:
+    """Those that `calibrate` gives or once gave, where they are not llama.cpp's."""
+    checkpoint = outline.model.checkpoint
+    if is_newer(checkpoint) and not checkpoint.has_first_families:
+        for source in (checkpoint, replace(checkpoint, has_first_families=True)):
+            with suppress(InputError):
+                yield ImatrixNames(recognize(source, outline.settings.family))
 
 
 def some(names: Sequence[str]) -> str:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from streamq import defaults
-from streamq.families.arithmetic.blocks import search_is_default
 from streamq.methods.method import Inputs, Method, NoImportanceError
-from streamq.models.config import text_model
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding
@@ -85,12 +83,7 @@ def _default_method(outline: Outline) -> tuple[str, str | None]:
         return RTN, f"no search has measured better for {unmeasured[0].codec.name}"
     if config is None:
         return RTN, "a search needs --imatrix, or a source with a config to estimate it by"
-    if settings.family is not None or not search_is_default(text_model(config).get("model_type")):
-        return RTN, (
-            "a search without data has not been measured on this family. For less error, make an "
-            f"--imatrix with `streamq calibrate`, or try --method {SEARCH}"
-        )
-    return SEARCH, "it measures better on this family"
+    return SEARCH, "it measures better than plain rounding"
 
 
 def _weights(decisions: Sequence[Decision]) -> int:

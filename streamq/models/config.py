@@ -18,6 +18,7 @@ _SHARED_KEYS = (
     "torch_dtype",
     "vocab_size",
 )
+_OUTER_KEYS = ("dtype", "eos_token_id", "tie_word_embeddings", "torch_dtype")
 FULL, LINEAR, SLIDING = "full_attention", "linear_attention", "sliding_attention"
 SIZES = (
     "hidden_size",
@@ -47,7 +48,7 @@ def read_config(
     overruled = {"rope_theta": folded} if folded and values.get("rope_theta") is None else {}
     if theta and values.get("rope_theta") is None:
         values["rope_theta"] = implied["rope_theta"] = theta
-    config = ModelConfig(values, family, path, model_type, overruled=overruled)
+    config = ModelConfig(values, family, path, model_type, overruled=overruled, whole=raw)
     if "num_key_value_heads" in values and values["num_key_value_heads"] is None:
         values["num_key_value_heads"] = config.count("num_attention_heads")
     for key, default in family.defaults.items():
@@ -213,3 +214,33 @@ def lift_rotary_share(values: dict[str, Any]) -> None:
     rope = values.get("rope_scaling") or values.get("rope_parameters")
     if isinstance(rope, dict) and rope.get("partial_rotary_factor") is not None:
         values["partial_rotary_factor"] = rope["partial_rotary_factor"]
+
+
+def stated_prediction_layers(config: ModelConfig) -> int:
+    key = "num_nextn_predict_layers"
+    return min(config.count(key), _MOST_LAYERS) if config.values.get(key) else 0
+
+
+def as_wrapper(model_type: str, text: dict[str, Any]) -> dict[str, Any]:
+    """Loaders look for a few of the text model's keys outside text_config."""
+    outer = {key: text[key] for key in _OUTER_KEYS if key in text}
+    inner = {key: value for key, value in text.items() if key != "architectures"}
+    return outer | {"model_type": model_type, "text_config": inner}
+
+
+def full_and_sliding_ropes(values: dict[str, Any], sliding_key: str) -> dict[str, Any] | None:
+    """The keys to set, if the sliding layers' rope is a plain one with a theta of its own."""
+    sets, added = values["rope_parameters"], values.get("rope_scaling") or {}
+    if not all(type(each) is dict for each in (sets.get(FULL), sets.get(SLIDING), added)):
+        return None
+    full, sliding = sets[FULL] | added, sets[SLIDING]
+    theta, sliding_theta = full.pop("rope_theta", None), sliding.get("rope_theta")
+    thetas = {sliding_key: sliding_theta, "rope_theta": theta}  # The two keys may be one.
+    if (
+        not (theta and sliding_theta)
+        or thetas[sliding_key] != sliding_theta
+        or rope_kind(sliding) != "default"
+        or any(each.get("partial_rotary_factor") not in (None, 1) for each in (full, sliding))
+    ):
+        return None
+    return thetas | {"rope_scaling": None if rope_kind(full) == "default" else full}

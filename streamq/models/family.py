@@ -28,6 +28,7 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     half: Literal[0, 1] | None = None  # Its half of each expert's rows in a fused tensor,
     interleaved: bool = False  # or its even or odd rows.
     transposed: tuple[str, ...] = ()  # Those of `fused` that store each expert as [in, out].
+    either_way: bool = False  # Whether those may also be [out, in], as their shape then shows.
     half_of: dict[str, Literal[0, 1]] = {}  # Where only other tensors than `fused` hold two halves.
     view: str | None = None  # Or the family's logic says where it lies in its tensor.
     add: float = 0.0  # What mlx-lm's model needs added to it.
@@ -109,7 +110,7 @@ class FamilyLogic:
         return {}
 
     def prediction_layers(self, config: "ModelConfig") -> int:
-        """How many layers lie under the family's `prediction_prefix`."""
+        """How many lie under the family's `prediction_prefix`, or else after the other layers."""
         return 0
 
     def view(self, name: str, config: "ModelConfig") -> View:
@@ -119,6 +120,13 @@ class FamilyLogic:
     def mlx_config(self, values: dict[str, Any]) -> dict[str, Any]:
         """config.json as the runtime wants it, without the quantization block."""
         return values
+
+    def nearest_in_mlx_lm(self, config: "ModelConfig") -> tuple[dict[str, Any], str] | None:
+        """For a model that only mlx-vlm runs: config keys with which mlx-lm does, and the loss.
+
+        A weight that a layer gains by them is a copy from an earlier layer.
+        """
+        return None
 
     def check_jang(self, config: "ModelConfig") -> None:
         """Refuse a model that mlx-lm runs, but JANG's loader does not."""
@@ -135,6 +143,9 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # Multi-token prediction layers that are stored apart, and that a target may keep. The specs
     # see them as layers from num_hidden_layers up.
     prediction_prefix: str | None = None
+    prediction_for: tuple[str, ...] = ("jang",)  # The targets whose runtimes use such layers.
+    # Whether generic rules once read its model types, and so still do for the jobs of that time.
+    was_generic: bool = False
     renames: dict[str, str] = {}  # From another prefix of tensor names to the one in `weights`.
     drop: dict[str, str] = {}  # From a regex over tensor names to the reason.
     mlx: MlxLimits = MlxLimits()
@@ -164,6 +175,7 @@ class ModelConfig:
     implied: frozenset[str] = frozenset()  # Keys of `values` that only the model type supplies.
     overruled: dict[str, Any] = field(default_factory=dict)  # As stated, where `values` differs.
     is_literal: bool = False
+    whole: dict[str, Any] = field(default_factory=dict)  # All of config.json, as it stands.
     _layers: dict[int | None, "ModelConfig"] = field(default_factory=dict, compare=False)
 
     @property
@@ -180,6 +192,7 @@ class ModelConfig:
         if layer not in self._layers:
             derived = {
                 "sparse": bool(self.family.experts),
+                "predicts": layer is not None and layer >= self.layers,
                 **self.family.logic.derived(self, layer),
             }
             self._layers[layer] = replace(self, values=self.values | derived, _layers={})

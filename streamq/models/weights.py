@@ -2,14 +2,18 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.checkpoints.cuts import Cut, cut_of
+from streamq.checkpoints.cuts import Cut, Formula, cut_of
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.codecs.codec import Codec
 from streamq.containers.dtypes import Bytes, Floats, Shape, widen
@@ -32,15 +36,46 @@ class Weight(msgspec.Struct, gc=False):
     twin: StoredTensor | None = None  # A tensor that is dropped because it should equal this one.
     strides: Shape | None = None  # In elements of `stored`, where the weight is not contiguous.
     add: float = 0.0  # Added to each value, for runtimes that store norms shifted.
-    # Where its rows are reordered head by head, the finer shape that `strides` goes with.
+    # Where its rows or columns are reordered by head, the finer shape that `strides` goes with.
     by_head: Shape | None = None
+    formula: Formula | None = None
+    whole: int | None = None  # The `start` of the weight of which this is a block of rows.
+
+    @property
+    def dtype(self) -> str:
+        return self.formula.dtype if self.formula else self.stored.dtype
+
+    def blocks(self, height: int, order: Iterable[int]) -> list["Weight"]:
+        """Some of its blocks of `height` rows, by their numbers."""
+        assert self.strides is None
+        shape = (height, *self.shape[1:])
+        starts = (self.start + number * math.prod(shape) for number in order)
+        return [replace(self, shape=shape, start=start, whole=self.start) for start in starts]
+
+    def with_tiled_columns(self, groups: int, head_size: int) -> "Weight":
+        """The first head of every group, then the second of every group, and so on."""
+        assert self.strides is None
+        rows, width = self.shape
+        by_head = (rows, width // (groups * head_size), groups, head_size)
+        return replace(self, by_head=by_head, strides=(width, head_size, width // groups, 1))
+
+    @property
+    def column_order(self) -> NDArray[np.intp] | None:
+        """Where each column lies in the source, if they are reordered."""
+        if not (self.by_head and self.strides) or self.by_head[-1] == self.shape[-1]:
+            return None
+        if len(self.shape) < 2:
+            return None
+        places = np.indices(self.by_head[1:]).reshape(len(self.by_head) - 1, -1)
+        order: NDArray[np.intp] = np.array(self.strides[1:]) @ places
+        return order
 
     def with_paired_rows(self, head_size: int) -> "Weight":
         """Each head's two halves interleaved, for a runtime whose rope turns adjacent rows."""
         assert self.strides is None
         rows, *rest = self.shape
         width, half = math.prod(rest), head_size // 2
-        return msgspec.structs.replace(
+        return replace(
             self,
             by_head=(rows // head_size, half, 2, *rest),
             strides=(head_size * width, width, half * width, *[1] * len(rest)),
@@ -63,7 +98,7 @@ class Weight(msgspec.Struct, gc=False):
     def lossless_codec(self) -> Codec | None:
         """Codes can be repacked only if the weight is made of whole rows of its tensor."""
         stored = self.stored
-        if not isinstance(stored, PackedTensor) or self.add:
+        if not isinstance(stored, PackedTensor) or self.add or self.formula:
             return None
         *steps, last_step = self.strides or (1,)
         width = stored.shape[-1]
@@ -92,15 +127,16 @@ class Weight(msgspec.Struct, gc=False):
         if self.by_head:
             head = math.prod(self.by_head[1:])
             run = range(run.start // head * head, -(-run.stop // head) * head)
-        return tuple(
+        cuts = tuple(
             cut_of(stored, self.start, self.by_head or self.shape, self.strides, self.add, run)
             for stored in (self.stored, self.twin)
             if stored
         )
+        return tuple(replace(cut, formula=self.formula) for cut in cuts) if self.formula else cuts
 
 
 class TargetTensor(msgspec.Struct, frozen=True, dict=True):
-    """A tensor as the runtime sees it: one weight, or a layer's experts stacked."""
+    """A tensor as the runtime sees it: one weight, a layer's experts stacked, or blocks of rows."""
 
     name: str
     weights: list[Weight]
@@ -122,13 +158,13 @@ class TargetTensor(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def dtype(self) -> str:
-        return self.weights[0].stored.dtype
+        return self.weights[0].dtype
 
     @property
     def shape(self) -> Shape:
         each = self.weights[0].shape
         if not self.stacked:
-            return each
+            return each if len(self.weights) == 1 else (len(self.weights) * each[0], *each[1:])
         return (len(self.weights) // self.halves, self.halves * each[0], *each[1:])
 
 

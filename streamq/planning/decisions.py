@@ -37,6 +37,7 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
             f"{checkpoint.source.locate()} is GGUF, from which streamq writes only GGUF. Use --to "
             "gguf, or start from the model's safetensors."
         )
+    checkpoint = updates.with_offered_families(checkpoint, settings)
     checkpoint = with_true_scales(updates.with_offered_folders(checkpoint, settings), settings)
     given = SourceOptions(
         settings.family, settings.pre_tokenizer, settings.runtime, updates.suits_vllm(settings)
@@ -54,6 +55,7 @@ def make_outline(model: Model, settings: Settings) -> Outline:
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
     settings = updates.without_idle_folders(model, updates.without_idle_llama_cpp(model, settings))
+    settings = updates.without_idle_families(model, settings)
     tensors = target.arrange(model)
     selection = Selection(settings, model, tensors)
     choices = selection.choices

@@ -52,12 +52,7 @@ def _shortfall(outline: Outline) -> str | None:
 
 
 def is_idle(outline: Outline) -> bool:
-    """Never for bare tensors, of which a file may well hold no matrix."""
-    return (
-        TARGETS[outline.settings.to].copies_side_files
-        and not any(decision.codec.quantizes for decision in outline.decisions)
-        and _asks_for_all(outline)
-    )
+    return not any(d.codec.quantizes for d in outline.decisions) and _asks_for_all(outline)
 
 
 def idle_job(outline: Outline) -> InputError:
@@ -70,7 +65,9 @@ def idle_job(outline: Outline) -> InputError:
 def _asks_for_all(outline: Outline) -> bool:
     """Not if an option, a recipe or a source's own codes leave weights alone on purpose."""
     settings = outline.settings
-    if not TARGETS[settings.to].quantizes or settings.bits == 16:
+    target = TARGETS[settings.to]
+    # Bare tensors may well hold no matrix, and GGUF takes only families that it can quantize.
+    if not (target.quantizes and target.copies_side_files) or settings.bits == 16:
         return False
     if settings.repack and any(decision.is_repack for decision in outline.decisions):
         return False

@@ -21,6 +21,7 @@ from streamq.sizes import MiB, format_size
 PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
 _COMPILER = 125 * MiB  # numba, at the peak of its first compile.
 EACH_KERNEL = 12 * MiB
+LEAST_FOR_TASK = 5 * WINDOW_BYTES
 _REMOTE_CLIENT = 70 * MiB
 _DASK_WORKER = 50 * MiB
 _EACH_SOURCE_TENSOR = 900

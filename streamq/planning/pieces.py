@@ -44,7 +44,7 @@ def piece_shape_of(tensor: TargetTensor, codec: Codec) -> Shape:
         piece = choose_piece_shape(shape, codec.block)
     if by_head:  # Part of a head would have to read all of it.
         piece = (choose_piece_shape(by_head, 1)[0] * (shape[0] // by_head[0]), *shape[1:])
-    if tensor.halves > 1:  # The grid must have a line where the second half begins.
+    if tensor.halves > 1 or tensor.weights[0].whole is not None:  # A line between any two.
         piece = (next(rows for rows in range(piece[0], 0, -1) if shape[0] % rows == 0), *piece[1:])
     return (1,) * tensor.stacked + piece
 

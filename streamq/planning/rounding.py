@@ -1,8 +1,12 @@
 """What a method adds to a plan: its importance, its part of the fingerprint, and its memory."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from streamq.containers.dtypes import Floats
 from streamq.models.weights import Weight
@@ -30,6 +34,7 @@ class Importance:
 
     tables: ImportanceTables | None = None
     entries: Mapping[WeightKey, tuple[str, int]] = field(default_factory=dict)  # And first rows.
+    as_in_gguf: frozenset[str] = frozenset()  # Entries whose columns are in llama.cpp's order.
 
     def covers(self, weight: Weight) -> bool:
         """It covers all the weights of an output tensor, or none."""
@@ -38,7 +43,14 @@ class Importance:
     def row(self, weight: Weight, matrix: int) -> ImportanceRow:
         assert self.tables
         entry, first = self.entries[key_of(weight)]
-        return self.tables.row(entry, first + matrix)
+        row = self.tables.row(entry, first + matrix)
+        if entry in self.as_in_gguf or (order := weight.column_order) is None:
+            return row
+        return functools.partial(_reordered, row, order)
+
+
+def _reordered(row: ImportanceRow, order: NDArray[np.intp]) -> Floats:
+    return row()[order]
 
 
 @dataclass(frozen=True, eq=False)

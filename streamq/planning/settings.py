@@ -24,7 +24,8 @@ NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
 SUITED_TO_VLLM = "the changes for vLLM"
 MODULE_FOLDERS = "the folders of sentence-transformers"
-_UPDATES = {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, MODULE_FOLDERS}
+MORE_FAMILIES = "the newer families"
+_UPDATES = {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, MODULE_FOLDERS, MORE_FAMILIES}
 
 
 class Tuning(msgspec.Struct, frozen=True):

@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.module_folders import is_module_file
+from streamq.families.gguf_architecture import is_newer
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
 from streamq.planning.settings import (
     MODULE_FOLDERS,
+    MORE_FAMILIES,
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
     SUITED_TO_VLLM,
@@ -34,6 +36,7 @@ def offered(to: str, imatrix: str | None, repeated: Settings) -> tuple[str, ...]
         SHARED_IMPORTANCE: imatrix != repeated.imatrix or SHARED_IMPORTANCE in repeated.updates,
         SUITED_TO_VLLM: to in TARGETS and VLLM in TARGETS[to].runtimes,
         MODULE_FOLDERS: to in TARGETS and TARGETS[to].copies_side_files,
+        MORE_FAMILIES: True,
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 
@@ -81,6 +84,16 @@ def without_idle_vllm(model: Model, decisions: Sequence[Decision], settings: Set
     if is_used and TARGETS[settings.to].adapts_to_vllm(model, decisions):
         return settings
     return without(settings, SUITED_TO_VLLM)
+
+
+def with_offered_families(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    if MORE_FAMILIES in settings.updates or not is_newer(checkpoint):
+        return checkpoint
+    return dataclasses.replace(checkpoint, has_first_families=True)
+
+
+def without_idle_families(model: Model, settings: Settings) -> Settings:
+    return settings if is_newer(model.checkpoint) else without(settings, MORE_FAMILIES)
 
 
 def with_offered_folders(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:

@@ -26,7 +26,7 @@ _OTHER_MODALITIES = ("vision", "audio", "video")
 
 class JangTarget(MlxTarget):
     name = "jang"
-    keeps_prediction_layers = True
+    runtimes = ()
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         config = config_of(model)

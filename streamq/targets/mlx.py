@@ -16,6 +16,7 @@ from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.config_file import with_config, without_dropped_parts, without_source_path
 from streamq.targets.mlx_config import departures, refuse_unloadable, spelled_for_mlx
+from streamq.targets.mlx_runtimes import MLX_LM, MLX_VLM, MlxModel, for_runtime
 from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
 
@@ -25,16 +26,16 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.mode
 class MlxTarget(Target):
     name = "mlx"
     copies_side_files = True
-    keeps_prediction_layers = False
+    runtimes: tuple[str, ...] = (MLX_LM, MLX_VLM)
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
-        return recognize(checkpoint, given.family, self.keeps_prediction_layers)
+        return for_runtime(recognize(checkpoint, given.family, self.name), given.runtime)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
         config = config_of(model)
         refuse_unloadable(config)
-        prefix = config.family.mlx.prefix
+        prefix = model.prefix if isinstance(model, MlxModel) else config.family.mlx.prefix
         named = ((prefix + config.name_of(w.spec.mlx_name, w.layer), w) for w in model.weights)
         return [
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
@@ -70,7 +71,9 @@ class MlxTarget(Target):
         return found
 
     def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
-        runtime = config_of(model).family.mlx.runtime
+        runtime = (
+            model.runtime if isinstance(model, MlxModel) else config_of(model).family.mlx.runtime
+        )
         return [] if runtime.startswith("mlx-lm") else [f"It runs in {runtime}, not in mlx-lm."]
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:

@@ -50,6 +50,8 @@ def shrunk(config, layout):
     if text["model_type"] == "qwen3_vl_moe_text":
         # transformers tells which way its experts lie by their shapes, so none may be square.
         text["moe_intermediate_size"] = 384
+    if text["model_type"] == "llama4_text":
+        text["attention_chunk_size"] = 8192  # llama.cpp has no other.
     _shorten_context(text)
     for level in (config, text):
         level |= {key: own for key, own in _TOKEN_IDS.items() if level.get(key) is not None}

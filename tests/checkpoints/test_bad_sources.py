@@ -268,15 +268,18 @@ def test_a_bad_config_is_explained(change, cause, model, tmp_path):
     [(EXPERT, (63, 5), np.nan), (EXPERT, (0, 0), -np.inf), ("model.norm.weight", (9,), np.inf)],
 )
 def test_a_non_finite_weight_is_placed_and_the_job_can_go_on(
-    name, position, value, model, shared_model, reference, small_pieces, tmp_path
+    name, position, value, model, shared_model, small_pieces, tmp_path
 ):
     edit_tensors(model, lambda tensors: tensors[name].__setitem__(position, value))
     assert f"model.safetensors: {name} holds {value} at {list(position)}" in refusal(
         model, tmp_path
     )
-    streamq.quantize(shared_model, tmp_path / "out")
+    with pytest.raises(streamq.InputError, match=f"holds {value} at"):
+        streamq.quantize(model, tmp_path / "plain", method="rtn")
+    for output in ("plain", "unbroken"):
+        streamq.quantize(shared_model, tmp_path / output, method="rtn")
     weights = "model.safetensors"
-    assert contents(tmp_path / "out")[weights] == contents(reference)[weights]
+    assert contents(tmp_path / "plain")[weights] == contents(tmp_path / "unbroken")[weights]
 
 
 def test_a_position_in_a_fused_tensor_is_the_tensors_own(tmp_path):

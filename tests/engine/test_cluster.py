@@ -93,7 +93,9 @@ def test_weights_do_not_pass_through_the_driver_or_the_scheduler(steady, tmp_pat
     reads, read = [], LocalFolder.read
     monkeypatch.setattr(LocalFolder, "read", lambda self, s: reads.append(s.size) or read(self, s))
     with serving(proxy := DroppingProxy(int(steady.address.rpartition(":")[2]), math.inf)) as port:
-        result = streamq.quantize(big, tmp_path / "out", scheduler=f"tcp://127.0.0.1:{port}")
+        result = streamq.quantize(
+            big, tmp_path / "out", method="rtn", scheduler=f"tcp://127.0.0.1:{port}"
+        )
     assert result.output_bytes > 50 * MiB
     assert 0 < proxy.passed + sum(reads) < MiB
 

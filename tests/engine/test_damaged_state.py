@@ -148,7 +148,7 @@ def test_deep_nesting_is_damage(file, tmp_path):
 def test_the_pieces_that_a_plan_cuts_are_never_taken_for_damage(name, rows, blocks, most, stacked):
     codec = CODECS[name]
     shape = (*rows, blocks * codec.block)
-    weight = SimpleNamespace(shape=shape, by_head=None)
+    weight = SimpleNamespace(shape=shape, by_head=None, whole=None)
     tensor = SimpleNamespace(weights=[weight], halves=1, stacked=stacked)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pieces, "PIECE_ELEMENTS", most)

@@ -111,7 +111,7 @@ def test_decoding_catches_an_encoder_that_checksums_cannot(shared_model, tmp_pat
         return encode(self, data, dtype, [parts[0], parts[2], parts[1]])
 
     monkeypatch.setattr(Affine, "encode", swapped)
-    streamq.quantize(shared_model, tmp_path / "out")
+    streamq.quantize(shared_model, tmp_path / "out", method="rtn")
     assert streamq.verify(tmp_path / "out").ok
     assert (
         "does not decode"
@@ -135,7 +135,7 @@ def test_what_is_not_a_finished_output_never_verifies(shared_model, any_output):
 
 
 def test_a_new_manifest_does_not_bring_in_an_edited_config(model, any_output):
-    streamq.quantize(model, any_output)
+    streamq.quantize(model, any_output, method="rtn")
     flip_bit(any_output / MANIFEST, 5000)
     before = contents(any_output)
     edit_json(model / "config.json", lambda config: config.update(rope_theta=5.0))

@@ -13,7 +13,7 @@ from support.estimates import recognized
 from support.family_configs import config_of, tensors_of
 
 from streamq.families.arithmetic import probing
-from streamq.families.arithmetic.blocks import blocks_of, estimated_types, search_is_default
+from streamq.families.arithmetic.blocks import blocks_of, estimated_types
 from streamq.families.arithmetic.layer import ProbedLayer, Threads
 from streamq.families.registry import FOLDER, family_names
 from streamq.models.roles import Role
@@ -68,13 +68,8 @@ def test_a_config_that_cannot_run_gets_no_estimate(model_type, tmp_path):
 @each_type
 def test_it_states_only_facts_that_are_read(model_type):
     facts = {name for name in vars(arithmetic_of(model_type)) if re.fullmatch(r"[A-Z]\w*", name)}
-    assert set(filter(str.isupper, facts)) <= {"LAID_OUT_AS", "SEARCH_IS_DEFAULT"}
-    assert ("LAID_OUT_AS" in facts) == (model_type not in family_names())
-
-
-def test_the_search_is_the_default_only_where_it_was_measured():
-    types = [*estimated_types(), "kimi_k2", "arithmetic", "llama.arithmetic", "", None, ["llama"]]
-    assert list(filter(search_is_default, types)) == ["granitemoe", "llama"]
+    assert set(filter(str.isupper, facts)) <= {"LAID_OUT_AS"}
+    assert ("LAID_OUT_AS" in facts) == (model_type not in family_names() or model_type == "mistral")
 
 
 def test_the_shared_parts_name_no_family():

@@ -121,7 +121,7 @@ def test_a_gguf_layout_names_every_weight_that_its_family_always_has(name):
 
 # Words of the GGUF format itself that are also a family's name.
 FORMAT_WORDS = {
-    "targets/gguf/tokenizer/": {"llama", "gemma4", "qwen2"},  # Kinds of tokenizer.
+    "targets/gguf/tokenizer/": {"llama", "llama4", "gemma4", "qwen2"},  # Kinds of tokenizer.
     "recipes/presets/llama_cpp.py": {"llama", "qwen2"},  # Architectures, of any GGUF source.
 }
 

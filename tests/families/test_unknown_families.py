@@ -121,8 +121,8 @@ def test_generic_rules_keep_clear_of_what_mlx_lm_changes(model):
     edit_json(model / "config.json", lambda config: config.update(model_type="baichuan_m1"))
     assert codecs_of(model, rule="lm_head=8")["lm_head"] == "copy"
     assert any("normalizes a head" in warning for warning in streamq.plan(model).warnings)
-    edit_json(model / "config.json", lambda config: config.update(model_type="qwen3_next"))
-    with pytest.raises(streamq.InputError, match=r"shifts its norms.*--family"):
+    edit_json(model / "config.json", lambda config: config.update(model_type="falcon_h1"))
+    with pytest.raises(streamq.InputError, match=r"multiplies its matrices.*--family"):
         streamq.plan(model)
 
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from generate_checkpoint import generate
-from support.files import contents, edit_tensors, flip_bit, load_tensors, raw_tensors
+from support.files import contents, edit_json, edit_tensors, flip_bit, load_tensors, raw_tensors
 from support.gguf_sources import gguf_ready
 from support.imatrices import write_gguf
 from support.interrupting import interrupt
@@ -47,10 +47,11 @@ def imatrix(tmp_path):
     return write_gguf(tmp_path / "im.gguf", {"blk.1.ffn_down_exps.weight": (sums, counts)})
 
 
-def test_the_plan_says_which_method_it_takes_and_why(measured, unmeasured):
+def test_the_plan_says_which_method_it_takes_and_why(measured, model):
+    edit_json(model / "config.json", lambda config: config.update(model_type="mystery"))
     for source, method, reason in (
         (measured, "search", "measures better"),
-        (unmeasured, "rtn", "has not been measured on this family"),
+        (model, "rtn", "a search needs importance"),
     ):
         plan = streamq.plan(source)
         assert plan.method == method

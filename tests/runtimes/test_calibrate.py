@@ -79,6 +79,7 @@ def test_llama_cpp_measures_the_same_and_accepts_the_file(case, tokenizers, tmp_
         "-fa off -ctk f32 -ctv f32 -o theirs.gguf"
     )
     ours, theirs = arrays_in(tmp_path / "ours.gguf"), arrays_in(tmp_path / "theirs.gguf")
+    theirs = {name: own for name, own in theirs.items() if name.endswith(("in_sum2", "counts"))}
     tied = {"token_embd.weight.in_sum2", "token_embd.weight.counts"}
     assert ours.keys() == theirs.keys() | (tied if case == "granitemoe" else set())
     for name, expected in theirs.items():

@@ -206,7 +206,7 @@ def test_a_short_config_means_the_defaults_of_transformers(heads, tokenizer, tmp
     assert json.loads((tmp_path / "out/config.json").read_text())["vocab_size"] == 262_208
     assert error_in_mlx(tmp_path / "out", model) < 1e-3
     edit_json(source / "config.json", lambda config: config["text_config"].update(vocab_size=99))
-    with pytest.raises(streamq.InputError, match="vocab_size is 99, but must be 262208"):
+    with pytest.raises(streamq.InputError, match=r"is \[262208, 32\], not \[99, 32\]"):
         streamq.plan(source)
 
 

@@ -1,5 +1,6 @@
 """The probes' pass, against transformers' on the same tokens."""
 
+import large_families
 import numpy as np
 import pytest
 from oracles import relative_error, torch
@@ -67,7 +68,7 @@ def inputs_by_weight(model, tokens):
 
 def check(torch_model, folder):
     model = recognized(folder)
-    tokens = probe_tokens(SIZES["vocab_size"], model.config.values.get("bos_token_id"))
+    tokens = probe_tokens(model.config.count("vocab_size"), model.config.values.get("bos_token_id"))
     seen = inputs_by_weight(torch_model, tokens)
     estimate, names, errors = estimated(model), estimated_names(model), {}
     for weight, slot in ImatrixNames(model).weights:
@@ -104,4 +105,4 @@ def test_the_estimate_is_a_forward_pass_of_the_recipes_families(family, tmp_path
 def test_every_estimate_is_checked_here():
     types = {*RECIPE_MODELS, *(model_type for model_type, _ in MODELS.values())}
     families = {family.name for family in map(family_of, types) if family}
-    assert types | families >= set(estimated_types())
+    assert {*types, *families, *large_families.CASES} >= set(estimated_types())

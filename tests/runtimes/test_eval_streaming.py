@@ -1,5 +1,6 @@
 """The pass that holds one layer at a time gives the logits of transformers' whole model."""
 
+import large_families
 import pytest
 import recipe_families
 import tiny_moe_models
@@ -37,7 +38,9 @@ def several_slices(monkeypatch):
 
 def test_the_cases_cover_every_family():
     cases = {tiny_moe_models.CASES[case][0].removesuffix("_text") for case in CASES}
-    assert {*FAMILIES, *recipe_families.FAMILIES, *cases} >= set(family_names())
+    assert {*FAMILIES, *recipe_families.FAMILIES, *cases, *large_families.CASES} >= set(
+        family_names()
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 from huggingface_hub import snapshot_download
+from support import current_llama_cpp
 from support.current_llama_cpp import needs_current_llama_cpp, source_text
 from support.tokenizer_files import (
     NEWER_SPLITS,
@@ -29,8 +30,8 @@ from streamq.targets.gguf.tokenizer.pre_tokenizers import KNOWN_NAMES
 pytestmark = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp")
 
 TEXT = "\n".join(TEXTS.values())
-# Where llama.cpp only approximates a pattern: it ends words at combining marks, and its Kimi does
-# not end them at a capital. No key of ours can change that.
+# Where llama.cpp, or for the first two only an older one, approximates a pattern: it ends words at
+# combining marks, and its Kimi does not end them at a capital. No key of ours can change that.
 APPROXIMATED = {
     "gpt-4o": [TEXTS["marks"]],
     "tekken": [TEXTS["marks"]],
@@ -103,7 +104,8 @@ def test_where_llama_cpp_cuts_words_otherwise_no_text_is_lost(kind, tmp_path):
     source = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for text in APPROXIMATED[kind]:
         tokens = llama_tokens(metadata_of(folder)[0], text, tmp_path)
-        assert tokens != source.encode(text).ids
+        is_exact = bool(current_llama_cpp.FOLDER) and kind != "kimi-k2"
+        assert (tokens == source.encode(text).ids) == is_exact
         assert source.decode(tokens) == text
 
 

@@ -62,7 +62,10 @@ def check(source, tmp_path, warning, **options):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("mistral", {"tie_word_embeddings": True}),
+        (
+            "ministral",
+            {"tie_word_embeddings": True, "head_dim": 32, "layer_types": 2 * ["full_attention"]},
+        ),
         ("phi3", {}),
         ("olmoe", {"num_experts": 12}),
         ("olmoe", {"num_experts": 12, "original": False}),

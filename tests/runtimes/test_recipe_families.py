@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from support.files import edit_json
 
 import streamq
+from streamq.families.recognition import recognize
 from streamq.targets.mlx import MlxTarget
 
 NO_PREDICTION = {"num_nextn_predict_layers": 0}
@@ -102,7 +103,9 @@ def test_a_target_can_keep_the_prediction_block(tmp_path, monkeypatch):
     streamq.quantize(model.folder, tmp_path / "without", bits=16)
     assert not [name for name, _ in decoded_by_mlx(tmp_path / "without") if "mtp" in name]
 
-    monkeypatch.setattr(MlxTarget, "keeps_prediction_layers", True)
+    monkeypatch.setattr(
+        MlxTarget, "read_model", lambda _, source, __: recognize(source, None, "jang")
+    )
     output = tmp_path / "with"
     streamq.quantize(model.folder, output, bits=16)
     source = load_file(model.folder / "model.safetensors")

@@ -83,7 +83,7 @@ def test_a_mixed_preset_gives_mlx_lm_s_bytes(preset, tmp_path):
         q_group_size=64,
         quant_predicate=preset,
     )
-    streamq.quantize(source, tmp_path / "ours", recipe=preset)
+    streamq.quantize(source, tmp_path / "ours", recipe=preset, method="rtn")
     assert raw_tensors(tmp_path / "ours") == raw_tensors(tmp_path / "theirs")
 
 

@@ -90,6 +90,11 @@ TOWER = {"hidden_size": 32, "intermediate_size": 32}
 TOWERS = {
     "kimi_k25": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
     "qwen3_5_moe": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe"),
+        TOWER
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]},
+    ),
     "gemma4": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 16},
 }
 # Experts are square unless a case narrows them.

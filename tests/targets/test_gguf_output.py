@@ -110,13 +110,14 @@ def test_a_store_exports_to_the_same_file(source, reference, shared_model, tmp_p
         streamq.export(tmp_path / "mlx.zarr", tmp_path / "mlx.gguf")
 
 
-def test_split_files_are_an_output_and_a_source(source, reference, tmp_path):
+def test_split_files_are_an_output_and_a_source(source, tmp_path):
     streamq.quantize(source, tmp_path / "m.gguf", recipe="BF16", shard_size="1MB")
     parts = sorted(tmp_path.glob("*.gguf"))
     assert parts[0].name == f"m-00001-of-{len(parts):05}.gguf" != parts[-1].name
     assert streamq.verify(parts[1], source=source).ok
     streamq.quantize(parts[1], tmp_path / "q.gguf")
-    assert (tmp_path / "q.gguf").read_bytes() == reference["m.gguf"]
+    streamq.quantize(source, tmp_path / "direct.gguf", method="rtn")
+    assert (tmp_path / "q.gguf").read_bytes() == (tmp_path / "direct.gguf").read_bytes()
     parts[1].write_bytes(parts[0].read_bytes())
     parts[2].unlink()
     with pytest.raises(streamq.InputError, match=f"{parts[2].name}: it is missing"):

@@ -93,7 +93,7 @@ def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Erro
         return measure_error(values, maker.dtype, codec.decode(parts, maker.dtype))
     if not maker.repack:
         return ErrorSums(0.0 if checksum(parts[0]) == checksum(values) else math.inf)
-    dtype = maker.cut.stored.dtype  # What a source decodes to, and so how exactly it is known.
+    dtype = maker.cut.dtype  # What a source decodes to, and so how exactly it is known.
     decoded = widen(narrow(codec.decode(parts, maker.dtype), dtype), dtype)
     miss = np.abs(decoded - widen(values, dtype)).max(initial=0)
     return ErrorSums(0.0 if miss <= 2 * codec.repack_tolerance else math.inf)  # Both are rounded.

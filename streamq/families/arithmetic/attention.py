@@ -7,7 +7,15 @@ from numpy.typing import NDArray
 
 from streamq.containers.dtypes import Floats
 from streamq.families.arithmetic.layer import LayerSpec, ProbedLayer
-from streamq.families.arithmetic.numerics import exp, logarithm, rotations, shares, sigmoid, times
+from streamq.families.arithmetic.numerics import (
+    exp,
+    logarithm,
+    normalized,
+    rotations,
+    shares,
+    sigmoid,
+    times,
+)
 
 _SCORES_AT_ONCE = 2**15
 
@@ -20,6 +28,8 @@ def grouped_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
     values = layer.project("attention_v", inputs).reshape(by_head)
     queries = turned(layer.norm("attention_q_norm", queries), spec)
     keys = turned(layer.norm("attention_k_norm", keys), spec)
+    if spec.normalizes_heads:
+        queries, keys = normalized(queries, spec.epsilon), normalized(keys, spec.epsilon)
     mixed = attend(layer, queries, keys, values)
     if gates.size:
         mixed *= sigmoid(gates)
@@ -34,6 +44,13 @@ def latent_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
     if "attention_q_a" in layer:
         reduced = layer.norm("attention_q_a_norm", layer.project("attention_q_a", inputs))
         queries = layer.project("attention_q_b", reduced)
+        if "index_q" in layer:
+            for key, own in {
+                "index_q": reduced,
+                "index_k": inputs,
+                "index_weights": inputs,
+            }.items():
+                layer.note(key, own)
     else:
         queries = layer.project("attention_q", inputs)
     plain, placed = np.split(queries.reshape(count, spec.heads, -1), [-spec.rotary], -1)

@@ -6,7 +6,7 @@ from types import ModuleType
 from streamq.errors import InputError
 from streamq.families.arithmetic.layer import Block, LayerSpec
 from streamq.families.matching import match_family
-from streamq.families.registry import FOLDER, load_family
+from streamq.families.registry import FOLDER, family_of, load_family
 from streamq.models.config import read_config
 from streamq.models.family import ModelConfig
 from streamq.models.weights import Model
@@ -21,11 +21,6 @@ def _arithmetic(name: object) -> ModuleType | None:
     return importlib.import_module(f"streamq.families.{name}.arithmetic") if known else None
 
 
-def search_is_default(model_type: object) -> bool:
-    """By the text config's own model_type: a family also covers types that share its layout."""
-    return getattr(_arithmetic(model_type), "SEARCH_IS_DEFAULT", False)
-
-
 def blocks_of(model: Model) -> dict[int | None, Block]:
     """Empty unless we know what the model computes: a guess would mislead the search."""
     try:
@@ -38,13 +33,13 @@ def _blocks(model: Model) -> dict[int | None, Block]:
     config, weights = model.config, model.weights
     if not config or not (arithmetic := _arithmetic(config.family.name)):
         return {}
-    laid_out_as = getattr(arithmetic, "LAID_OUT_AS", None)  # For a type with no family file.
+    laid_out_as = getattr(arithmetic, "LAID_OUT_AS", None)  # For a type that generic rules read.
     if laid_out_as and not config.family.weights:
         config = read_config(
             config.values, config.path, load_family(laid_out_as), config.model_type
         )
         weights = match_family(model.checkpoint, config).weights
-    elif laid_out_as or config.family != load_family(config.family.name):  # The user's own.
+    elif config.family != family_of(config.family.name):  # The user's own, or generic rules.
         return {}
     specs = [arithmetic.layer_spec(config.at(n), n) for n in range(config.layers)]
     if not all(_can_run(spec, config, n) for n, spec in enumerate(specs)):

@@ -51,6 +51,8 @@ def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
         routed = int(routes.chosen[:, expert].sum())
         probes = routes.nearest[: max(routed, _FEWEST_PROBES), expert]
         taken = inputs[probes]
+        if layer.spec.weighs_inputs:
+            taken = taken * routes.scores[probes, expert, None]
         ups = own.linear("expert_up", taken)
         gates = own.linear("expert_gate", taken) if "expert_gate" in layer else ups
         opened, passed = layer.spec.expert_activation(gates, ups)
@@ -72,7 +74,8 @@ def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
     for expert, done in sorted(results.items()):
         if done is not None:
             probes = routes.nearest[: len(done), expert]
-            outputs[probes] += done * routes.weights[probes, expert, None]
+            weights = 1 if layer.spec.weighs_inputs else routes.weights[probes, expert, None]
+            outputs[probes] += done * weights
     layer.importance.update(expert_gate=entering, expert_up=entering, expert_down=leaving)
     return outputs
 
@@ -97,7 +100,7 @@ def route(layer: ProbedLayer, inputs: Floats) -> Routes:
     chosen = ranks < spec.routed
     weights = scores * chosen
     weights = (shares(weights) if spec.normalizes_scores else weights) * spec.routed_scale
-    return Routes(chosen, finite(weights), np.argsort(ranks, axis=0, kind="stable"))
+    return Routes(chosen, finite(weights), finite(scores), np.argsort(ranks, axis=0, kind="stable"))
 
 
 def _ranks(scores: Floats) -> NDArray[np.intp]:

@@ -42,6 +42,7 @@ class Routes(NamedTuple):
 
     chosen: NDArray[np.bool]
     weights: Floats
+    scores: Floats  # Of the experts that were not chosen, too.
     nearest: NDArray[np.intp]  # For each expert its probes, then those that it narrowly missed.
 
 
@@ -64,12 +65,15 @@ class LayerSpec(NamedTuple):
     rotary: int  # How many of a head's channels the rope spans,
     turning: float = 1.0  # and the share of those that it turns.
     adjacent_pairs: bool = False
+    normalizes_heads: bool = False  # Those of queries and keys, with no weights.
+    norm_offset: float = 0.0  # What is added to the weights of every norm.
     attention_scale: float | None = None
     yarn_factor: float = 1.0
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     routed: int = 0
     normalizes_scores: bool = True
+    weighs_inputs: bool = False  # A score scales what enters an expert, not what leaves it.
     routed_scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
@@ -149,7 +153,10 @@ class ProbedLayer:
         """In a layer with no such norm, the inputs."""
         if key not in self:
             return inputs
-        return normalized(inputs, self.spec.epsilon) * self.values(key)
+        gains = self.values(key) + self.spec.norm_offset
+        by_norm = inputs.reshape(-1, len(gains))  # One norm may span all the heads.
+        scaled: Floats = normalized(by_norm, self.spec.epsilon) * gains
+        return scaled.reshape(inputs.shape)
 
     def note(self, key: str, inputs: Floats) -> None:
         self.importance[key] = mean_squares(inputs).reshape(-1, inputs.shape[-1])

@@ -28,13 +28,14 @@ def mamba2(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
 def gated_delta_net(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
     count = len(inputs)
     inner, heads = layer.weight("mixer_out").shape[1], layer.weight("mixer_decay").shape[0]
-    mixed = _convolved(layer, "mixer_conv", layer.project("mixer_qkv", inputs))
+    mixed, gates, rates, steps = _delta_inputs(groups, layer, inputs)
+    mixed = _convolved(layer, "mixer_conv", mixed)
     both = mixed[:, :-inner].reshape(count, 2 * groups, -1)
     size = both.shape[-1]
     queries, keys = np.split(normalized(both, 1e-6 / size) / math.sqrt(size), 2, 1)
-    steps = softplus(layer.project("mixer_a", inputs) + layer.values("mixer_step_bias"))
+    steps = softplus(steps + layer.values("mixer_step_bias"))
     decays = _decays(steps * exp(layer.values("mixer_decay")))
-    rates, recalls = sigmoid(layer.project("mixer_b", inputs)), _overlaps(keys, keys, decays)
+    rates, recalls = sigmoid(rates), _overlaps(keys, keys, decays)
     # Each probe writes only the part of its value that its key does not already recall.
     written = mixed[:, -inner:].reshape(count, heads, -1)
     for at in range(count):
@@ -42,7 +43,23 @@ def gated_delta_net(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
         written[at] = (written[at] - recalled) * rates[at, :, None]
     outputs = _mixed(_overlaps(queries / math.sqrt(size), keys, decays), written)
     outputs = layer.norm("mixer_norm", outputs).reshape(count, -1)
-    return layer.project("mixer_out", outputs * silu(layer.project("mixer_z", inputs)))
+    return layer.project("mixer_out", outputs * silu(gates))
+
+
+def _delta_inputs(groups: int, layer: ProbedLayer, inputs: Floats) -> list[Floats]:
+    """Queries, keys and values; the gates; and for each head its rate of writing, and its step."""
+    if "mixer_z" in layer:
+        return [layer.project(f"mixer_{part}", inputs) for part in ("qkv", "z", "b", "a")]
+    # Two projections give them all, key head by key head.
+    wide, narrow = (
+        layer.project(key, inputs).reshape(len(inputs), groups, -1)
+        for key in ("mixer_qkv", "mixer_b")
+    )
+    values = layer.weight("mixer_out").shape[1] // groups
+    size = wide.shape[-1] // 2 - values
+    parts = [*np.split(wide, np.cumsum([size, size, values]), -1), *np.split(narrow, 2, -1)]
+    flat = [part.reshape(len(inputs), -1) for part in parts]
+    return [np.concatenate(flat[:3], -1), *flat[3:]]
 
 
 def _convolved(layer: ProbedLayer, key: str, inputs: Floats) -> Floats:

@@ -1,12 +1,16 @@
 import math
 
-from streamq.containers.gguf_values import boolean
-from streamq.families.gguf_metadata import MAGNITUDE, Hyperparameters, yarn_of
+from streamq.families.gguf_metadata import (
+    MAGNITUDE,
+    Hyperparameters,
+    describe_sigmoid_routing,
+    yarn_of,
+)
 
 
 def describe(hparams: Hyperparameters) -> None:
     _describe_attention(hparams)
-    _describe_experts(hparams)
+    describe_sigmoid_routing(hparams)
     _describe_yarn(hparams)
 
 
@@ -18,25 +22,11 @@ def _describe_attention(hparams: Hyperparameters) -> None:
         48,
         128256,
     )
-    if rank and is_lite:
+    if rank and is_lite and hparams.architecture == "deepseek2":
         raise hparams.refusal(f"q_lora_rank and {config.layers} layers")
     hparams.put_count("attention.q_lora_rank", rank)
     hparams.put_count("attention.key_length", config.count("latent_and_rope_dim"))
     hparams.put_count("attention.key_length_mla", config.count("query_head_dim"))
-
-
-def _describe_experts(hparams: Hyperparameters) -> None:
-    config = hparams.config
-    if not config.values["n_shared_experts"]:
-        raise hparams.refusal("no shared experts")
-    hparams.put_count("expert_shared_count", config.count("n_shared_experts"))
-    hparams.put_count("leading_dense_block_count", config.count_or_zero("first_k_dense_replace"))
-    hparams.keys["expert_weights_norm"] = boolean(config.values["norm_topk_prob"])
-    groups, used = config.count("n_group"), config.count("topk_group")
-    if used >= groups:  # llama.cpp aborts on a choice of every group, which is no choice.
-        groups = used = 1
-    hparams.put_count("expert_group_count", groups)
-    hparams.put_count("expert_group_used_count", used)
 
 
 def _describe_yarn(hparams: Hyperparameters) -> None:
@@ -53,5 +43,8 @@ def _describe_yarn(hparams: Hyperparameters) -> None:
     multiplier = (gain / yarn.magnitude - 1) / math.log(yarn.factor)
     hparams.put_real("rope.scaling.yarn_log_multiplier", multiplier)
     hparams.keys.pop(MAGNITUDE, None)
-    if yarn.magnitude != 1:
-        hparams.put_real(MAGNITUDE, yarn.magnitude)
+    magnitude = yarn.magnitude
+    if hparams.architecture != "deepseek2":  # The others also scale by this ratio of gains.
+        magnitude *= yarn.gain(10 * multiplier) / yarn.gain()
+    if not math.isclose(magnitude, 1, rel_tol=1e-12):
+        hparams.put_real(MAGNITUDE, magnitude)

@@ -58,6 +58,7 @@ class Logic(FamilyLogic):
             "has_conv_bias": kind == "M" and values["use_conv_bias"],
             "has_mamba_bias": kind == "M" and values["use_bias"],
             "conv_channels": channels,
+            "group_width": inner // count("n_groups"),
             "mamba_rows": inner + channels + count("mamba_num_heads"),
             "expert_inputs": count("moe_latent_size" if latent else "hidden_size"),
         }

@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from streamq.models.config import FULL, SLIDING, is_by_layer_type, layer_count, per_layer, rope_kind
+from streamq.models.config import (
+    FULL,
+    SLIDING,
+    is_by_layer_type,
+    layer_count,
+    per_layer,
+    rope_kind,
+    stated_prediction_layers,
+    text_model,
+)
 from streamq.models.family import FamilyLogic, ModelConfig, bad_setting
 
 _OTHER = "attention_other_setting"
@@ -43,8 +52,15 @@ class Logic(FamilyLogic):
         if layer is None:
             return {}
         values = config.values
-        heads = _heads(values, sliding=values["layer_types"][layer] == SLIDING)
-        return heads | {"sparse": str(layer) in values["moe_layers_enum"].split(",")}
+        kinds = values["layer_types"]
+        if layer >= config.layers:  # `respell` has cut the entries of the prediction layers.
+            kinds = text_model(config.whole).get("layer_types") or []
+        slides = kinds[layer : layer + 1] == [SLIDING]
+        is_sparse = layer < config.layers and str(layer) in values["moe_layers_enum"].split(",")
+        return _heads(values, slides) | {"slides": slides, "sparse": is_sparse}
+
+    def prediction_layers(self, config: ModelConfig) -> int:
+        return stated_prediction_layers(config)
 
     def mlx_config(self, values: dict[str, Any]) -> dict[str, Any]:
         # Lists for prediction layers that are gone would stop transformers from reading it.

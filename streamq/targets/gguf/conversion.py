@@ -3,15 +3,23 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from msgspec.structs import replace as changed
 
+from streamq.checkpoints.cuts import Formula
 from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.containers.dtypes import Floats
 from streamq.containers.gguf_values import string
 from streamq.errors import InputError
-from streamq.families.gguf_architecture import Architecture, architecture_of, hyperparameters
-from streamq.models.gguf_model import GgufModel
+from streamq.families.gguf_architecture import (
+    Architecture,
+    architecture_of,
+    hyperparameters,
+    refuse_unrunnable,
+)
+from streamq.models.family import ModelConfig
+from streamq.models.gguf_model import GgufModel, layer_of
 from streamq.models.roles import Role
-from streamq.models.weights import Model, TargetTensor
+from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.targets.target import group_weights
 
 NEVER_QUANTIZED = "llama.cpp never quantizes it"
@@ -31,12 +39,15 @@ class ArrangedModel(GgufModel):
 def convert(model: Model) -> ArrangedModel:
     architecture = architecture_of(model)
     assert model.config
-    hparams = hyperparameters(model.config, architecture)
-    metadata = {f"{architecture.name}.{key}": value for key, value in hparams.keys.items()}
+    refuse_unrunnable(model.config, architecture)  # It has no names for such a model's weights.
+    tensors = arrange(model, architecture)
+    blocks = 1 + max(layer_of(tensor.name) or 0 for tensor in tensors)
+    hparams = hyperparameters(model.config, architecture, blocks - model.config.layers)
+    metadata = {f"{hparams.architecture}.{key}": value for key, value in hparams.keys.items()}
     return ArrangedModel(
         **vars(model),
-        metadata={ARCHITECTURE: string(architecture.name), **metadata},
-        tensors=arrange(model, architecture),
+        metadata={ARCHITECTURE: string(hparams.architecture), **metadata},
+        tensors=tensors,
         computed=hparams.computed,
         warnings=hparams.warnings,
     )
@@ -46,7 +57,7 @@ def with_literal_keys(model: ArrangedModel) -> ArrangedModel | None:
     """None where the config's meaning is just as it is spelled."""
     assert model.config
     config, architecture = model.config.literal(), architecture_of(model)
-    if not (config.overruled or config.values["rope_scaling"]):
+    if architecture.is_newer or not (config.overruled or config.values["rope_scaling"]):
         return None
     try:
         hparams = hyperparameters(config, architecture)
@@ -72,10 +83,11 @@ def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:
     named = []
     for weight in model.weights:
         key = keys[id(weight.spec)]
-        if key in architecture.paired:
-            weight = weight.with_paired_rows(config.count("head_dim"))
-        prefix = "" if weight.layer is None else f"blk.{weight.layer}."
-        named.append((prefix + architecture.tensors[key], weight))
+        name = ("" if weight.layer is None else f"blk.{weight.layer}.") + architecture.tensors[key]
+        placed = architecture.place(
+            name, key, _as_wanted(weight, key, architecture, config), config
+        )
+        named += [(name, part) for name, parts in placed.items() for part in parts]
 
     tensors = []
     for name, weights in group_weights(model, named).items():
@@ -87,3 +99,18 @@ def arrange(model: Model, architecture: Architecture) -> list[TargetTensor]:
         refusal = NEVER_QUANTIZED if plain else None
         tensors.append(TargetTensor(name, weights, first.expert is not None, refusal, halves))
     return tensors
+
+
+def _as_wanted(weight: Weight, key: str, architecture: Architecture, config: ModelConfig) -> Weight:
+    if key in architecture.paired:
+        return weight.with_paired_rows(config.count("head_dim"))
+    if key in architecture.shapes:
+        spec = changed(weight.spec, shape=architecture.shapes[key])
+        weight = changed(weight, shape=config.shape_of(spec, weight.layer))
+    if key in architecture.tables:
+        return changed(weight, formula=Formula(dtype="I32"))
+    if key in architecture.decays:
+        return changed(weight, formula=Formula(gain=-1, exponential=True))
+    add = weight.add + (key in architecture.shifted)
+    # Rounded to the source's dtype, 1 + weight would lose most of the weight's digits.
+    return changed(weight, add=add, formula=Formula()) if add else weight

@@ -9,8 +9,13 @@ from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS, GgmlCodec
-from streamq.containers.gguf_values import string
-from streamq.families.gguf_architecture import architecture_of, no_layout, refuse_other_family
+from streamq.containers.gguf_values import Value, string, u32
+from streamq.families.gguf_architecture import (
+    Architecture,
+    architecture_of,
+    no_layout,
+    refuse_other_family,
+)
 from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import UnknownWrapperError
 from streamq.families.recognition import recognize, required_config
@@ -69,7 +74,7 @@ class GgufTarget(Target):
         if given.pre_tokenizer is None and vocabulary[_PRE] == string("chatglm-bpe"):
             # Until glm4 began to ignore merges, the two names meant the same.
             model.metadata_since_9222[_PRE], vocabulary[_PRE] = vocabulary[_PRE], string("glm4")
-        model.metadata.update(vocabulary)
+        model.metadata.update(vocabulary | _named_tokens(vocabulary, architecture_of(model)))
         model.warnings.extend([*files.warnings, *warnings])
         return model
 
@@ -93,7 +98,7 @@ class GgufTarget(Target):
         return GGML_CODECS["MXFP4"] if codec == CODECS["mxfp4"] else codec
 
     def unquantizable_codec(self, tensor: TargetTensor, model: Model) -> Codec:
-        if model.checkpoint.gguf_metadata:
+        if model.checkpoint.gguf_metadata or tensor.dtype == "I32":
             return tensor.source_codec or COPY
         return self.own_codec(GGML_CODECS["F32"], tensor)
 
@@ -113,6 +118,18 @@ class GgufTarget(Target):
         return model.warnings
 
 
+def _named_tokens(vocabulary: dict[str, Value], architecture: Architecture) -> dict[str, Value]:
+    if not architecture.special_tokens:
+        return {}
+    tokens = vocabulary["tokenizer.ggml.tokens"].value
+    assert isinstance(tokens, list)
+    return {
+        f"tokenizer.ggml.{role}_token_id": u32(tokens.index(text))
+        for role, text in architecture.special_tokens.items()
+        if text in tokens
+    }
+
+
 def _recognize(checkpoint: Checkpoint, family_text: str | None) -> Model:
     checkpoint = without_leftovers(checkpoint)
     config = required_config(checkpoint)
@@ -120,6 +137,6 @@ def _recognize(checkpoint: Checkpoint, family_text: str | None) -> Model:
         refuse_other_family(checkpoint)
     embedder.refuse_other_head(checkpoint)
     try:
-        return recognize(embedder.without_need_of_head(checkpoint), family_text)
+        return recognize(embedder.without_need_of_head(checkpoint), family_text, "gguf")
     except UnknownWrapperError:
         raise no_layout(checkpoint, f"model_type {config['model_type']!r:.60}") from None

@@ -1,0 +1,3 @@
+from streamq.families.gguf_metadata import describe_sigmoid_routing
+
+describe = describe_sigmoid_routing

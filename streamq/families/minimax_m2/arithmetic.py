@@ -1,0 +1,3 @@
+from streamq.families.arithmetic.decoder import sigmoid_routing
+
+layer_spec = sigmoid_routing

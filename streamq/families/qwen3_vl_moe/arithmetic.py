@@ -1,0 +1,3 @@
+from streamq.families.arithmetic.decoder import decoder
+
+layer_spec = decoder

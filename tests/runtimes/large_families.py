@@ -1,0 +1,105 @@
+"""A tiny model of each of the newer families, as transformers makes and saves it."""
+
+import torch
+from tiny_gguf_models import VOCABULARY
+from tiny_moe_models import ROPE, random_model, store
+
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+    "rope_parameters": ROPE,
+}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_ROUTED = _EXPERTS | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1}
+_LATENT = _ROUTED | {
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 32,
+    "index_n_heads": 2,
+    "index_head_dim": 64,
+    "index_topk": 128,
+}
+_SECTIONS = {"mrope_interleaved": True, "mrope_section": [6, 5, 5]}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": ROPE | {"partial_rotary_factor": 0.5},
+}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 64}
+# From a family to its model type and its settings.
+CASES = {
+    "deepseek_v32": ("deepseek_v32", _LATENT),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 20,
+            "sliding_window": 128,
+            "bos_token_id": 2,
+            "rope_parameters": {
+                "full_attention": ROPE,
+                "sliding_attention": ROPE | {"rope_theta": 50.0},
+            },
+        },
+    ),
+    "glm4_moe": ("glm4_moe", _ROUTED | {"use_qk_norm": True, "attention_bias": True}),
+    "glm_moe_dsa": ("glm_moe_dsa", _LATENT | {"indexer_types": ["full", "shared"]}),
+    "llama4": (
+        "llama4_text",
+        {
+            "num_hidden_layers": 4,
+            "interleave_moe_layer_step": 2,
+            "intermediate_size_mlp": 192,
+            "num_local_experts": 4,
+        },
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        _EXPERTS
+        | {"num_local_experts": 8, "rope_parameters": ROPE | {"partial_rotary_factor": 0.5}},
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "rope_parameters": ROPE
+            | {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 128}
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen3_5": ("qwen3_5_text", _DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA | _QWEN_EXPERTS),
+    "qwen3_next": ("qwen3_next", _DELTA | _QWEN_EXPERTS),
+    "qwen3_vl": ("qwen3_vl", {"rope_parameters": ROPE | _SECTIONS}),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        _EXPERTS
+        | {"num_experts": 8, "moe_intermediate_size": 96, "rope_parameters": ROPE | _SECTIONS},
+    ),
+}
+
+
+def made(family, **changes):
+    model_type, own = CASES[family]
+    settings = _SIZES | own | changes
+    return random_model(model_type, settings, spread=0.8 / settings["hidden_size"] ** 0.5)
+
+
+def saved(folder, tokenizers, family, model=None, dtype=torch.float32):
+    tokenizer = tokenizers / ("gemma" if "gemma" in family else "bytes")
+    return store(model or made(family), folder, tokenizer, dtype, fused=False)
