@@ -83,6 +83,7 @@ class PlanSummary:
     notes: list[str]
     unmatched_rules: list[UnmatchedRule]
     explanations: list[Explanation]
+    family_file: str | None = None  # To start from, for a model type that has no family.
 
 
 @dataclass(frozen=True)

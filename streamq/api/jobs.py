@@ -45,6 +45,7 @@ def quantize(
     *,
     to: str | None = None,
     runtime: str | None = None,
+    text_only: bool = False,
     bits: int | None = None,
     group_size: int | None = None,
     size: int | str | None = None,
@@ -84,6 +85,7 @@ def quantize(
         output,
         to=to,
         runtime=runtime,
+        text_only=text_only,
         bits=bits,
         group_size=group_size,
         size=size,
@@ -163,6 +165,7 @@ def plan(
     *,
     to: str | None = None,
     runtime: str | None = None,
+    text_only: bool = False,
     bits: int | None = None,
     group_size: int | None = None,
     size: int | str | None = None,
@@ -201,6 +204,7 @@ def plan(
         output,
         to=to,
         runtime=runtime,
+        text_only=text_only,
         bits=bits,
         group_size=group_size,
         size=size,
@@ -228,11 +232,18 @@ def plan(
     planner = Planner(options, resources)
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
-        work, needs, resources, notes, warnings = planner.for_dry_run(folder, output is not None)
+        with planner.naming_the_nearest_family():
+            work, needs, resources, notes, warnings = planner.for_dry_run(
+                folder, output is not None
+            )
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
     cap, tasks, peak = resources.allot(needs)
     found = summary.summarize(work.plan, disk, peak, cap, tasks, explain)
     files = list(map(folder.shown, found.files))
+    if start := planner.nearest_family():
+        found = replace(
+            found, notes=[*found.notes, start[0]], family_file="\n".join([*start[1], ""])
+        )
     return replace(
         found, files=files, notes=[*notes, *found.notes], warnings=[*found.warnings, *warnings]
     )

@@ -1,7 +1,8 @@
 """From a command's options to its work: settings, source, codecs, method, layout, stages."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -21,7 +22,9 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.state.manifest import MANIFEST, Manifest
 from streamq.engine.stores.finished import new_store
-from streamq.errors import InputError
+from streamq.errors import NEW_LINE, InputError
+from streamq.families.matching import NoFamilyError
+from streamq.families.nearest import family_file, nearest_family
 from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.methods import choose_method, method_named, with_method_options
 from streamq.methods.method import Inputs, NothingToRoundError, Text
@@ -55,6 +58,7 @@ class Planner:
     def __init__(self, options: Options, resources: Resources) -> None:
         """Refuses what is wrong with the options alone."""
         self._options, self._resources, self._is_new = options, resources, True
+        self._checkpoint: Checkpoint | None = None
         imatrix = None if options.imatrix is None else read_imatrix(options.imatrix)
         settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
         self.settings = with_method_options(settings, options)
@@ -100,12 +104,38 @@ class Planner:
         plan = functools.partial(self._plan, output=output, continues=not restart, writes=writes)
         return self._fitted(output, *_tunable(checkpoint, plan))
 
+    def nearest_family(self) -> tuple[str, list[str]] | None:
+        """How the source differs from it, and the lines of a family file, where one would serve."""
+        checkpoint = self._checkpoint
+        if (
+            not checkpoint
+            or self.settings.family
+            or self.settings.to not in ("mlx", "jang", "gguf")
+        ):
+            return None
+        nearest = nearest_family(checkpoint)
+        return nearest and (nearest.describe(), family_file(checkpoint, nearest))
+
+    @contextmanager
+    def naming_the_nearest_family(self) -> Iterator[None]:
+        try:
+            yield
+        except NoFamilyError as error:
+            if not (start := self.nearest_family()):
+                raise
+            lead = "A file for --family to start from"
+            lead += ", with --to mlx:" if self.settings.to == "gguf" else ":"
+            raise InputError(NEW_LINE.join([str(error), start[0], lead, "", *start[1]])) from None
+
     def _continue(self, output: Folder) -> None:
         if identity := earlier_identity(output):
             self.settings, self._is_new = as_begun(self.settings, identity), False
 
     def _read(self) -> Checkpoint:
-        return read_checkpoint(find_source(self._options.source, self._options.revision))
+        self._checkpoint = read_checkpoint(
+            find_source(self._options.source, self._options.revision)
+        )
+        return self._checkpoint
 
     def _model(self, checkpoint: Checkpoint) -> Model:
         model = read_model(checkpoint, self.settings)

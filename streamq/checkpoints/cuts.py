@@ -14,7 +14,7 @@ from streamq.containers.safetensors_file import StoredTensor
 
 
 class Formula(msgspec.Struct, frozen=True, gc=False):
-    """A small tensor as a runtime wants it: in another dtype, or with a step of the model folded in."""
+    """A small tensor as a runtime wants it: in another dtype, or with a step folded in."""
 
     gain: float = 1.0
     exponential: bool = False

@@ -82,6 +82,7 @@ settings = _together(
         metavar="NAME",
         help="Where a target has two: vllm or transformers; mlx-lm or mlx-vlm.",
     ),
+    click.option("--text-only", is_flag=True, help="Drop the vision tower, for MLX and GGUF."),
     _optional("--bits", defaults.BITS, "N", "2, 3, 4, 5, 6 or 8; 16 only converts the layout."),
     _optional("--group-size", defaults.GROUP_SIZE, "N", "Weights per scale: 32, 64 or 128."),
     click.option("--size", metavar="SIZE", help="Mix codecs so that the output fits, as in 48GB."),

@@ -99,6 +99,8 @@ def _plan(plan: PlanSummary) -> Iterator[str]:
     }
     yield from table(list(facts.items()))
     yield from _notes_and_warnings(plan)
+    if plan.family_file:
+        yield from ("", "A file for --family to start from:", "", *plan.family_file.splitlines())
 
 
 @render.register

@@ -13,6 +13,8 @@ from streamq.containers.local_folder import LocalFolder
 
 SUFFIX = ".gguf"
 STEM = "model"
+# Never listed, since one that the user made may lie beside an output that has none.
+MMPROJ = f"mmproj-{STEM}{SUFFIX}"
 SPLIT = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _COMPANIONS = ("streamq-manifest.json", ".streamq-work")
 
@@ -41,6 +43,8 @@ class GgufOutput(LocalFolder):
     def shown(self, name: str) -> str:
         if name == STEM + SUFFIX:
             return self._file
+        if name == MMPROJ:
+            return f"mmproj-{self._file}"
         if (split := SPLIT.fullmatch(name)) and split[1] == STEM:
             return self._stem + name.removeprefix(STEM)
         return f"{self._file}.{name.removeprefix('.')}"

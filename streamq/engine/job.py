@@ -93,7 +93,7 @@ class Job:
             self.restart |= is_deleted(self.output, earlier.manifest)
             if not self.restart:
                 return earlier
-        refuse_foreign_files(self.output, owned_by(earlier))
+        refuse_foreign_files(self.output, owned_by(earlier), self.store.owned().files)
         if isinstance(earlier, JobRecord) and not self.restart:
             self._refuse_changes(identity_changes(earlier.identity, self.identity), "unfinished")
         refuse_small_disk(self.work, self.store, self.runner.is_cluster)

@@ -73,7 +73,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         if self.repack:
             tally = Tally(replaced=self._repack(source, codec, own, parts))
         elif codec == COPY and _is_infinite_bound(self.cut, own):
-            parts[0][:], tally = own[0], Tally()
+            parts[0][:], tally = self.cut.values(own), Tally()
         else:
             tally = Tally(*self.on_values(source, own, lambda v: self._encode(codec, v, parts)))
         if self.twin and not self.equals_twin(data):

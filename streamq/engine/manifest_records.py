@@ -33,6 +33,8 @@ def _uses(plan: Plan) -> Iterator[tuple[StoredTensor, _Uses]]:
     uses: dict[str, _Uses] = defaultdict(list)
     seen: Counter[str] = Counter()
     for decision, weight, numbers in plan.pieces_by_weight():
+        if weight.is_copy:
+            continue
         uses[weight.stored.name].append((decision, numbers))
         seen[weight.stored.name] += math.prod(weight.shape)
         if seen[weight.stored.name] == math.prod(weight.stored.shape):

@@ -1,10 +1,11 @@
 """Guards the user's files: streamq writes only where nothing else is, and deletes only its own."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from streamq.containers.folder import Folder
+from streamq.containers.gguf_output import MMPROJ
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.zarr_store import is_array_file
 from streamq.engine.state.job_record import WORK, Owned
@@ -39,11 +40,17 @@ def _is_within(path: Path, folder: Path) -> bool:
     return folder.exists() and any(p.exists() and p.samefile(folder) for p in (real, *real.parents))
 
 
-def refuse_foreign_files(output: Folder, owned: Owned) -> None:
+def refuse_foreign_files(output: Folder, owned: Owned, wanted: Collection[str] = ()) -> None:
+    """`wanted` are the files that the new job will write."""
     if isinstance(output, LocalFolder):
         root = output.root
         if os.path.lexists(root) and not root.is_dir():
             raise InputError(f"The output {root} exists and is not a folder. Choose another path.")
+    if MMPROJ in wanted and MMPROJ not in owned.files and output.stat(MMPROJ):
+        raise InputError(
+            f"{output.locate(MMPROJ)} exists, and streamq did not write it. Move it away, or give "
+            "--text-only to go on using it."
+        )
     known = _Known(owned)
     if foreign := list(known.strangers(output, "")):
         raise _not_ours(output, foreign, "Choose a new or empty folder, or move them away.")

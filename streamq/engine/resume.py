@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.gguf_output import MMPROJ
 from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.conversion import changed_tensor
 from streamq.engine.makers import Slot
@@ -50,7 +51,7 @@ def earlier_identity(output: Folder) -> dict[str, str]:
 def is_deleted(output: Folder, manifest: Headline) -> bool:
     """Deleting a GGUF file is how people start again."""
     names = (file.name for file in manifest.files if file.header_size and is_safe_name(file.name))
-    return output.is_named_as_file and not any(map(output.stat, names))
+    return output.is_named_as_file and not any(output.stat(n) for n in names if n != MMPROJ)
 
 
 def owned_by(earlier: Earlier) -> Owned:

@@ -10,9 +10,10 @@ from typing import Any
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
+from streamq.families.matching import NoFamilyError
 from streamq.families.model_types import mlx_has, model_type_in, with_text_type
 from streamq.families.quirks import has_unshifted_norms, quirks
-from streamq.families.registry import family_names, load_family
+from streamq.families.registry import load_family
 from streamq.families.runnable import EXPERT_COUNTS
 from streamq.models.attention import layer_kinds
 from streamq.models.config import (
@@ -173,9 +174,9 @@ class _GenericReader:
         return values
 
     def refusal(self, cause: str) -> InputError:
-        return InputError(
+        return NoFamilyError(
             f"{self.path}: model_type {self.given.get('model_type')!r:.60} is not a family that "
-            f"streamq knows ({', '.join(family_names())}), and generic rules do not fit: {cause}. "
+            f"streamq knows, and generic rules do not fit: {cause}. "
             "Describe it with --family, or use `--to safetensors`."
         )
 
@@ -224,7 +225,7 @@ class _GenericReader:
     def _spec(self, name: str, shape: tuple[int, ...]) -> WeightSpec:
         template = name.replace("{", "{{").replace("}", "}}")
         raw = bool(self.unquantized and re.search(self.unquantized.pattern, name))
-        return WeightSpec(_role(name, shape), (template,), raw=raw)
+        return WeightSpec(generic_role(name, shape), (template,), raw=raw)
 
     def finish(self) -> Iterator[Weight]:
         self._settle_head()
@@ -280,7 +281,7 @@ def _in_mlx_terms(config: ModelConfig) -> ModelConfig:
     return replace(config, values=values | changes, overruled=overruled, _layers={})
 
 
-def _role(name: str, shape: tuple[int, ...]) -> Role:
+def generic_role(name: str, shape: tuple[int, ...]) -> Role:
     role = conventional_role(name)
     if role is not Role.LINEAR:
         return role

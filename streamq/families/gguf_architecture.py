@@ -9,6 +9,7 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.families.gguf_metadata import Hyperparameters, describe_rope
+from streamq.families.matching import NoFamilyError
 from streamq.families.registry import family_names, family_of, load_family, read_merged
 from streamq.models.attention import binding_window
 from streamq.models.config import activation_named, text_model
@@ -76,11 +77,10 @@ def refuse_other_family(checkpoint: Checkpoint) -> None:
 
 
 def no_layout(checkpoint: Checkpoint, what: str) -> InputError:
-    return InputError(
-        f"{checkpoint.source.folder.locate(CONFIG)}: streamq has no GGUF layout for {what}, only "
-        f"for {', '.join(family_names('gguf'))}. Convert the model with llama.cpp's "
-        "convert_hf_to_gguf.py and give that file as the source, or choose another target with "
-        "--to."
+    return NoFamilyError(
+        f"{checkpoint.source.folder.locate(CONFIG)}: streamq has no GGUF layout for {what}. "
+        "Convert the model with llama.cpp's convert_hf_to_gguf.py and give that file as the "
+        "source, or choose another target with --to."
     )
 
 

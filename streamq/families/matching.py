@@ -54,6 +54,10 @@ class _Form(NamedTuple):
     half: Literal[0, 1] | None
 
 
+class NoFamilyError(InputError):
+    """The target needs a family that streamq does not have."""
+
+
 class UnknownWrapperError(InputError):
     """The text model is of a known family, but the model around it is not."""
 

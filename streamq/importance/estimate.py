@@ -58,7 +58,7 @@ class Estimate(Stage):
     def row(self, entry: str, matrix: int) -> ImportanceRow:
         first, checksums = self._rows[entry]
         if matrix in self._implausible.get(entry, ()):
-            return functools.partial(np.ones, first.size // 2, np.float32)
+            return np.ones(first.size // 2, np.float32).copy
         span = Span(first.file, first.offset + matrix * first.size, first.size)
         if self._is_sent:  # Only the driver may be able to read the files.
             return self._read(span, checksums[matrix]).copy

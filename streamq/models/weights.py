@@ -39,6 +39,7 @@ class Weight(msgspec.Struct, gc=False):
     # Where its rows or columns are reordered by head, the finer shape that `strides` goes with.
     by_head: Shape | None = None
     formula: Formula | None = None
+    is_copy: bool = False  # Of values that another weight accounts for in the source.
     whole: int | None = None  # The `start` of the weight of which this is a block of rows.
 
     @property
@@ -143,6 +144,8 @@ class TargetTensor(msgspec.Struct, frozen=True, dict=True):
     stacked: bool = False
     refusal: str | None = None  # Why the runtime can take it only unquantized.
     halves: int = 1  # With 2, the weights pair up: each expert's rows are those of two.
+    same_as: str | None = None  # A tensor whose bytes it must repeat.
+    in_tower: bool = False  # Of vision, which a family's presets and rules do not mean.
 
     @cached_property
     def source_codec(self) -> Codec | None:

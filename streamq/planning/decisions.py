@@ -14,7 +14,7 @@ from streamq.errors import InputError
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning import updates
 from streamq.planning.selection import Selection
-from streamq.planning.settings import Settings
+from streamq.planning.settings import WITH_TOWER, Settings
 from streamq.planning.source_checks import with_true_scales
 from streamq.recipes.recipe import Choice
 from streamq.targets import TARGETS
@@ -40,7 +40,11 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
     checkpoint = updates.with_offered_families(checkpoint, settings)
     checkpoint = with_true_scales(updates.with_offered_folders(checkpoint, settings), settings)
     given = SourceOptions(
-        settings.family, settings.pre_tokenizer, settings.runtime, updates.suits_vllm(settings)
+        settings.family,
+        settings.pre_tokenizer,
+        settings.runtime,
+        WITH_TOWER in settings.updates,
+        updates.suits_vllm(settings),
     )
     model = target.read_model(checkpoint, given)
     if settings.pre_tokenizer is not None and model.config is None:
@@ -54,8 +58,7 @@ def make_outline(model: Model, settings: Settings) -> Outline:
     target = TARGETS[settings.to]
     if not any(weight.is_quantized for weight in model.weights):
         settings = replace(settings, repack=False)  # So that it equals the same job with --bits.
-    settings = updates.without_idle_folders(model, updates.without_idle_llama_cpp(model, settings))
-    settings = updates.without_idle_families(model, settings)
+    settings = updates.without_idle(model, settings)
     tensors = target.arrange(model)
     selection = Selection(settings, model, tensors)
     choices = selection.choices

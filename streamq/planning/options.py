@@ -16,7 +16,7 @@ from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.families.user_family import parse_family
 from streamq.planning import updates
-from streamq.planning.settings import AUTO, RTN, Settings
+from streamq.planning.settings import AUTO, RTN, WITH_TOWER, Settings
 from streamq.recipes.dialects import tensor_types
 from streamq.recipes.presets import llama_cpp
 from streamq.recipes.reading import StoredRun, explained, read_pasted, read_recipe, read_rule
@@ -56,6 +56,7 @@ class Options:
     output: Location | None = None  # Only its name counts here, which may imply the target.
     to: str | None = None
     runtime: str | None = None
+    text_only: bool = False
     bits: int | None = None
     group_size: int | None = None
     size: int | str | None = None
@@ -106,6 +107,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
     rules = list(map(read_rule, _several(given.rule)))
     to, of_target = _target(given, base, recipes, rules)
     warnings += of_target
+    is_repeated = base is not _DEFAULTS and base.to == to
     if base is _DEFAULTS and to in TARGETS:
         usual_bits, usual_size = TARGETS[to].default_sizes
         base = replace(base, bits=usual_bits, group_size=usual_size)
@@ -126,6 +128,9 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         raise InputError(f"{flags[0]} is for --to gguf, not {to}. Leave out one of the two.")
     else:
         shard_size = shard_size or base.shard_size or _DEFAULTS.shard_size
+    if given.text_only and to not in ("gguf", "jang", "mlx"):
+        raise InputError(f"--to {to} keeps every tensor, so it takes no --text-only. Leave it out.")
+    keeps_tower = not given.text_only and (not is_repeated or WITH_TOWER in base.updates)
     runtime = base.runtime if given.runtime is None and base.to == to else given.runtime
     settings = Settings(
         to=to,
@@ -142,7 +147,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         tuning=base.tuning,
         runtime=runtime,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
-        updates=updates.offered(to, imatrix, base),
+        updates=updates.offered(to, imatrix, base, keeps_tower),
     )
     return settings, warnings
 

@@ -45,7 +45,8 @@ def piece_shape_of(tensor: TargetTensor, codec: Codec) -> Shape:
     if by_head:  # Part of a head would have to read all of it.
         piece = (choose_piece_shape(by_head, 1)[0] * (shape[0] // by_head[0]), *shape[1:])
     if tensor.halves > 1 or tensor.weights[0].whole is not None:  # A line between any two.
-        piece = (next(rows for rows in range(piece[0], 0, -1) if shape[0] % rows == 0), *piece[1:])
+        step = shape[0] // by_head[0] if by_head else 1
+        piece = (next(n for n in range(piece[0], 0, -step) if shape[0] % n == 0), *piece[1:])
     return (1,) * tensor.stacked + piece
 
 

@@ -25,6 +25,7 @@ from streamq.recipes.recipe import BUDGET, Choice, Recipe, Rule
 from streamq.recipes.uniform import is_never_a_matrix, uniform_choice
 from streamq.results import UnmatchedRule
 from streamq.targets import TARGETS
+from streamq.targets.target import SPARED_TOWER
 
 _MOST_SHADOWED = 5
 
@@ -56,7 +57,8 @@ class Selection:
             with explained(f"The {recipe.dialect} recipe"):  # It may come from a manifest.
                 self._apply(position, checked(recipe), search)
         self.overruled = list(self._overruled())
-        self.choices = [self._winner(index) for index in range(len(tensors))]
+        places = {tensor.name: index for index, tensor in enumerate(tensors)}
+        self.choices = [self._winner(places[t.same_as or t.name]) for t in tensors]
 
     def _without_rules(self, tensor: TargetTensor) -> Choice:
         settings = self._settings
@@ -79,7 +81,9 @@ class Selection:
 
     def _for_every_tensor(self, recipe: Recipe) -> list[Choice]:
         if recipe.preset:
-            return preset_choices(recipe.preset, self._model, self._tensors)
+            text = [tensor for tensor in self._tensors if not tensor.in_tower]  # They come first.
+            spared = [Choice(COPY, SPARED_TOWER[Role.TOWER])] * (len(self._tensors) - len(text))
+            return preset_choices(recipe.preset, self._model, text) + spared
         if recipe.default is None:
             return []
         verb = "leaves it alone" if recipe.default == COPY.name else "has it as its default"
@@ -109,6 +113,8 @@ class Selection:
         for number, rule in enumerate(rules, 1):
             before = len(missed)
             places = self.select(rule, missed, search)
+            # A pattern such as down_proj that also fits the language model is meant for that.
+            places = [place for place in places if not self._tensors[place[0]].in_tower] or places
             matched.update(self._tensors[index].role for index, _ in places)
             if not places and len(missed) == before:
                 idle.append(rule.selector())

@@ -25,7 +25,15 @@ SHARED_IMPORTANCE = "the sharing of importance"
 SUITED_TO_VLLM = "the changes for vLLM"
 MODULE_FOLDERS = "the folders of sentence-transformers"
 MORE_FAMILIES = "the newer families"
-_UPDATES = {NEWER_LLAMA_CPP, SHARED_IMPORTANCE, SUITED_TO_VLLM, MODULE_FOLDERS, MORE_FAMILIES}
+WITH_TOWER = "the vision tower"
+_UPDATES = {
+    NEWER_LLAMA_CPP,
+    SHARED_IMPORTANCE,
+    SUITED_TO_VLLM,
+    MODULE_FOLDERS,
+    MORE_FAMILIES,
+    WITH_TOWER,
+}
 
 
 class Tuning(msgspec.Struct, frozen=True):

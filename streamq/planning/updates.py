@@ -21,6 +21,7 @@ from streamq.planning.settings import (
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
     SUITED_TO_VLLM,
+    WITH_TOWER,
     Settings,
 )
 from streamq.recipes.presets import preset_choices
@@ -28,7 +29,7 @@ from streamq.targets import TARGETS
 from streamq.targets.target import VLLM, Decision
 
 
-def offered(to: str, imatrix: str | None, repeated: Settings) -> tuple[str, ...]:
+def offered(to: str, imatrix: str | None, repeated: Settings, tower: bool) -> tuple[str, ...]:
     """To a new job. The codecs and the rounding that it takes from a manifest stay that run's."""
     is_new_to_gguf = repeated.to != "gguf"
     is_offered = {
@@ -37,6 +38,7 @@ def offered(to: str, imatrix: str | None, repeated: Settings) -> tuple[str, ...]
         SUITED_TO_VLLM: to in TARGETS and VLLM in TARGETS[to].runtimes,
         MODULE_FOLDERS: to in TARGETS and TARGETS[to].copies_side_files,
         MORE_FAMILIES: True,
+        WITH_TOWER: tower and to in TARGETS and TARGETS[to].keeps_towers,
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 
@@ -57,7 +59,7 @@ def for_llama_cpp(model: Model, settings: Settings) -> Model:
     return model
 
 
-def without_idle_llama_cpp(model: Model, settings: Settings) -> Settings:
+def _without_idle_llama_cpp(model: Model, settings: Settings) -> Settings:
     older = without(settings, NEWER_LLAMA_CPP)
     if older == settings or not isinstance(model, GgufModel):
         return older
@@ -66,7 +68,7 @@ def without_idle_llama_cpp(model: Model, settings: Settings) -> Settings:
 
 
 def _choices(model: Model, settings: Settings) -> object:
-    tensors = TARGETS[settings.to].arrange(model)
+    tensors = [tensor for tensor in TARGETS[settings.to].arrange(model) if not tensor.in_tower]
     presets = [preset_choices(r.preset, model, tensors) for r in settings.recipes if r.preset]
     return [
         tensor.refusal or [choices[index].codec for choices in presets]
@@ -92,10 +94,6 @@ def with_offered_families(checkpoint: Checkpoint, settings: Settings) -> Checkpo
     return dataclasses.replace(checkpoint, has_first_families=True)
 
 
-def without_idle_families(model: Model, settings: Settings) -> Settings:
-    return settings if is_newer(model.checkpoint) else without(settings, MORE_FAMILIES)
-
-
 def with_offered_folders(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """Without the folders that modules.json names, for a job that does not copy them."""
     left_out = list(filter(is_module_file, checkpoint.side_files))
@@ -110,6 +108,12 @@ def with_offered_folders(checkpoint: Checkpoint, settings: Settings) -> Checkpoi
     )
 
 
-def without_idle_folders(model: Model, settings: Settings) -> Settings:
-    has_any = any(map(is_module_file, model.checkpoint.side_files))
-    return settings if has_any else without(settings, MODULE_FOLDERS)
+def without_idle(model: Model, settings: Settings) -> Settings:
+    """Of the updates whose effect the model alone shows."""
+    is_idle = {
+        MODULE_FOLDERS: not any(map(is_module_file, model.checkpoint.side_files)),
+        MORE_FAMILIES: not is_newer(model.checkpoint),
+        WITH_TOWER: not TARGETS[settings.to].has_tower(model),
+    }
+    kept = tuple(name for name in settings.updates if not is_idle.get(name))
+    return _without_idle_llama_cpp(model, replace(settings, updates=kept))

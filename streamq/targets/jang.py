@@ -27,6 +27,7 @@ _OTHER_MODALITIES = ("vision", "audio", "video")
 class JangTarget(MlxTarget):
     name = "jang"
     runtimes = ()
+    keeps_towers = False
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         config = config_of(model)

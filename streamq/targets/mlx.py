@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace as changed
+
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs.affine import Affine
 from streamq.codecs.codec import Codec
@@ -12,13 +14,23 @@ from streamq.codecs.copy import COPY
 from streamq.codecs.microscaled import Microscaled
 from streamq.families.recognition import recognize
 from streamq.models.family import ModelConfig
+from streamq.models.roles import Role
 from streamq.models.weights import Model, TargetTensor, Weight
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.config_file import with_config, without_dropped_parts, without_source_path
 from streamq.targets.mlx_config import departures, refuse_unloadable, spelled_for_mlx
-from streamq.targets.mlx_runtimes import MLX_LM, MLX_VLM, MlxModel, for_runtime
+from streamq.targets.mlx_runtimes import MLX_LM, MLX_VLM, MlxModel, for_runtime, wrapper_config
 from streamq.targets.shards import shard
-from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
+from streamq.targets.target import (
+    SPARED_TOWER,
+    Decision,
+    Files,
+    Request,
+    SourceOptions,
+    Target,
+    group_weights,
+    tower_tensors,
+)
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
@@ -26,21 +38,37 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.mode
 class MlxTarget(Target):
     name = "mlx"
     copies_side_files = True
+    keeps_towers = True
+    spared = SPARED_TOWER
     runtimes: tuple[str, ...] = (MLX_LM, MLX_VLM)
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
-        return for_runtime(recognize(checkpoint, given.family, self.name), given.runtime)
+        return for_runtime(recognize(checkpoint, given.family, self.name), given)
 
     def arrange(self, model: Model) -> list[TargetTensor]:
         # mlx-lm's own renaming leaves scales behind, so write the final, stacked names.
         config = config_of(model)
         refuse_unloadable(config)
+        tower = model.tower if isinstance(model, MlxModel) else None
         prefix = model.prefix if isinstance(model, MlxModel) else config.family.mlx.prefix
-        named = ((prefix + config.name_of(w.spec.mlx_name, w.layer), w) for w in model.weights)
-        return [
+        full_name = tower.mlx_text_name if tower else prefix.__add__
+        named = ((full_name(config.name_of(w.spec.mlx_name, w.layer)), w) for w in model.weights)
+        tensors = [
             TargetTensor(name, weights, weights[0].expert is not None, _refusal(config, weights[0]))
             for name, weights in group_weights(model, named).items()
         ]
+        if tower and tower.needs_own_head and all(t.role is not Role.HEAD for t in tensors):
+            table = next(tensor for tensor in tensors if tensor.role is Role.EMBEDDING)
+            copy = changed(table.weights[0], twin=None, is_copy=True)
+            tensors.append(TargetTensor(full_name("lm_head.weight"), [copy], same_as=table.name))
+        seeing = {name: [weight] for name, weight in tower.mlx.items()} if tower else {}
+        return tensors + tower_tensors(seeing, "it is no linear layer")
+
+    def codec_group(self, tensor: TargetTensor) -> str | None:
+        return (tensor.same_as or tensor.name) if tensor.role is Role.EMBEDDING else None
+
+    def has_tower(self, model: Model) -> bool:
+        return isinstance(model, MlxModel) and bool(model.tower)
 
     def with_literal_config(self, model: Model) -> Model | None:
         config = config_of(model)
@@ -60,6 +88,8 @@ class MlxTarget(Target):
         config = config_of(model)
         values = without_source_path(spelled_for_mlx(config))
         values = config.family.logic.mlx_config(without_dropped_parts(values, model))
+        if isinstance(model, MlxModel) and model.tower:
+            values = wrapper_config(model.tower, values)
         if block := _quantization_block(decisions):
             values["quantization"] = values["quantization_config"] = block
         return values
@@ -69,6 +99,9 @@ class MlxTarget(Target):
         if not any(name in model.checkpoint.side_files for name in _TOKENIZERS):
             found.append("The source has no tokenizer files; mlx_lm.load needs them in the output.")
         return found
+
+    def doubts(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        return model.tower.warnings if isinstance(model, MlxModel) and model.tower else []
 
     def runtime_notes(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         runtime = (

@@ -20,6 +20,17 @@ from streamq.recipes.codec_names import codec_of
 from streamq.recipes.recipe import Recipe
 
 VLLM = "vllm"
+SPARED_TOWER = MappingProxyType({Role.TOWER: "a vision tower stays unquantized"})
+
+
+def tower_tensors(named: Mapping[str, list[Weight]], refusal: str) -> list[TargetTensor]:
+    """`refusal` is for all but its linear layers."""
+    return [
+        TargetTensor(
+            name, own, refusal=None if own[0].spec.role is Role.TOWER else refusal, in_tower=True
+        )
+        for name, own in named.items()
+    ]
 
 
 def group_weights(model: Model, named: Iterable[tuple[str, Weight]]) -> dict[str, list[Weight]]:
@@ -78,6 +89,7 @@ class SourceOptions:
     family: str | None  # The text of a family file.
     pre_tokenizer: str | None
     runtime: str | None = None
+    keeps_tower: bool = False
     suits_vllm: bool = False  # Whether the output is to be adapted to it.
 
 
@@ -102,6 +114,7 @@ class Target(ABC):
     copies_side_files: bool
     reads_gguf = False
     quantizes = True
+    keeps_towers = False  # Those that it knows. Other targets keep every tensor, or no tower.
     tested_as: tuple[str, ...] = ()  # Lists in tested.toml, if it takes any model by its own names.
     runtimes: tuple[str, ...] = ()  # Those that --runtime chooses among.
     default_sizes = (defaults.BITS, defaults.GROUP_SIZE)  # Of --bits and --group-size.
@@ -153,6 +166,9 @@ class Target(ABC):
     def embedded_files(self, model: Model) -> set[str]:
         """Side files that are not copied, because what they hold is in the weight files."""
         return set()
+
+    def has_tower(self, model: Model) -> bool:
+        return False
 
     def adapts_to_vllm(self, model: Model, decisions: Sequence[Decision]) -> bool:
         """Whether `suits_vllm` makes a difference to this output."""

@@ -129,6 +129,7 @@ LAYOUTS = {
             "num_hidden_layers": 24,
             "num_attention_heads": 16,
             "patch_size": 16,
+            "hidden_act": "silu",
         },
         **_WRAPPED,
     ),

@@ -24,8 +24,8 @@ _TOWER = {
     128: "hidden_size vt_hidden_size mm_hidden_size qkv_hidden_size mm_embed_dim output_proj_dims "
     "projector_input_dim projector_output_dim vision_output_dim",
     64: "head_dim global_head_dim position_embedding_size mm_posemb_size num_position_embeddings",
-    2: "num_heads num_attention_heads num_key_value_heads vt_num_attention_heads "
-    "depth num_hidden_layers vt_num_hidden_layers",
+    2: "num_heads num_attention_heads num_key_value_heads vt_num_attention_heads",
+    3: "depth num_hidden_layers vt_num_hidden_layers",
 }
 _TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
 _TRAINED_CONTEXT = 128  # Short enough that the scaling of rope shows in a short prompt.
@@ -100,5 +100,7 @@ def _shrink_tower(config, layout):
     tower |= {key: width for key in ("out_hidden_size", "text_hidden_size") if key in tower}
     if tower.get("deepstack_visual_indexes"):
         tower["deepstack_visual_indexes"] = [0]
+    if config["model_type"] == "gemma3":
+        tower["image_size"] = 448
     if config["model_type"] == "kimi_k25":
         config["projection_hidden_size"] = tower["hidden_size"]

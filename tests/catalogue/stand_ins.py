@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from catalogue.makers import LAYOUTS, USUAL_SHARDS
 from catalogue.modules import Module
@@ -43,6 +44,8 @@ def write_stand_in(folder, name, config=None, full=False, plain=False):
     levels = config, config.get("text_config", config)
     quantization = levels[0].get("quantization_config") or levels[1].get("quantization_config", {})
     layout.tokenizer(folder)
+    if layout.tower:
+        _write_processor(folder, config)
     if name.endswith("NVFP4") and not quantization:  # ModelOpt can leave config.json as it was.
         quantization = _MODELOPT
         if not plain:
@@ -66,6 +69,16 @@ def write_stand_in(folder, name, config=None, full=False, plain=False):
             level.pop("quantization_config", None)
     _write_json(folder / "config.json", config)
     return folder
+
+
+def _write_processor(folder, config):
+    mean, deviation = (0, 1) if config["model_type"].startswith("gemma4") else (0.5, 0.5)
+    settings = {"image_mean": [mean] * 3, "image_std": [deviation] * 3}
+    _write_json(folder / "preprocessor_config.json", settings)
+    if config["model_type"] == "mistral3":
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(["[IMG_BREAK]", "[IMG_END]"])
+        tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def _weights(config, layout, is_quantized):

@@ -60,7 +60,10 @@ def gemma4(v, root, text_width):
         layer = tower["encoder.layers"][number]
         layer.norms(SANDWICH_NORMS, size)
         _square(layer["self_attn"], " ".join(f"{x}_proj.linear" for x in "qkvo"), size)
-        layer["self_attn"].norms("q_norm k_norm", v.head_dim)
+        layer["self_attn"].norms("q_norm", v.head_dim)
+        layer["self_attn"].norms(
+            "k_norm", v.head_dim, centre=v.head_dim**-0.5
+        )  # The scores' scale.
         names = "gate_proj.linear up_proj.linear down_proj.linear"
         _mlp(layer["mlp"], names, size, v.intermediate_size)
     root.matrix("model.embed_vision.embedding_projection", text_width, size)

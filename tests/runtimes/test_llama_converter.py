@@ -29,7 +29,7 @@ JOINED = "attn_qkv attn_gate attn_qkv_gate ssm_alpha ssm_beta ssm_beta_alpha"
 DIFFERENCES = {
     "DeepSeek-V3": "",
     "DeepSeek-V3.2": "",
-    "DeepSeek-V4-Flash": "attn_output_a feed_forward_length",
+    "DeepSeek-V4-Flash": "attn_output_a feed_forward_length attention.compress_ratios",
     "Devstral-Small-2": "rope.scaling.attn_factor rope.scaling.yarn_log_multiplier",
     "Devstral-Small-2507": "",
     "GLM-4.5-Air": "",
@@ -88,7 +88,9 @@ def read(file):
     assert file.exists(), file.with_suffix(".error").read_text()
     reader = gguf.GGUFReader(file)
     prefix = f"{reader.fields['general.architecture'].contents()}."
-    keys = {n: as_one(field.contents()) for n, field in reader.fields.items() if n.startswith(prefix)}
+    keys = {
+        n: as_one(field.contents()) for n, field in reader.fields.items() if n.startswith(prefix)
+    }
     return {t.name: t for t in reader.tensors}, prefix, keys
 
 
@@ -131,10 +133,19 @@ def test_tensors_and_keys(name, root, tmp_path):
 @each_model
 @pytest.mark.parametrize("preset", ["Q3_K_M", "Q4_K_M", "Q8_0"])
 def test_the_types_of_a_preset(preset, name, root, tmp_path):
-    command = ["llama-quantize", "--allow-requantize", root / f"{name}.gguf", tmp_path / "theirs.gguf", preset, "1"]
+    command = [
+        "llama-quantize",
+        "--allow-requantize",
+        root / f"{name}.gguf",
+        tmp_path / "theirs.gguf",
+        preset,
+        "1",
+    ]
     subprocess.run(command, check=True, capture_output=True)
     streamq.quantize(root / name, tmp_path / "ours.gguf", recipe=preset, method="rtn")
     ours, theirs = (read(tmp_path / f"{own}.gguf")[0] for own in ("ours", "theirs"))
     shared = ours.keys() & theirs.keys()
+    if name == "DeepSeek-V4-Flash":  # We keep its small tables in F32, and its experts' codes.
+        shared = {own for own in shared if not re.search("hc_|_ape|_exps", own)}
     assert len(shared) > 10
     assert {n: ours[n].tensor_type for n in shared} == {n: theirs[n].tensor_type for n in shared}

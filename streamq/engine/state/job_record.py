@@ -14,7 +14,9 @@ WORK = ".streamq-work"
 RECORD = f"{WORK}/job.json"
 EARLY = f"{WORK}/early"  # For stages that run before their job has a plan, as for a budget.
 VERSION = 1  # Of the record, and of the journal beside it.
-_OF_GGUF = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.gguf|streamq-manifest\.json")
+_OF_GGUF = re.compile(
+    r"mmproj-model\.gguf|model(-[0-9]{5}-of-[0-9]{5})?\.gguf|streamq-manifest\.json"
+)
 
 
 class Owned(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace as changed
 from streamq.checkpoints.cuts import Formula
 from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.containers.dtypes import Floats
-from streamq.containers.gguf_values import string
+from streamq.containers.gguf_values import Value, string
 from streamq.errors import InputError
 from streamq.families.gguf_architecture import (
     Architecture,
@@ -32,6 +32,7 @@ class ArrangedModel(GgufModel):
 
     tensors: list[TargetTensor] = field(default_factory=list)
     computed: dict[str, Floats] = field(default_factory=dict)  # Tensors that come from the config.
+    tower_metadata: dict[str, Value] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     embedded_files: set[str] = field(default_factory=set)
 

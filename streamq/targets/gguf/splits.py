@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
+from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.codecs.ggml import GgmlCodec
 from streamq.containers.dtypes import Shape
 from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS, tensor_bytes
 from streamq.containers.gguf_file import ALIGNMENT, lay_out
-from streamq.containers.gguf_output import STEM, SUFFIX, split_name
+from streamq.containers.gguf_output import MMPROJ, STEM, SUFFIX, split_name
 from streamq.containers.gguf_values import Value, i32, string, u16, u32
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
@@ -26,6 +28,29 @@ _Listed = tuple[str, int, Shape]
 
 
 def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Request) -> Files:
+    """A tower's tensors come last, and go into a file of their own."""
+    files = _language_files(model, [d for d in decisions if not d.tensor.in_tower], request)
+    if not (seeing := [decision for decision in decisions if decision.tensor.in_tower]):
+        return files
+    listed = [(d.tensor.name, _type_id(d), d.tensor.shape) for d in seeing]
+    metadata = {
+        ARCHITECTURE: string("clip"),
+        "general.type": string("mmproj"),
+        "general.file_type": u32(_file_type(listed, replace(request, recipes=()))),
+        "general.quantization_version": u32(_QUANTIZATION_VERSION),
+        **model.tower_metadata,
+    }
+    header, placed, size = lay_out(metadata, listed)
+    parts = [_parts(own, MMPROJ, info.offset) for own, info in zip(seeing, placed, strict=True)]
+    return Files([*files.weights, WeightFile(MMPROJ, header, size)], files.parts + parts, {})
+
+
+def _parts(decision: Decision, file: str, offset: int) -> tuple[StoredTensor, ...]:
+    [part] = decision.codec.parts(decision.dtype, decision.tensor.shape)
+    return (StoredTensor(decision.tensor.name, part.dtype, part.shape, file, offset),)
+
+
+def _language_files(model: ArrangedModel, decisions: Sequence[Decision], request: Request) -> Files:
     listed = [(d.tensor.name, _type_id(d), d.tensor.shape) for d in decisions]
     sizes = [tensor_bytes(type_id, shape) for _, type_id, shape in listed]
     splits = fill_shards(sizes, request.shard_size or sum(sizes))
@@ -55,9 +80,7 @@ def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Req
             header += values.astype("<f4").tobytes() + bytes(-4 * values.size % ALIGNMENT)
         files.append(WeightFile(name, header, size))
         for index, info in zip(indices, placed[len(first) :], strict=True):
-            decision = decisions[index]
-            [part] = decision.codec.parts(decision.dtype, decision.tensor.shape)
-            parts.append((StoredTensor(info.name, part.dtype, part.shape, name, info.offset),))
+            parts.append(_parts(decisions[index], name, info.offset))
     return Files(files, parts, {})
 
 

@@ -19,6 +19,7 @@ from streamq.families.gguf_architecture import (
 from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import UnknownWrapperError
 from streamq.families.recognition import recognize, required_config
+from streamq.families.towers import with_tower
 from streamq.models.gguf_model import read_gguf_model
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.presets.llama_cpp import smaller_block_types
@@ -34,7 +35,16 @@ from streamq.targets.gguf.splits import gguf_files
 from streamq.targets.gguf.tokenizer.files import TokenizerFiles
 from streamq.targets.gguf.tokenizer.metadata import tokenizer_metadata
 from streamq.targets.gguf.tokenizer.special_tokens import SUPPRESSED
-from streamq.targets.target import Decision, Files, Request, SourceOptions, Target, group_weights
+from streamq.targets.target import (
+    SPARED_TOWER,
+    Decision,
+    Files,
+    Request,
+    SourceOptions,
+    Target,
+    group_weights,
+    tower_tensors,
+)
 
 _PRE = "tokenizer.ggml.pre"
 
@@ -42,7 +52,8 @@ _PRE = "tokenizer.ggml.pre"
 class GgufTarget(Target):
     name = "gguf"
     copies_side_files = False
-    reads_gguf = True
+    reads_gguf = keeps_towers = True
+    spared = SPARED_TOWER
 
     def read_model(self, checkpoint: Checkpoint, given: SourceOptions) -> Model:
         if checkpoint.gguf_metadata:
@@ -50,8 +61,15 @@ class GgufTarget(Target):
             groups = group_weights(source, ((w.stored.name, w) for w in source.weights))
             tensors = [TargetTensor(n, own, own[0].expert is not None) for n, own in groups.items()]
             return ArrangedModel(**vars(source), tensors=tensors)
-        model = convert(_recognize(checkpoint, given.family))
+        known, tower = _recognize(checkpoint, given.family), None
+        if given.keeps_tower:
+            known, tower = with_tower(known, for_gguf=True)
+        model = convert(known)
         assert model.config
+        if tower:
+            model.tensors.extend(tower_tensors(tower.gguf, NEVER_QUANTIZED))
+            model.tower_metadata.update(tower.keys)
+            model.embedded_files.update(tower.files)
 
         def read(name: str) -> bytes | None:
             model.embedded_files.add(name)
@@ -81,13 +99,18 @@ class GgufTarget(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         assert isinstance(model, ArrangedModel)
         return [
-            replace(t, refusal=NEVER_QUANTIZED) if is_never_quantized(t, model) else t
+            replace(t, refusal=NEVER_QUANTIZED)
+            if not t.in_tower and is_never_quantized(t, model)
+            else t
             for t in model.tensors
         ]
 
     def with_literal_config(self, model: Model) -> Model | None:
         assert isinstance(model, ArrangedModel)
         return with_literal_keys(model) if model.config else None
+
+    def has_tower(self, model: Model) -> bool:
+        return isinstance(model, ArrangedModel) and bool(model.tower_metadata)
 
     def holds(self, codec: Codec) -> bool:
         return codec == COPY or isinstance(codec, GgmlCodec)
