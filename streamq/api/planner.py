@@ -114,7 +114,7 @@ class Planner:
         ):
             return None
         nearest = nearest_family(checkpoint)
-        return nearest and (nearest.describe(), family_file(checkpoint, nearest))
+        return (nearest.describe(), family_file(checkpoint, nearest)) if nearest else None
 
     @contextmanager
     def naming_the_nearest_family(self) -> Iterator[None]:
@@ -124,7 +124,7 @@ class Planner:
             if not (start := self.nearest_family()):
                 raise
             lead = "A file for --family to start from"
-            lead += ", with --to mlx:" if self.settings.to == "gguf" else ":"
+            lead += ", for the other targets:" if self.settings.to == "gguf" else ":"
             raise InputError(NEW_LINE.join([str(error), start[0], lead, "", *start[1]])) from None
 
     def _continue(self, output: Folder) -> None:

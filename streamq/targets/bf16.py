@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from msgspec.structs import replace as changed
 
@@ -62,11 +63,19 @@ class Bf16Target(Target):
             return files
         config = without_source_path(config)
         config.pop(SHIFTED_MARK, None)
+        if model.config and _has_tower(model) and not model.config.is_literal:
+            config = text_model(config)  # The wrapper's class would look for the tower.
+            config.pop("architectures", None)
         if model.config:
             config = without_dropped_parts(config, model)
         if any(weight.is_quantized for weight in model.weights):
             config = as_bfloat16(config)
         return with_config(files, config)
+
+    def with_literal_config(self, model: Model) -> Model | None:
+        if model.config and _has_tower(model):
+            return replace(model, config=replace(model.config, is_literal=True))
+        return None
 
     def warnings(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
         return [] if model.config else list(shortfalls(model.checkpoint))
@@ -83,6 +92,10 @@ def as_named(weight: Weight, refusal: str = _PLAIN) -> TargetTensor:
         for number in range(math.prod(outer))
     ]
     return TargetTensor(name.removesuffix("_blocks"), experts, bool(outer), refusal)
+
+
+def _has_tower(model: Model) -> bool:
+    return "vision_config" in (model.checkpoint.config or {})
 
 
 def _from_mlx(model: Model, config: ModelConfig) -> Iterator[tuple[str, Weight]]:

@@ -11,6 +11,9 @@ from support.files import edit_json, load_tensors
 from support.recipes import recipe_file
 
 import streamq
+from streamq.checkpoints.checkpoint import read_checkpoint
+from streamq.checkpoints.source import find_source
+from streamq.families.generic import read_generic
 
 SHIFTING = 'extends = ["qwen3_moe"]\n[weights.final_norm]\nadd = 1.0'
 NORM = "model.norm.weight"
@@ -46,7 +49,7 @@ def test_norms_are_shifted_where_jang_s_loader_does(
     np.testing.assert_array_equal(load_tensors(tmp_path / "plain")[NORM], stored - is_shifted)
     if not is_shifted:
         with pytest.raises(streamq.InputError, match="norms still need 1 added"):
-            streamq.plan(folder)
+            read_generic(read_checkpoint(find_source(folder, None)), "config.json")
 
 
 def test_deepseek_v4_is_refused(tmp_path):

@@ -116,8 +116,8 @@ def test_split_files_are_an_output_and_a_source(source, tmp_path):
     assert parts[0].name == f"m-00001-of-{len(parts):05}.gguf" != parts[-1].name
     assert streamq.verify(parts[1], source=source).ok
     streamq.quantize(parts[1], tmp_path / "q.gguf")
-    streamq.quantize(source, tmp_path / "direct.gguf", method="rtn")
-    assert (tmp_path / "q.gguf").read_bytes() == (tmp_path / "direct.gguf").read_bytes()
+    streamq.quantize(source, direct := tmp_path / "other/direct.gguf", method="rtn")
+    assert (tmp_path / "q.gguf").read_bytes() == direct.read_bytes()
     parts[1].write_bytes(parts[0].read_bytes())
     parts[2].unlink()
     with pytest.raises(streamq.InputError, match=f"{parts[2].name}: it is missing"):

@@ -85,14 +85,14 @@ def test_a_classifier(source):
 
 
 def test_a_known_family_in_an_unknown_wrapper_is_not_blamed(source):
-    rename(source, lambda name: name.replace("model.", "model.text_model.", 1))
+    rename(source, lambda name: name.replace("model.", "model.decoder_model.", 1))
     inner = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(
-        json.dumps({"model_type": "idefics3", "text_config": inner})
+        json.dumps({"model_type": "mystery_vl", "text_config": inner})
     )
-    with pytest.raises(InputError, match="no GGUF layout for model_type 'idefics3'"):
+    with pytest.raises(InputError, match="no GGUF layout for model_type 'mystery_vl'"):
         streamq.plan(source, to="gguf")
-    with pytest.raises(InputError, match="how model_type 'idefics3' holds its qwen3 model"):
+    with pytest.raises(InputError, match="how model_type 'mystery_vl' holds its qwen3 model"):
         streamq.plan(source, to="mlx")
 
 
