@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from streamq.cli import options, quality, usage
-from streamq.cli.reporting import reporting
+from streamq.cli.reporting import forget_a_full_log, reporting
 from streamq.version import __version__
 
 
@@ -27,6 +27,7 @@ def main() -> None:
     # Imports and plans make many objects and few cycles; collecting them costs tenths of a second.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    atexit.register(forget_a_full_log)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at start-up.
 
 

@@ -156,3 +156,12 @@ def reporting(as_json: bool) -> Iterator[Report]:
         report.progress.close()
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def forget_a_full_log() -> None:
+    """On leaving, Python would try it again, and then exit with 120 whatever had happened."""
+    try:
+        if sys.stderr:
+            sys.stderr.flush()
+    except OSError:
+        sys.stderr = None

@@ -55,7 +55,8 @@ def test_a_log_that_takes_nothing_hides_no_error():
     reader, writer = os.pipe()
     os.close(reader)
     command = [*COMMAND, "status", "/no/out", "--json"]
-    ending = subprocess.run(command, stdout=subprocess.PIPE, stderr=writer)
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    ending = subprocess.run(command, stdout=subprocess.PIPE, stderr=writer, env=buffered)
     os.close(writer)
     assert ending.returncode == 2
     assert b"/no/out" in ending.stdout

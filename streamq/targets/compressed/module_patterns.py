@@ -41,6 +41,19 @@ def _matrices(decisions: Sequence[Decision]) -> Iterator[tuple[str, Decision]]:
             yield decision.tensor.name.removesuffix(".weight"), decision
 
 
+def with_one_expert(decisions: Sequence[Decision]) -> list[Decision]:
+    """It stands for all of its layer, which have one codec and are most of the tensors."""
+    first: dict[object, Decision] = {}
+    for decision in decisions:
+        name, weight = decision.tensor.name, decision.tensor.weights[0]
+        is_expert = weight.expert is not None and weight.layer is not None
+        key = (
+            (name.rpartition(".experts.")[0], weight.spec.role, weight.shape) if is_expert else name
+        )
+        first.setdefault(key, decision)
+    return list(first.values())
+
+
 def split_at_layer(module: str) -> tuple[str, ...] | None:
     """The prefix, the name of the list of layers, the layer's number, and the rest."""
     match = _IN_LAYER.fullmatch(module)
@@ -55,6 +68,7 @@ def stack_of(module: str) -> str | None:
 
 def patterns_of(decisions: Sequence[Decision]) -> list[Pattern]:
     """Each linear layer matches one with its codec. Only in a tower may it match another too."""
+    decisions = with_one_expert(decisions)
     layers = linear_layers(decisions)
     patterns = []
     towers = {name: d.codec for name, d in layers.items() if re.match(TOWER, name)}

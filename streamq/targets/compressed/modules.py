@@ -1,5 +1,6 @@
 """Reads any architecture under its own names, as the PyTorch modules that a runtime quantizes."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ _STACK = re.compile(
     r"|(input_linear|output_linear)\.weight|(?<=\.moe\.)(gate_proj|up_proj|down_proj)\.weight)"
 )
 _OTHER_NAMES = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
+
+_role = functools.lru_cache(64)(module_role)  # Asked for expert 0 in place of each of hundreds.
 
 
 class ExpertLoading(NamedTuple):
@@ -131,7 +134,8 @@ class _ModuleReader:
     def take(self, stored: StoredTensor) -> Iterator[TargetTensor]:
         name, layer = stored.name, number_in(stored.name)
         if not _is_stack(stored):
-            role, match = module_role(name, stored.shape), EXPERT.fullmatch(name)
+            match = EXPERT.fullmatch(name)
+            role = _role(f"{match[1]}.0{name[match.end(2) :]}" if match else name, stored.shape)
             expert = int(match[2]) if match else None
             weight = Weight(BARE_SPECS[role], stored, stored.shape, 0, layer, expert)
             if match and self.experts.spelled_out and match[3] in SPELLED_OUT:
@@ -201,7 +205,7 @@ def _cut_experts(
         for half, name in enumerate(names):
             module = f"{match[1]}.experts.{expert}.{NUMBERED_NAMES[name] if numbered else name}"
             own = f"{module}.{'bias' if is_bias else 'weight'}"
-            spec = BARE_SPECS[module_role(own, shape)]
+            spec = BARE_SPECS[_role(own.replace(f".experts.{expert}.", ".experts.0."), shape)]
             start = expert * rows * columns + half * row_step * each
             cut[own] = Weight(spec, stored, shape, start, layer, expert, strides=strides)
     return cut

@@ -17,6 +17,7 @@ from streamq.targets.compressed.module_patterns import (
     Pattern,
     linear_layers,
     split_at_layer,
+    with_one_expert,
 )
 from streamq.targets.compressed.modules import VLLM_VERSION, ExpertLoading, ModuleModel
 from streamq.targets.target import Decision
@@ -47,6 +48,7 @@ def further_patterns(
     Where no pattern matches, it assumes `usual`. Each also matches a name in the checkpoint, so
     that the config still serves as a recipe.
     """
+    decisions = with_one_expert(decisions)
     patterns = [Pattern(text, True, COPY) for text in model.plain_layers]
     patterns += _of_fused_experts(decisions)
     patterns += dict.fromkeys(_of_renamed_layers(model, decisions, usual))
@@ -142,7 +144,7 @@ def _is_fp4(codec: Codec) -> bool:
 
 def loading_faults(model: ModuleModel, decisions: Sequence[Decision]) -> Iterator[str]:
     model_type, known = model_type_of(model.checkpoint), quirks().vllm
-    quantized = [decision for decision in decisions if decision.codec.quantizes]
+    quantized = [decision for decision in with_one_expert(decisions) if decision.codec.quantizes]
     if model.has_cut_experts and model_type in known.fused_experts_only:
         yield (
             f"{VLLM_VERSION} does not load the experts of {model_type} one by one, as they are "
@@ -185,7 +187,7 @@ def parallelism_notes(decisions: Sequence[Decision], is_asked_for: bool) -> Iter
         return
     limits = {
         name: math.gcd(decision.tensor.shape[1] // decision.codec.block, _USUAL_GPUS)
-        for name, decision in linear_layers(decisions).items()
+        for name, decision in linear_layers(with_one_expert(decisions)).items()
         if decision.codec.quantizes
         and decision.codec.block > 1
         and decision.tensor.role in _ROW_PARALLEL
