@@ -17,7 +17,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.disk import disk_needed
 from streamq.engine.job import Job
 from streamq.engine.peaks import Peaks
-from streamq.engine.resume import earlier_identity, earlier_method
+from streamq.engine.resume import earlier_identity
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.state.manifest import MANIFEST, Manifest
@@ -35,7 +35,7 @@ from streamq.planning.memory import MemoryNeeds
 from streamq.planning.options import Options, settings_from
 from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
 from streamq.planning.rounding import Rounding
-from streamq.planning.settings import AUTO, Settings
+from streamq.planning.settings import Settings
 from streamq.planning.source_checks import refuse_untied_head
 from streamq.planning.updates import as_begun
 from streamq.sizes import MiB
@@ -78,9 +78,9 @@ class Planner:
     def for_dry_run(self, output: Folder, continues: bool) -> Planned:
         if continues:
             self._continue(output)
-        plan = functools.partial(self._plan, output=output, continues=continues)
+        plan = functools.partial(self._plan, output=output)
         if (checkpoint := self._read()).source.needs_download:
-            outlined = functools.partial(self._outlined, output=output, continues=continues)
+            outlined = functools.partial(self._outlined, output=output)
             work = _tunable(checkpoint, outlined)
             checkpoint = self._with_room(checkpoint, work, output, has_output=continues)
         return self._fitted(output, *_tunable(checkpoint, plan))
@@ -101,7 +101,7 @@ class Planner:
             local = download(checkpoint.source, self._options.revision, checkpoint.needed_files)
             checkpoint = read_checkpoint(local)
         writes = restart or not output.stat(MANIFEST)
-        plan = functools.partial(self._plan, output=output, continues=not restart, writes=writes)
+        plan = functools.partial(self._plan, output=output, writes=writes)
         return self._fitted(output, *_tunable(checkpoint, plan))
 
     def nearest_family(self) -> tuple[str, list[str]] | None:
@@ -130,6 +130,7 @@ class Planner:
     def _continue(self, output: Folder) -> None:
         if identity := earlier_identity(output):
             self.settings, self._is_new = as_begun(self.settings, identity), False
+            self._inputs = self._inputs._replace(earlier=identity)
 
     def _read(self) -> Checkpoint:
         self._checkpoint = read_checkpoint(
@@ -144,11 +145,7 @@ class Planner:
         return model
 
     def _plan(
-        self,
-        checkpoint: Checkpoint,
-        output: Folder | None = None,
-        continues: bool = False,
-        writes: bool = False,
+        self, checkpoint: Checkpoint, output: Folder | None = None, writes: bool = False
     ) -> tuple[Plan, Sequence[str], int]:
         """With a budget's notes, and the memory that its measuring keeps."""
         if self._options.budget:
@@ -167,10 +164,7 @@ class Planner:
             least = (needs.on_dask_worker() if self._resources.is_cluster else needs).peak(1)
             return f"{-(-least // MiB)}MiB" if least > self._resources.cap() else None
 
-        # A manifest may be large, so it is not read where the method is named.
-        is_default = self.settings.method == AUTO
-        earlier = earlier_method(output) if output and continues and is_default else None
-        return plan_with(choose_method(outline, self._inputs, earlier, cap_needed)), (), 0
+        return plan_with(choose_method(outline, self._inputs, cap_needed)), (), 0
 
     def _fitting(self, checkpoint: Checkpoint) -> "Fitting":
         from streamq.budget.fitting import Fitting
@@ -182,19 +176,19 @@ class Planner:
         """Refuses all that headers can show, before a download or a budget's measuring."""
         if self._options.budget:
             work = conversion_of(self._fitting(checkpoint).smallest_plan())
-            if earlier_method(output) is None:  # An earlier job can be held only against the mix.
+            if not earlier_identity(output):  # An earlier job can be held only against the mix.
                 Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
             return work
-        planned = self._fitted(output, *self._plan(checkpoint, output, not restart))
+        planned = self._fitted(output, *self._plan(checkpoint, output))
         with planned.resources.runner(planned.needs) as runner:
             Job(planned.work, new_store(output, planned.work), runner, restart).survey()
         return planned.work
 
-    def _outlined(self, checkpoint: Checkpoint, output: Folder, continues: bool) -> Conversion:
+    def _outlined(self, checkpoint: Checkpoint, output: Folder) -> Conversion:
         """From headers alone. For a budget, that is its smallest plan."""
         if self._options.budget:
             return conversion_of(self._fitting(checkpoint).smallest_plan())
-        return conversion_of(self._plan(checkpoint, output, continues)[0])
+        return conversion_of(self._plan(checkpoint, output)[0])
 
     def _with_room(
         self, checkpoint: Checkpoint, work: Conversion, output: Folder, has_output: bool = True
@@ -233,7 +227,8 @@ def plan_again(
     if settings.tuning and not (manifest and MOVES_INTEGERS in manifest.identity):
         checkpoint = integers_as_affine(checkpoint)
     outline = make_outline(read_model(checkpoint, settings), settings)
-    return make_plan(outline, choose_method(outline, Inputs(imatrix)))
+    inputs = Inputs(imatrix, earlier=manifest.identity if manifest else {})
+    return make_plan(outline, choose_method(outline, inputs))
 
 
 def imatrix_again(settings: Settings, path: Location | None, encodes: bool) -> Imatrix | None:

@@ -29,7 +29,7 @@ _MARGIN = 1 / 5000
 
 
 class Fitting:
-    """The recipe follows from the command alone, whatever the output holds or the cap is."""
+    """The recipe follows from the command and the method alone, whatever the cap is."""
 
     def __init__(
         self, model: Model, settings: Settings, inputs: Inputs, limit: Limit, strict: bool

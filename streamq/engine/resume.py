@@ -33,10 +33,6 @@ def read_earlier(output: Folder) -> Earlier:
     return with_manifest(output, manifest).refuse_replaced() if manifest else None
 
 
-def earlier_method(output: Folder) -> str | None:
-    return earlier_identity(output).get("--method")
-
-
 def earlier_identity(output: Folder) -> dict[str, str]:
     """It skips a manifest's long lists. What is wrong there is for the job to report."""
     with suppress(StreamqError, *JSON_ERRORS):

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -32,15 +32,13 @@ def with_method_options(settings: Settings, given: Options) -> Settings:
 def choose_method(
     outline: Outline,
     inputs: Inputs,
-    earlier: str | None = None,
     cap_needed: Callable[[Rounding], str | None] = lambda _: None,
 ) -> Rounding:
     """The method that was named, or else the first row of the table that can run.
 
-    `earlier` is the method of the job that the output holds. `cap_needed` gives the --memory that
-    a rounding needs, if that is more than the user's.
+    `cap_needed` gives the --memory that a rounding needs, if that is more than the user's.
     """
-    settings = outline.settings
+    settings, earlier = outline.settings, _default_of(inputs.earlier)
 
     def planned(name: str, reason: str | None) -> Rounding:
         named = outline._replace(settings=replace(settings, method=name))
@@ -64,6 +62,13 @@ def choose_method(
     if not earlier and rounding.driver_bytes and (cap := cap_needed(rounding)):
         return planned(RTN, f"the search needs --memory {cap}")
     return rounding
+
+
+def _default_of(identity: Mapping[str, str]) -> str | None:
+    """The method of an earlier job; if it tuned, that of the tensors which it did not tune."""
+    if (method := identity.get("--method")) != TUNE:
+        return method
+    return SEARCH if {"the importance data", "the version of the estimate"} & {*identity} else RTN
 
 
 def _default_method(outline: Outline) -> tuple[str, str | None]:

@@ -1,6 +1,7 @@
 """What every method provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Inputs(NamedTuple):
     imatrix: Imatrix | None = None
     text: Text | None = None
     warnings: tuple[str, ...] = ()  # From reading the options.
+    earlier: Mapping[str, str] = {}  # The identity of the job that the output holds.
 
 
 class NoImportanceError(InputError):

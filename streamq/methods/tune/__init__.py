@@ -81,7 +81,7 @@ class Tune(Method):
         is_searched = any(map(takes_importance, rest))
         if is_searched:
             untuned = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
-            other = choose_method(untuned, Inputs(inputs.imatrix))
+            other = choose_method(untuned, Inputs(inputs.imatrix, earlier=inputs.earlier))
         tokens, warnings = None, list[str]()
         if text := inputs.text:  # It is read once all that can be refused without it has been.
             check_requirements(text.path)
