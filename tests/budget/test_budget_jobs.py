@@ -289,3 +289,9 @@ def test_a_taken_output_is_refused_before_measuring(shared_model, tmp_path, monk
     forbid_measuring(monkeypatch)
     with pytest.raises(streamq.InputError, match=r"mine\.txt"):
         streamq.quantize(shared_model, tmp_path / "out", bpw=5, **QUICK)
+
+
+def test_a_job_that_began_with_plain_rounding_keeps_it(shared_model, tmp_path):
+    streamq.quantize(shared_model, tmp_path / "out", bpw=5, **QUICK)
+    again = streamq.quantize(shared_model, tmp_path / "out", bpw=5, group_size=64)
+    assert (again.already_finished, again.method) == (True, "rtn")

@@ -192,3 +192,8 @@ def test_paired_rows_in_pieces_of_any_size(heads, half, columns, limit):
         data = whole.ravel().view(np.uint8)[span.offset : span.offset + span.size]
         np.testing.assert_array_equal(cut.values([data]).view(np.float32), expected[run])
         assert [whole[tuple(cut.position(i))] for i in range(len(run))] == list(expected[run])
+
+
+def test_keys_keep_the_order_that_stored_jobs_have(write):
+    keys = [key.partition(".")[2] for key in convert(read(write("deepseek_v3"))).metadata]
+    assert keys.index("attention.value_length_mla") + 1 == keys.index("expert_count")

@@ -19,8 +19,8 @@ def check_layout(model, source, output):
 
 def check_packing(model, source, output, **options):
     """Leaves the decoded weights in `model`."""
-    result = streamq.quantize(source, output, shard_size="200KB", **options)
-    assert result.quantized_share > 0.9
+    streamq.quantize(source, output, shard_size="200KB", **options)
+    assert streamq.plan(source, text_only=True, **options).quantized_share > 0.9
     check_decoded(model, output)
 
 

@@ -71,3 +71,13 @@ def test_tuned_symmetric_integers_are_the_same_job_still(stored):
     options = {"group_size": 32, "text": stored / "text.txt", "iters": 2, "tokens": 32}
     assert streamq.quantize(source, output, to="compressed-tensors", **options).already_finished
     assert streamq.verify(output, source=source).ok
+
+
+def test_what_a_job_did_not_tune_keeps_its_rounding(stored, monkeypatch):
+    source, output = stored / "two-layers", stored / "out"
+    options = {"group_size": 32, "text": stored / "text.txt", "iters": 1, "tokens": 32}
+    with monkeypatch.context() as patch:  # As the first release chose for most families.
+        patch.setattr("streamq.methods._default_method", lambda _: ("rtn", None))
+        streamq.quantize(source, output, **options)
+    assert streamq.quantize(source, output, **options).already_finished
+    assert streamq.verify(output, source=source).ok
