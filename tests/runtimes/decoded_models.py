@@ -25,6 +25,8 @@ def with_decoded_weights(model, folder):
     for tensor in weights.values():
         tensor.fill_(np.nan)
     for stored, values in decoded_by_mlx(folder):
+        if stored.startswith("vision_tower.") or "embed_vision" in stored:
+            continue
         name = stored.removeprefix("language_model.")
         shifted = config.model_type.startswith("qwen3_5") and _QWEN_SHIFTED.search(name)
         place = _place(weights, name, config)
