@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from streamq.checkpoints.packings.packing import stored_parts
+from streamq.checkpoints.packings.packing import PackedTensor, stored_parts
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Span
@@ -88,7 +88,7 @@ class Conversion(Work):
         return Piece(number, reads, encode, slots)
 
     def _bytes_read(self, weight: Weight, numbers: range) -> int:
-        if weight.strides or weight.twin or weight.is_quantized:
+        if weight.strides or weight.twin or isinstance(weight.stored, PackedTensor):
             kind = weight.shape, weight.strides, _layout_of(weight), len(numbers)
             if kind not in self._sizes:
                 self._sizes[kind] = sum(s.size for n in numbers for s in self.recipe_for(n)[0])

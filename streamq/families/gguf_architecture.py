@@ -10,7 +10,7 @@ from streamq.checkpoints.side_files import CONFIG
 from streamq.errors import InputError
 from streamq.families.gguf_metadata import Hyperparameters, describe_rope
 from streamq.families.matching import NoFamilyError
-from streamq.families.registry import family_names, family_of, load_family, read_merged
+from streamq.families.registry import family_in, family_names, load_family, read_merged
 from streamq.models.attention import binding_window
 from streamq.models.config import activation_named, text_model
 from streamq.models.family import ModelConfig
@@ -43,6 +43,9 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     decays: tuple[str, ...] = ()  # Logarithms that it wants as negated rates.
     tables: tuple[str, ...] = ()  # Of whole numbers, which it wants in 32 bits.
     shapes: dict[str, tuple[str, ...]] = {}  # Where it has the same values in another shape.
+    products: dict[str, str] = {}  # From a weight to the one that it wants multiplied into it,
+    side_by_side: dict[str, str] = {}  # or whose columns it wants after its own.
+    constants: dict[str, str] = {}  # From a short list of whole numbers to the key that holds it.
     is_newer: bool = True  # Than the first release, whose imatrices name these weights by role.
     code: Any = msgspec.field(default=None, name="module")
 
@@ -54,7 +57,7 @@ class Architecture(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def is_newer(checkpoint: Checkpoint) -> bool:
     """Whether the first release lacked its family, or that family's GGUF layout."""
-    family = family_of(text_model(checkpoint.config or {}).get("model_type"))
+    family = family_in(checkpoint.config or {})
     if not family or family.name not in family_names("gguf"):
         return False
     return bool(read_merged(family.name, "gguf").get("is_newer", True))
@@ -71,7 +74,7 @@ def architecture_of(model: Model) -> Architecture:
 def refuse_other_family(checkpoint: Checkpoint) -> None:
     """From the config alone, since nothing else about such a model bears on the refusal."""
     config = checkpoint.config or {}
-    family = family_of(kind := text_model(config).get("model_type"))
+    family, kind = family_in(config), text_model(config).get("model_type")
     if not family or family.name not in family_names("gguf"):
         raise no_layout(checkpoint, f"model_type {config.get('model_type', kind)!r:.60}")
 

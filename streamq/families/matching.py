@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.name_search import NameSearch
+from streamq.checkpoints.packings.derived import Unpadded
 from streamq.checkpoints.side_files import CONFIG
 from streamq.containers.dtypes import QUANTIZABLE, Shape
 from streamq.containers.safetensors_file import StoredTensor
@@ -72,6 +73,7 @@ def match_family(
     problems = matcher.problems or list(itertools.islice(matcher.absent(), _MOST_PROBLEMS))
     outer = (checkpoint.config or {}).get("model_type")
     known = text_model(checkpoint.config or {}).get("model_type"), *config.family.model_types
+    known += config.family.wrappers
     is_wrapped = outer not in (None, config.family.name, *known)
     if matcher.strangers and len(matcher.strangers) == len(problems) and is_wrapped:
         raise UnknownWrapperError(
@@ -107,7 +109,7 @@ class _Matcher:
         kept = keep_prediction and any(name.startswith(prefix) for name in names)
         self.prediction_layers = self.family.logic.prediction_layers(config) if kept else 0
         self.by_name: dict[str, list[tuple[WeightSpec, _Form]]] = defaultdict(list)
-        for spec in self.family.weights.values():
+        for spec in config.specs.values():
             for name, form in stored_forms(self.family, spec, checkpoint.is_mlx).items():
                 self.by_name[_PLACEHOLDER.sub("#", name)].append((spec, form))
         self.placements: dict[tuple[int, _Form, int | None], Placement] = {}
@@ -177,6 +179,8 @@ class _Matcher:
             )
         shape, expected, start, strides, expert_stride = placement
         add = 0.0 if self.is_shifted else spec.add
+        if spec.padded and _is_padded(stored, expected):
+            stored = Unpadded().of(expected, stored)
         if stored.shape != expected:
             self.problems.append(f"{stored.name} is {list(stored.shape)}, not {list(expected)}")
         elif stored.dtype not in QUANTIZABLE and spec.role is not Role.PARAMETER:
@@ -219,6 +223,11 @@ class _Matcher:
         if embedding := next(embeddings, None):
             embedding.twin = self.tied_head
         return weights
+
+
+def _is_padded(stored: StoredTensor, shape: Shape) -> bool:
+    is_longer = len(stored.shape) == len(shape) == 1 and stored.shape > shape
+    return is_longer and stored.dtype in QUANTIZABLE
 
 
 def stored_forms(family: Family, spec: WeightSpec, is_mlx: bool) -> dict[str, _Form]:

@@ -13,7 +13,7 @@ from streamq.errors import InputError, printable
 from streamq.families.generic import generic_role
 from streamq.families.matching import stored_forms
 from streamq.families.model_types import config_in
-from streamq.families.registry import family_names, family_of, load_family
+from streamq.families.registry import family_in, family_names, load_family
 from streamq.models.config import model_type_of, text_model
 from streamq.models.family import Family, WeightSpec
 from streamq.models.weights import layer_in
@@ -56,7 +56,7 @@ def nearest_family(checkpoint: Checkpoint) -> Nearest | None:
     """None for a model that has a family, or that is like none."""
     given = text_model(checkpoint.config or {})
     layers = given.get("num_hidden_layers")
-    if type(layers) is not int or family_of(given.get("model_type")):
+    if type(layers) is not int or family_in(checkpoint.config or {}):
         return None
     kinds = {
         _template(name): stored

@@ -17,10 +17,9 @@ from streamq.families.generic import read_generic
 from streamq.families.leftovers import without_leftovers
 from streamq.families.matching import match_family
 from streamq.families.model_types import config_in
-from streamq.families.registry import family_of
+from streamq.families.registry import family_in
 from streamq.families.runnable import refuse_unrunnable
 from streamq.families.user_family import parse_family
-from streamq.models.config import text_model
 from streamq.models.family import ModelConfig
 from streamq.models.roles import TOWER, Role, number_in
 from streamq.models.weights import Model
@@ -45,7 +44,7 @@ def recognize(checkpoint: Checkpoint, family_text: str | None, target: str | Non
 
 def _by_model_type(checkpoint: Checkpoint, given: dict[str, Any], target: str | None) -> Model:
     path = checkpoint.source.folder.locate(CONFIG)
-    family = family_of(text_model(given).get("model_type"))
+    family = family_in(given)
     if family is None or (family.was_generic and checkpoint.has_first_families):
         return read_generic(checkpoint, path)
     try:
@@ -186,7 +185,7 @@ def _lacks_head(checkpoint: Checkpoint, given: dict[str, Any]) -> bool:
 
 def _short_layer(checkpoint: Checkpoint, given: dict[str, Any]) -> str | None:
     """By sizes alone, since transformers reads more spellings of a family than streamq does."""
-    if (family := family_of(text_model(given).get("model_type"))) is None:
+    if (family := family_in(given)) is None:
         return None
     held: Counter[int | None] = Counter()
     for name, stored in checkpoint.tensors.items():
@@ -207,6 +206,6 @@ def _short_layer(checkpoint: Checkpoint, given: dict[str, Any]) -> str | None:
 def _values_in(config: ModelConfig, layer: int) -> int:
     return sum(
         math.prod(config.shape_of(spec, layer)) * (config.experts if spec.per_expert else 1)
-        for spec in config.family.weights.values()
+        for spec in config.specs.values()
         if spec.per_layer and not spec.optional and config.has_weight(spec, layer)
     )

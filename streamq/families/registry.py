@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from streamq.models.config import text_model
 from streamq.models.family import Family
 
 FOLDER = Path(__file__).parent
@@ -42,6 +43,13 @@ def family_of(model_type: object) -> Family | None:
         return load_family(model_type)
     claims = (name for name in names if model_type in _file(name, "family").get("model_types", ()))
     return next(map(load_family, claims), None)
+
+
+def family_in(config: dict[str, Any]) -> Family | None:
+    """That of the language model of a config.json."""
+    outer = config.get("model_type")
+    wrapped = (n for n in family_names() if outer in _file(n, "family").get("wrappers", ()))
+    return family_of(text_model(config).get("model_type")) or next(map(load_family, wrapped), None)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamq.errors import InputError
 from streamq.families.model_types import config_in
-from streamq.families.registry import family_of
+from streamq.families.registry import family_in
 from streamq.models.attention import binding_window
 from streamq.models.config import layer_count, text_model
 from streamq.models.family import Family, FamilyLogic, ModelConfig, bad_setting
@@ -37,7 +37,7 @@ _PREDICTORS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_lay
 
 def refuse_unrunnable(raw: dict[str, Any], path: str) -> None:
     """It passes what it cannot read, since the runtimes know more models and more spellings."""
-    family = family_of(text_model(raw).get("model_type"))
+    family = family_in(raw)
     try:
         config = config_in(raw, path, family or Family("", {}))
     except InputError:

@@ -122,6 +122,7 @@ def _spec_problem(spec: WeightSpec, family: Family) -> str | None:
     expected = dict.fromkeys(spec.names, own) | dict.fromkeys(
         (*spec.fused, *spec.half_of, spec.mlx_name, spec.jang or spec.mlx_name), layer
     )
+    expected |= {spec.mlx_module: layer} if spec.mlx_module else {}
     for name, fields in expected.items():
         if _fields(name) != fields:
             wanted = " then ".join(f"{{{field}}}" for field in fields) or "nothing"

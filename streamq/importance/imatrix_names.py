@@ -85,13 +85,14 @@ def _place_of(weight: Weight) -> tuple[str, int, int]:
 
 def _slots(model: Model) -> list[tuple[Weight, ImatrixSlot]]:
     assert model.config
-    keys = {id(spec): key for key, spec in model.config.family.weights.items()}
+    keys = {id(spec): key for key, spec in model.config.specs.items()}
     matrices = [
         (weight, keys.get(id(weight.spec)) or _IN_LAYER.sub("", weight.spec.names[0]))
         for weight in model.weights
         if len(weight.shape) > 1 and not is_never_a_matrix(weight.spec.role)
     ]
-    names = _names(model, {key: weight.spec.role for weight, key in matrices})
+    roles = {key: weight.spec.role for weight, key in matrices}
+    names = {key: f"{key}.weight" for key in roles} | _names(model, roles)
     named = [
         (weight, names[key] if weight.layer is None else f"blk.{weight.layer}.{names[key]}")
         for weight, key in matrices

@@ -36,6 +36,8 @@ def read_config(
     raw: dict[str, Any], path: str, family: Family, model_type: ModelType | None = None
 ) -> ModelConfig:
     values, model_type = text_model(raw), model_type or ModelType()
+    if isinstance(nested := raw.get("text_config"), dict):
+        values |= {key: nested[key] for key in family.text_keys if key in nested}
     implied = _implied(values, family, model_type)
     theta = implied.pop("rope_theta", None)
     values |= implied

@@ -38,6 +38,10 @@ class WeightSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     optional: bool = False  # or a checkpoint may just lack it.
     mlx: str | None = None  # Its name in mlx-lm, where that is not the first of `names`.
     jang: str | None = None  # Its name in folders from JANG's converter, where that is not `mlx`.
+    # The module of the runtime's model that it goes into on loading, where that has another name.
+    # Weights that go into the same one need one codec.
+    mlx_module: str | None = None
+    padded: bool = False  # Whether a checkpoint may store this vector longer than it is.
     raw: bool = False  # Whether mlx-lm has no quantized form of it.
 
     @property
@@ -113,6 +117,10 @@ class FamilyLogic:
         """How many lie under the family's `prediction_prefix`, or else after the other layers."""
         return 0
 
+    def numbered_weights(self, config: "ModelConfig") -> Mapping[str, WeightSpec]:
+        """Those whose number depends on the config. Each call must give the same objects."""
+        return {}
+
     def view(self, name: str, config: "ModelConfig") -> View:
         """`config` holds the derived values of the weight's layer."""
         raise NotImplementedError(name)
@@ -136,7 +144,9 @@ class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     weights: dict[str, WeightSpec]
     model_types: tuple[str, ...] = ()  # Others that mean this family.
+    wrappers: tuple[str, ...] = ()  # Those that do, whatever their text_config calls itself.
     defaults: dict[str, Any] = {}  # transformers' values for keys that a config may omit.
+    text_keys: tuple[str, ...] = ()  # The text model computes with these, whatever a wrapper has.
     aliases: dict[str, str] = {}  # From another spelling of a config key to the one we use.
     experts: str | None = None  # The config key that counts the experts.
     layer_prefix: str = "model.layers."
@@ -181,6 +191,10 @@ class ModelConfig:
     @property
     def stated(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self.implied}
+
+    @property
+    def specs(self) -> dict[str, WeightSpec]:
+        return {**self.family.weights, **self.family.logic.numbered_weights(self)}
 
     def literal(self) -> "ModelConfig":
         """Each setting passed on as it is spelled, as in the first jobs that streamq stored."""
@@ -248,8 +262,9 @@ class ModelConfig:
         self, prediction_layers: int = 0
     ) -> Iterator[tuple[WeightSpec, int | None, int | None]]:
         """Each weight's spec, layer and expert, in the model's own order."""
+        specs = self.specs.values()
         for layer in itertools.chain([None], range(self.layers + prediction_layers)):
-            for spec in self.family.weights.values():
+            for spec in specs:
                 if spec.per_layer == (layer is not None) and self.has_weight(spec, layer):
                     experts = range(self.experts) if spec.per_expert else [None]
                     yield from ((spec, layer, expert) for expert in experts)

@@ -93,7 +93,7 @@ class Weight(msgspec.Struct, gc=False):
 
     @property
     def is_quantized(self) -> bool:
-        return isinstance(self.stored, PackedTensor)
+        return isinstance(self.stored, PackedTensor) and self.stored.packing.quantizes
 
     @property
     def lossless_codec(self) -> Codec | None:

@@ -12,7 +12,7 @@ from streamq.errors import InputError
 from streamq.families.leftovers import without_leftovers
 from streamq.families.quirks import SHIFTED_MARK
 from streamq.families.recognition import recognize, refuse_non_model, shortfalls
-from streamq.families.registry import family_of
+from streamq.families.registry import family_in
 from streamq.models.config import text_model
 from streamq.models.family import ModelConfig
 from streamq.models.weights import Model, TargetTensor, Weight, as_plain_tensors
@@ -40,7 +40,7 @@ class Bf16Target(Target):
         if not checkpoint.is_mlx:
             return as_plain_tensors(checkpoint)
         model_type = text_model(checkpoint.config or {}).get("model_type")
-        if checkpoint.config and given.family is None and family_of(model_type) is None:
+        if checkpoint.config and given.family is None and family_in(checkpoint.config) is None:
             raise InputError(
                 f"{checkpoint.source.locate()} is an MLX folder of {model_type!r:.60}, a family "
                 "that streamq does not know, so it cannot undo mlx-lm's names, stacking and "

@@ -65,6 +65,8 @@ class MlxTarget(Target):
         return tensors + tower_tensors(seeing, "it is no linear layer")
 
     def codec_group(self, tensor: TargetTensor) -> str | None:
+        if tensor.weights[0].spec.mlx_module:
+            return _module_in_runtime(tensor)
         return (tensor.same_as or tensor.name) if tensor.role is Role.EMBEDDING else None
 
     def has_tower(self, model: Model) -> bool:
@@ -135,6 +137,14 @@ def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
+def _module_in_runtime(tensor: TargetTensor) -> str:
+    spec, layer = tensor.weights[0].spec, tensor.weights[0].layer
+    if not spec.mlx_module:
+        return module_of(tensor.name)
+    prefix = tensor.name.removesuffix(spec.mlx_name.format(layer=layer))
+    return prefix + spec.mlx_module.format(layer=layer)
+
+
 def _part_name(name: str, suffix: str) -> str:
     return f"{module_of(name)}.{suffix}"
 
@@ -157,7 +167,7 @@ def _quantization_block(decisions: Sequence[Decision]) -> dict[str, object] | No
     if (usual := commonest_codec(decisions)) is None:
         return None
     deviations = {
-        module_of(decision.tensor.name): _parameters(decision.codec) or False
+        _module_in_runtime(decision.tensor): _parameters(decision.codec) or False
         for decision in decisions
         if decision.codec != usual
         and len(decision.tensor.shape) > 1

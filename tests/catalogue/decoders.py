@@ -238,7 +238,7 @@ def kimi_k3(c, model):
             attention.linear("f_b_proj", wide, delta.head_dim)
             attention.linear("b_proj", delta.num_heads, hidden)
             attention.linear("g_proj", wide, hidden)
-            attention.tensor("A_log", delta.num_heads, spread=0.5, dtype="F32")
+            attention.tensor("A_log", delta.head_dim, spread=0.5, dtype="F32")
             attention.tensor("dt_bias", wide, dtype="F32")
             attention.norms("o_norm", delta.head_dim)
             attention.linear("o_proj", hidden, wide)

@@ -41,6 +41,12 @@ _DELTA = {
     "linear_value_head_dim": 32,
     "rope_parameters": ROPE | {"partial_rotary_factor": 0.5},
 }
+_KIMI_DELTA = {
+    "num_heads": 4,
+    "head_dim": 32,
+    "short_conv_kernel_size": 4,
+    "gate_lower_bound": -5.0,
+}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 64}
 # From a family to its model type and its settings.
 CASES = {
@@ -59,6 +65,21 @@ CASES = {
         },
     ),
     "glm4_moe": ("glm4_moe", _ROUTED | {"use_qk_norm": True, "attention_bias": True}),
+    "glm5_next": (
+        "glm5_next",
+        _LATENT
+        | {
+            "qk_rope_head_dim": 0,
+            "rope_parameters": None,
+            "layer_types": ["linear_attention", "full_attention"],
+            "mlp_layer_types": ["dense", "sparse"],
+            "linear_attn_config": _KIMI_DELTA,
+            "index_kpool": 4,
+            "swiglu_limit": 1.5,
+            "n_group": 1,
+            "mla_use_nope": True,
+        },
+    ),
     "glm_moe_dsa": ("glm_moe_dsa", _LATENT | {"indexer_types": ["full", "shared"]}),
     "llama4": (
         "llama4_text",
@@ -73,6 +94,22 @@ CASES = {
         "minimax_m2",
         _EXPERTS
         | {"num_local_experts": 8, "rope_parameters": ROPE | {"partial_rotary_factor": 0.5}},
+    ),
+    "minimax_m3": (
+        "minimax_m3_vl",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "dense_intermediate_size": 192,
+            "shared_intermediate_size": 128,
+            "mlp_layer_types": ["dense", "sparse"],
+            "layer_types": ["full_attention", "indexed_attention"],
+            "index_n_heads": 2,
+            "index_head_dim": 32,
+            "index_block_size": 16,
+            "rotary_dim": 16,
+            "rope_parameters": ROPE | {"partial_rotary_factor": 0.5},
+        },
     ),
     "ministral3": (
         "ministral3",
@@ -91,12 +128,35 @@ CASES = {
         _EXPERTS
         | {"num_experts": 8, "moe_intermediate_size": 96, "rope_parameters": ROPE | _SECTIONS},
     ),
+    "qwen4_exp": (
+        "qwen4_exp",
+        _DELTA
+        | _QWEN_EXPERTS
+        | {
+            "hc_lowrank": 32,
+            "ple_layer_ids": [1],
+            "heads_per_ngram": 2,
+            "ngram_vocab_size_base": 200,
+            "split_ngram_parts": 4,
+            "indexer_n_heads": 2,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 32,
+            "indexer_budget": 128,
+            "indexer_compress_ratio": 4,
+            "output_gate_type": "sigmoid",
+        },
+    ),
 }
 
 
 def made(family, **changes):
     model_type, own = CASES[family]
     settings = _SIZES | own | changes
+    if family == "qwen4_exp":  # llama.cpp has no other width for the n-grams' rows together.
+        settings |= {
+            "hidden_size": (size := max(128, settings["hidden_size"])),
+            "ple_embed_dim": size,
+        }
     return random_model(model_type, settings, spread=0.8 / settings["hidden_size"] ** 0.5)
 
 

@@ -27,9 +27,19 @@ def torch_logits(model, tokens=TOKENS):
 
 
 def mlx_logits(folder, tokens=TOKENS):
+    if json.loads((folder / "config.json").read_text())["model_type"] in ("glm5_next", "qwen4_exp"):
+        return mlx_vlm_logits(folder, tokens)
     model, _ = mlx_lm.load(str(folder))
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(tokens)))
+
+
+def mlx_vlm_logits(folder, tokens=TOKENS):
+    from mlx_vlm.utils import load_model
+
+    model = load_model(folder)
+    model.set_dtype(mx.float32)
+    return np.array(model.language_model(mx.array(tokens)).logits)
 
 
 def jang_logits(folder, tokens=TOKENS):

@@ -1,5 +1,7 @@
 """The probes' pass, against transformers' on the same tokens."""
 
+import re
+
 import large_families
 import numpy as np
 import pytest
@@ -72,7 +74,7 @@ def check(torch_model, folder):
     seen = inputs_by_weight(torch_model, tokens)
     estimate, names, errors = estimated(model), estimated_names(model), {}
     for weight, slot in ImatrixNames(model).weights:
-        if "per_layer" in weight.stored.name and "embed" in weight.stored.name:
+        if re.search("embed.*per_layer|ngram_embedding", weight.stored.name):
             continue
         assert slot.name in names
         row = estimate.row(slot.name, slot.matrices - 1)()

@@ -95,6 +95,10 @@ TOWERS = {
         TOWER
         | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]},
     ),
+    "glm5_next": TOWER
+    | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "projection_intermediate_size": 32},
+    "minimax_m3_vl": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen4_exp": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
     "gemma4": TOWER | {"num_hidden_layers": 1, "position_embedding_size": 16},
 }
 # Experts are square unless a case narrows them.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import msgspec
 
@@ -13,6 +14,8 @@ from streamq.containers.safetensors_file import StoredTensor
 
 class Packing(msgspec.Struct, frozen=True):
     """`rows` count through all leading dimensions, and `data` holds the bytes of their spans."""
+
+    quantizes: ClassVar[bool] = True
 
     def spans(self, tensor: "PackedTensor", rows: range) -> tuple[Span, ...]:
         """One for each of the tensor's parts."""

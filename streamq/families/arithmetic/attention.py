@@ -30,6 +30,9 @@ def grouped_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
     keys = turned(layer.norm("attention_k_norm", keys), spec)
     if spec.normalizes_heads:
         queries, keys = normalized(queries, spec.epsilon), normalized(keys, spec.epsilon)
+    for key in ("index_q", "index_k"):  # An indexer would choose all of so few probes.
+        if key in layer:
+            layer.note(key, inputs)
     mixed = attend(layer, queries, keys, values)
     if gates.size:
         mixed *= sigmoid(gates)
@@ -53,13 +56,18 @@ def latent_attention(layer: ProbedLayer, inputs: Floats) -> Floats:
                 layer.note(key, own)
     else:
         queries = layer.project("attention_q", inputs)
-    plain, placed = np.split(queries.reshape(count, spec.heads, -1), [-spec.rotary], -1)
+    queries = queries.reshape(count, spec.heads, -1)
+    plain, placed = np.split(queries, [spec.head_size - spec.rotary], -1)
     joint = layer.project("attention_kv_a", inputs)[:, None]
-    latent = layer.norm("attention_kv_a_norm", joint[..., : -spec.rotary])
-    keys = np.concatenate([latent, turned(joint[..., -spec.rotary :], spec)], -1)
+    latent, places = np.split(joint, [joint.shape[-1] - spec.rotary], -1)
+    latent = layer.norm("attention_kv_a_norm", latent)
+    keys = np.concatenate([latent, turned(places, spec)], -1)
     queries = np.concatenate([layer.project("attention_k", plain), turned(placed, spec)], -1)
     mixed = layer.project("attention_v", attend(layer, queries, keys, latent))
-    return layer.project("attention_o", mixed.reshape(count, -1))
+    mixed = mixed.reshape(count, -1)
+    if "attention_gate" in layer:
+        mixed *= sigmoid(layer.project("attention_gate", inputs))
+    return layer.project("attention_o", mixed)
 
 
 def turned(heads: Floats, spec: LayerSpec, step: int = 1) -> Floats:

@@ -45,7 +45,7 @@ def _blocks(model: Model) -> dict[int | None, Block]:
     if not all(_can_run(spec, config, n) for n, spec in enumerate(specs)):
         return {}
     blocks = {n: Block(specs[n or 0]) for n in (None, *range(config.layers))}
-    keys = {id(spec): key for key, spec in config.family.weights.items()}
+    keys = {id(spec): key for key, spec in config.specs.items()}
     for weight in weights:
         if block := blocks.get(weight.layer):  # Prediction layers have none.
             block.weights[keys[id(weight.spec)]].append(weight)

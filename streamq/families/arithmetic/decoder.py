@@ -16,9 +16,16 @@ _LARGEST = 1e30
 
 
 def decoder(
-    config: ModelConfig, layer: int, act: str = "hidden_act", kv: str = "num_key_value_heads"
+    config: ModelConfig,
+    layer: int,
+    act: str = "hidden_act",
+    kv: str = "num_key_value_heads",
+    own: Activation | None = None,
 ) -> LayerSpec:
-    """Grouped attention, then an MLP or softmax-routed experts. `act` and `kv` are config keys."""
+    """Grouped attention, then an MLP or softmax-routed experts.
+
+    `act` and `kv` are config keys. A family's `own` activation takes the place of the config's.
+    """
     heads, size = config.count("num_attention_heads"), config.count("head_dim")
     divisor(config, kv, heads)
     vocabulary, first = config.count("vocab_size"), config.values.get("bos_token_id")
@@ -30,8 +37,8 @@ def decoder(
         feedforward=moe if config.values["sparse"] else mlp,
         router=route,
         scoring=softmax,
-        activation=activation(config, act),
-        expert_activation=activation(config, act),
+        activation=own or activation(config, act),
+        expert_activation=own or activation(config, act),
         vocabulary=vocabulary,
         first_token=first if type(first) is int and 0 <= first < vocabulary else None,
         epsilon=number(config, "rms_norm_eps", 1e-6),
@@ -45,11 +52,13 @@ def decoder(
     )
 
 
-def sigmoid_routing(config: ModelConfig, layer: int, act: str = "hidden_act") -> LayerSpec:
+def sigmoid_routing(
+    config: ModelConfig, layer: int, act: str = "hidden_act", own: Activation | None = None
+) -> LayerSpec:
     """The same, with experts that are chosen within the best groups."""
     scoring = str(config.values.get("scoring_func", "sigmoid"))
     _require(config, "scoring_func", scoring in _SCORINGS)
-    return decoder(config, layer, act)._replace(
+    return decoder(config, layer, act, own=own)._replace(
         scoring=_SCORINGS[scoring],
         normalizes_scores=bool(config.values.get("norm_topk_prob", True)),
         routed_scale=number(config, "routed_scaling_factor", 1),

@@ -20,7 +20,7 @@ def moe(layer: ProbedLayer, inputs: Floats) -> Floats:
     routes = layer.spec.router(layer, inputs)
     if "latent_in" in layer:
         latent = mixture(layer, layer.project("latent_in", inputs), routes)
-        outputs = layer.project("latent_out", latent)
+        outputs = layer.project("latent_out", layer.norm("latent_norm", latent))
     else:
         outputs = mixture(layer, inputs, routes)
     if "shared_router" in layer:
@@ -116,6 +116,12 @@ def glu(
         return function(gates), ups
     opened = function(np.minimum(gates, limit)) if early else np.minimum(function(gates), limit)
     return opened, np.clip(ups, -limit, limit)
+
+
+def offset_glu(alpha: float, limit: float, gates: Floats, ups: Floats) -> tuple[Floats, Floats]:
+    """OpenAI's: a steeper gate, and 1 added to what passes it."""
+    opened, passed = glu(lambda own: own * sigmoid(alpha * own), limit, True, gates, ups)
+    return opened, passed + 1
 
 
 def squared_relu(gates: Floats, ups: Floats) -> tuple[Floats, Floats]:

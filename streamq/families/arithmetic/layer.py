@@ -79,6 +79,7 @@ class LayerSpec(NamedTuple):
     kept_groups: int = 1
     after_embedding: Callable[["ProbedLayer", Floats], State] = lambda _, hidden: {"hidden": hidden}
     before_final_norm: Part = lambda _, hidden: hidden
+    has_final_norm: bool = True  # Or else its weights serve `before_final_norm`.
     looked_up: tuple[str, ...] = ()  # Tables that no activation ever meets.
 
 
@@ -92,7 +93,8 @@ class Block:
     @property
     def measured(self) -> dict[str, Weight]:
         """The weights whose inputs the pass notes. The first expert stands for all."""
-        return {key: own[0] for key, own in self.weights.items() if key not in self.spec.looked_up}
+        tables = self.spec.looked_up
+        return {k: own[0] for k, own in self.weights.items() if k.partition(" ")[0] not in tables}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Recurrent layers. Among so few probes they are cheapest as attention with a decaying mask."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,7 +15,7 @@ def mamba2(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
     count = len(inputs)
     inner, heads = layer.weight("mixer_out").shape[1], layer.weight("skip").shape[0]
     gates, mixed, steps = np.split(layer.project("mixer_in", inputs), [inner, -heads], -1)
-    mixed = _convolved(layer, "convolution", mixed)
+    mixed = convolved(layer, "convolution", mixed)
     values = mixed[:, :inner].reshape(count, heads, -1)
     keys, queries = np.split(mixed[:, inner:].reshape(count, 2 * groups, -1), 2, 1)
     steps = softplus(steps + layer.values("time_step_bias"))
@@ -25,11 +26,13 @@ def mamba2(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
     return layer.project("mixer_out", gated * layer.values("mixer_norm"))
 
 
-def gated_delta_net(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
+def gated_delta_net(
+    groups: int, layer: ProbedLayer, inputs: Floats, gate: Callable[[Floats], Floats] = silu
+) -> Floats:
     count = len(inputs)
     inner, heads = layer.weight("mixer_out").shape[1], layer.weight("mixer_decay").shape[0]
     mixed, gates, rates, steps = _delta_inputs(groups, layer, inputs)
-    mixed = _convolved(layer, "mixer_conv", mixed)
+    mixed = convolved(layer, "mixer_conv", mixed)
     both = mixed[:, :-inner].reshape(count, 2 * groups, -1)
     size = both.shape[-1]
     queries, keys = np.split(normalized(both, 1e-6 / size) / math.sqrt(size), 2, 1)
@@ -43,7 +46,34 @@ def gated_delta_net(groups: int, layer: ProbedLayer, inputs: Floats) -> Floats:
         written[at] = (written[at] - recalled) * rates[at, :, None]
     outputs = _mixed(_overlaps(queries / math.sqrt(size), keys, decays), written)
     outputs = layer.norm("mixer_norm", outputs).reshape(count, -1)
-    return layer.project("mixer_out", outputs * silu(gates))
+    return layer.project("mixer_out", outputs * gate(gates))
+
+
+def channel_delta_net(lower_bound: float, layer: ProbedLayer, inputs: Floats) -> Floats:
+    """Kimi's, in which each channel of a key decays at its own rate. A bound of zero is none."""
+    count, rates = len(inputs), exp(layer.values("mixer_decay"))[:, None]
+    queries, keys, values = (
+        convolved(layer, f"mixer_{own}_conv", layer.project(f"mixer_{own}", inputs)).reshape(
+            count, len(rates), -1
+        )
+        for own in "qkv"
+    )
+    size = keys.shape[-1]
+    queries, keys = (normalized(own, 1e-6 / size) / math.sqrt(size) for own in (queries, keys))
+    steps = layer.project("mixer_f_b", layer.project("mixer_f_a", inputs))
+    steps = (steps + layer.values("mixer_step_bias")).reshape(keys.shape)
+    decays = exp(lower_bound * sigmoid(rates * steps) if lower_bound else -rates * softplus(steps))
+    writing = sigmoid(layer.project("mixer_b", inputs))[..., None]
+    outputs, left = np.empty_like(values), np.zeros_like(keys)  # What is left of each key.
+    for at in range(count):
+        left[:at] *= decays[at]
+        recalled = ((left[:at] * keys[at]).sum(-1, keepdims=True) * values[:at]).sum(axis=0)
+        values[at], left[at] = (values[at] - recalled) * writing[at], keys[at]
+        odds = (left[: at + 1] * queries[at]).sum(-1, keepdims=True) / math.sqrt(size)
+        outputs[at] = (odds * values[: at + 1]).sum(axis=0)
+    reduced = layer.project("mixer_z_a", inputs) if "mixer_z_a" in layer else inputs
+    gates = sigmoid(layer.project("mixer_z_b" if "mixer_z_a" in layer else "mixer_z", reduced))
+    return layer.project("mixer_out", layer.norm("mixer_norm", outputs).reshape(count, -1) * gates)
 
 
 def _delta_inputs(groups: int, layer: ProbedLayer, inputs: Floats) -> list[Floats]:
@@ -62,10 +92,10 @@ def _delta_inputs(groups: int, layer: ProbedLayer, inputs: Floats) -> list[Float
     return [np.concatenate(flat[:3], -1), *flat[3:]]
 
 
-def _convolved(layer: ProbedLayer, key: str, inputs: Floats) -> Floats:
-    taps, outputs = layer.values(key)[..., 0], np.zeros_like(inputs)
-    for back in range(min(taps.shape[1], len(inputs))):
-        outputs[back:] += inputs[: len(inputs) - back] * taps[:, -1 - back]
+def convolved(layer: ProbedLayer, key: str, inputs: Floats, dilation: int = 1) -> Floats:
+    taps, outputs = layer.values(key).reshape(inputs.shape[1], -1), np.zeros_like(inputs)
+    for tap, back in zip(taps.T[::-1], range(0, len(inputs), dilation), strict=False):
+        outputs[back:] += inputs[: len(inputs) - back] * tap
     return silu(outputs + layer.values(f"{key}_bias") if f"{key}_bias" in layer else outputs)
 
 

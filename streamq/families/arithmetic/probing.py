@@ -16,6 +16,7 @@ def cross(layer: ProbedLayer, state: State) -> State:
 
 
 def leave(outer: ProbedLayer, state: State) -> State:
-    final = outer.norm("final_norm", outer.spec.before_final_norm(outer, state["hidden"]))
+    final = outer.spec.before_final_norm(outer, state["hidden"])
+    final = outer.norm("final_norm", final) if outer.spec.has_final_norm else final
     outer.note("head" if "head" in outer else "embedding", final)
     return {}

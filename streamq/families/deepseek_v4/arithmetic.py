@@ -1,15 +1,17 @@
 """DeepSeek-V4's layers: several residual streams, and attention to pooled runs of tokens."""
 
+from functools import partial
+
 import numpy as np
 
 from streamq.containers.dtypes import Floats
 from streamq.families.arithmetic.attention import attend, turned
 from streamq.families.arithmetic.decoder import activation, divisor, number, sigmoid_routing
-from streamq.families.arithmetic.layer import LayerSpec, Part, ProbedLayer, State
-from streamq.families.arithmetic.numerics import normalized, shares, sigmoid, softmax
+from streamq.families.arithmetic.layer import LayerSpec, ProbedLayer
+from streamq.families.arithmetic.numerics import normalized, sigmoid, softmax
+from streamq.families.arithmetic.streams import cross_streams, spread, stream_mixes, summed
 from streamq.models.family import ModelConfig
 
-_SINKHORN_ROUNDS = 20
 _INDEXER_INPUTS = ("index_compressor_kv", "index_compressor_gate", "index_weights")
 
 
@@ -18,8 +20,8 @@ def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
     limited = activation(config, "hidden_act", number(config, "swiglu_limit", 0), early=True)
     theta = "compress_rope_theta" if config.values["compressed"] else "rope_theta"
     return sigmoid_routing(config, layer)._replace(
-        after_embedding=_spread,
-        cross=_cross,
+        after_embedding=partial(spread, config.count("hc_mult")),
+        cross=cross_streams,
         before_final_norm=_merged,
         mixer=_attention,
         activation=limited,
@@ -34,43 +36,9 @@ def layer_spec(config: ModelConfig, layer: int) -> LayerSpec:
     )
 
 
-def _spread(outer: ProbedLayer, hidden: Floats) -> State:
-    return {"hidden": np.repeat(hidden[:, None], outer.weight("head_mixing_fn").shape[0], 1)}
-
-
-def _cross(layer: ProbedLayer, state: State) -> State:
-    streams = _through(layer, "attention", layer.spec.mixer, state["hidden"])
-    return {"hidden": _through(layer, "mlp", layer.spec.feedforward, streams)}
-
-
 def _merged(outer: ProbedLayer, streams: Floats) -> Floats:
-    mixes = _mixes(outer, "head", streams) * outer.values("head_mixing_scale")
-    return _summed(sigmoid(mixes + outer.values("head_mixing_base")), streams)
-
-
-def _mixes(layer: ProbedLayer, kind: str, streams: Floats) -> Floats:
-    flat = normalized(streams.reshape(len(streams), -1), layer.spec.epsilon)
-    return layer.linear(f"{kind}_mixing_fn", flat)
-
-
-def _summed(weights: Floats, streams: Floats) -> Floats:
-    total: Floats = (weights[..., None] * streams).sum(axis=1)
-    return total
-
-
-def _through(layer: ProbedLayer, kind: str, part: Part, streams: Floats) -> Floats:
-    count, ways, _ = streams.shape
-    scales = np.repeat(layer.values(f"{kind}_mixing_scale"), [ways, ways, ways * ways])
-    mixes = _mixes(layer, kind, streams) * scales + layer.values(f"{kind}_mixing_base")
-    reading, writing, carrying = np.split(mixes, [ways, 2 * ways], -1)
-    carried = softmax(carrying.reshape(count, ways, ways))
-    for _ in range(2 * _SINKHORN_ROUNDS - 1):  # An odd count, which leaves it as [to, from].
-        carried = shares(np.ascontiguousarray(carried.swapaxes(1, 2)))
-    outputs = part(layer, layer.norm(f"{kind}_norm", _summed(sigmoid(reading), streams)))
-    result = 2 * sigmoid(writing)[..., None] * outputs[:, None]
-    for way in range(ways):
-        result[:, way] += _summed(carried[:, way], streams)
-    return result
+    mixes = stream_mixes(outer, "head", streams) * outer.values("head_mixing_scale")
+    return summed(sigmoid(mixes + outer.values("head_mixing_base")), streams)
 
 
 def _attention(layer: ProbedLayer, inputs: Floats) -> Floats:

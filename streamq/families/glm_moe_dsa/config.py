@@ -13,7 +13,7 @@ class Logic(deepseek_v32.Logic):
     def respell(self, values: dict[str, Any], path: str) -> None:
         values.setdefault("q_lora_rank", 2048)
         super().respell(values, path)
-        kinds = per_layer(values, path, "indexer_types", (_OWN, _SHARED)) or _implied(values, path)
+        kinds = indexer_types(values, path)
         if kinds[0] != _OWN:
             raise bad_setting(path, "indexer_types", kinds, f"a list that begins with {_OWN}")
         values["indexer_types"] = kinds
@@ -38,7 +38,9 @@ class Logic(deepseek_v32.Logic):
         )
 
 
-def _implied(values: dict[str, Any], path: str) -> list[str]:
+def indexer_types(values: dict[str, Any], path: str) -> list[str]:
+    if stated := per_layer(values, path, "indexer_types", (_OWN, _SHARED)):
+        return stated
     layers = layer_count(values, path)
     if (pattern := values.get("index_topk_pattern")) is not None:
         words = {"F": _OWN, "S": _SHARED}

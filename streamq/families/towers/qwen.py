@@ -9,7 +9,7 @@ from streamq.families.towers.tower import Tower
 from streamq.models.config import text_model
 from streamq.models.family import bad_setting
 
-WRAPPERS = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+WRAPPERS = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp")
 DEFAULTS = {
     "depth": 27,
     "hidden_act": "gelu_pytorch_tanh",
