@@ -16,6 +16,7 @@ from streamq.checkpoints.gguf import ARCHITECTURE
 from streamq.containers.dtypes import Floats, Shape
 from streamq.containers.folder import Folder
 from streamq.containers.safetensors_file import StoredTensor
+from streamq.errors import InputError
 from streamq.families.matching import place, stored_forms
 from streamq.families.quirks import has_unshifted_norms
 from streamq.models.family import ModelConfig
@@ -101,6 +102,11 @@ def gguf_finder(output: Checkpoint, model: Model) -> Finder:
 
     def find(weight: Weight) -> HeldWeight:
         places = sorted(arranged[key_of(weight)], key=lambda place: place[0].start)
+        if not places:
+            raise InputError(
+                f"{output.source.locate()}: a GGUF holds {weight.stored.name} in no tensor of its "
+                "own, so `eval` cannot read it back. Measure this file with llama-perplexity."
+            )
         blocks, part = tuple(held(*place, weight.shape[1:]) for place in places), places[0][0]
         order: Callable[[np.ndarray], np.ndarray] | None = np.asarray if len(blocks) > 1 else None
         if part.by_head and part.column_order is None:

@@ -117,7 +117,20 @@ LAYOUTS = {
     "minimax_m2": Layout(
         decoders.minimax_m2, _bpe("gpt-4o"), shards="model-{index:05}-of-{beyond:05}.safetensors"
     ),
-    "minimax_m3": Layout(decoders.minimax_m3, _bpe("gpt-4o"), layers=4),
+    "minimax_m3_vl": Layout(
+        decoders.minimax_m3,
+        _bpe("gpt-4o"),
+        layers=4,
+        tower=towers.minimax_m3,
+        tower_defaults={
+            "hidden_size": 1280,
+            "intermediate_size": 5120,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 16,
+            "patch_size": 14,
+        },
+        **_WRAPPED,
+    ),
     "mistral": Layout(decoders.llama, _bpe("tekken")),
     "mistral3": Layout(
         decoders.llama,

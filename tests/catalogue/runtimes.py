@@ -39,8 +39,15 @@ def tokens_of(folder):
 
 
 def reference_logits(folder, tokens):
-    """From transformers, which has Kimi-K2 as DeepSeek-V3, and Step-3.5 only within Step-3.7."""
+    """From transformers, which has Kimi-K2 as DeepSeek-V3, and Step-3.5 only within Step-3.7.
+
+    It lacks Kimi-K3, whose checkpoint mlx-lm loads as it is.
+    """
     given = config_in(folder)
+    if given["model_type"] == "kimi_k3":
+        model, _ = mlx_lm.utils.load_model(folder)
+        model.set_dtype(mx.float32)
+        return np.array(model(mx.array(tokens)))
     if given["model_type"] == "kimi_k2":
         config = transformers.DeepseekV3Config(**given | {"model_type": "deepseek_v3"})
         return _logits(_load(transformers.DeepseekV3ForCausalLM, folder, config), tokens)

@@ -43,14 +43,16 @@ def shrunk(config, layout):
         text["num_key_value_heads"] = text["num_attention_heads"]
     if "attention_other_setting" in text:
         text["attention_other_setting"] |= {"num_attention_heads": 6, "num_attention_groups": 2}
-    if text["model_type"] == "step3p7" and "num_experts" in text:
+    if text.get("model_type") == "step3p7" and "num_experts" in text:
         text["moe_num_experts"] = text["num_experts"]  # Runtimes read only this, or take 288.
     if "hybrid_layer_pattern" in text:
         text |= {"num_key_value_heads": 1, "attention_chunk_size": text["sliding_window"]}
-    if text["model_type"] == "qwen3_vl_moe_text":
+    if text.get("model_type") == "qwen3_vl_moe_text":
         # transformers tells which way its experts lie by their shapes, so none may be square.
         text["moe_intermediate_size"] = 384
-    if text["model_type"] == "llama4_text":
+    if config["model_type"] == "minimax_m3_vl":  # As published, every expert has one width.
+        text["shared_intermediate_size"] = text["intermediate_size"]
+    if text.get("model_type") == "llama4_text":
         text["attention_chunk_size"] = 8192  # llama.cpp has no other.
     _shorten_context(text)
     for level in (config, text):
@@ -100,6 +102,8 @@ def _shrink_tower(config, layout):
     tower |= {key: width for key in ("out_hidden_size", "text_hidden_size") if key in tower}
     if tower.get("deepstack_visual_indexes"):
         tower["deepstack_visual_indexes"] = [0]
+    if config["model_type"] == "minimax_m3_vl":
+        config["projector_hidden_size"] = width
     if config["model_type"] == "gemma3":
         tower["image_size"] = 448
     if config["model_type"] == "kimi_k25":

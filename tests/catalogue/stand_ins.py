@@ -30,7 +30,21 @@ def published():
     """From each model's name to its config. Empty without the folder."""
     folder = os.environ.get("STREAMQ_TEST_PUBLISHED")
     files = Path(folder).glob("configs*/*.json") if folder else []
-    return {file.stem: json.loads(file.read_text()) for file in sorted(files, key=lambda f: f.stem)}
+    files = sorted(files, key=lambda file: file.stem)
+    return {file.stem: _rewrapped(json.loads(file.read_text())) for file in files}
+
+
+def _rewrapped(config):
+    """Our copy of MiniMax-M3's config is the text model's alone, which no runtime loads."""
+    if config["model_type"] != "minimax_m3":
+        return config
+    text = {key: value for key, value in config.items() if key != "model_type"}
+    return {
+        "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+        "model_type": "minimax_m3_vl",
+        "text_config": text | {"architectures": ["MiniMaxM3SparseForCausalLM"]},
+        "torch_dtype": config["torch_dtype"],
+    }
 
 
 def write_stand_in(folder, name, config=None, full=False, plain=False):
@@ -83,7 +97,9 @@ def _write_processor(folder, config):
 
 def _weights(config, layout, is_quantized):
     root = Module({})
-    given = layout.defaults | config.get("text_config", config)
+    given = (
+        {"model_type": config["model_type"]} | layout.defaults | config.get("text_config", config)
+    )
     text = SimpleNamespace(**given, root=root, is_quantized=is_quantized)
     layout.decoder(text, Module(root.weights, layout.prefix))
     if not (given | config).get("tie_word_embeddings"):

@@ -127,3 +127,19 @@ def kimi(v, root, text_width):
         projector.norms("pre_norm", size, bias=True)
     else:
         projector.norms("post_norm", text_width)
+
+
+def minimax_m3(c, root, width):
+    size, tower = c.hidden_size, root["vision_tower.vision_model"]
+    tower.matrix("embeddings.patch_embedding", size, 3, 2, c.patch_size, c.patch_size)
+    tower.norms("pre_layrnorm", size, bias=True)
+    for number in range(c.num_hidden_layers):
+        layer = tower["encoder.layers"][number]
+        layer.norms("layer_norm1 layer_norm2", size, bias=True)
+        for name in ("q", "k", "v", "out"):
+            layer.matrix(f"self_attn.{name}_proj", size, size, bias=True)
+        layer.matrix("mlp.fc1", c.intermediate_size, size, bias=True)
+        layer.matrix("mlp.fc2", size, c.intermediate_size, bias=True)
+    for name, columns in ("multi_modal_projector", size), ("patch_merge_mlp", 4 * width):
+        root.matrix(f"{name}.linear_1", width, columns, bias=True)
+        root.matrix(f"{name}.linear_2", width, width, bias=True)

@@ -1,6 +1,11 @@
 """A tiny model of each of the newer families, as transformers makes and saves it."""
 
+import json
+
+import numpy as np
 import torch
+from safetensors.numpy import load_file, save_file
+
 from tiny_gguf_models import VOCABULARY
 from tiny_moe_models import ROPE, random_model, store
 
@@ -163,3 +168,33 @@ def made(family, **changes):
 def saved(folder, tokenizers, family, model=None, dtype=torch.float32):
     tokenizer = tokenizers / ("gemma" if "gemma" in family else "bytes")
     return store(model or made(family), folder, tokenizer, dtype, fused=False)
+
+
+def as_published(folder):
+    """glm5_next or qwen4_exp with its maker's keys, and a prediction layer like its last one."""
+    last, random = "model.language_model.layers.1.", np.random.default_rng(0)
+    tensors = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    config = json.loads((folder / "config.json").read_text())
+    text, size = config["text_config"], config["text_config"]["hidden_size"]
+    if config["model_type"] == "glm5_next":
+        text |= {"num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
+        layer = "model.language_model.layers.2."
+        shapes = {f"{layer}{own}.weight": (size,) for own in ("enorm", "hnorm", "shared_head.norm")}
+        shapes[f"{layer}eh_proj.weight"] = (size, 2 * size)
+    else:
+        text |= {"mtp_num_hidden_layers": 1, "layer_types": _DELTA["layer_types"]}
+        layer = "mtp.layers.0."
+        shapes = {f"mtp.fc_{own}.weight": (size, size) for own in ("embedding", "hidden")}
+        shapes["mtp.pre_fc_norm_embedding.weight"] = (size,)
+        shapes["mtp.pre_fc_norm_hidden.weight"] = (text["hc_count"] * size,)
+        for name, own in tensors.items():
+            if "hyper_connection_mixer" in name:
+                shapes[name.replace("model.language_model.", "mtp.")] = own.shape
+    for name, own in tensors.items():
+        if name.startswith(last) and not name.startswith(f"{last}hc_"):
+            shapes[name.replace(last, layer)] = own.shape
+    tensors |= {name: random.standard_normal(own, np.float32) for name, own in shapes.items()}
+    for file in folder.glob("model*"):
+        file.unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))

@@ -12,19 +12,21 @@ from pathlib import Path
 tree, *jobs = sys.argv[1:]
 sys.path[:0] = [tree, f"{tree}/gguf-py"]
 
-from conversion import base, deepseek  # noqa: E402
+from conversion import base, deepseek, kimi_k3  # noqa: E402
 
 # It knows a tokenizer by a hash of its tokens, which a tiny one does not have.
 base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 base.TextModel._set_vocab_glm = deepseek.DeepseekV32Model.set_vocab = base.TextModel._set_vocab_gpt2
+kimi_k3.KimiK3Model.set_vocab = base.TextModel._set_vocab_gpt2
 
 read_config = base.ModelBase.load_hparams
 
 
 def as_published(folder, *others, **named):
-    """Through transformers, Step's config would lose keys that the converter needs."""
+    """Through transformers, some configs would lose keys that the converter needs."""
     config = json.loads((folder / "config.json").read_text())
-    return config if config["model_type"] == "step3p5" else read_config(folder, *others, **named)
+    is_own = config["model_type"] in ("glm5_next", "kimi_k3", "qwen4_exp", "step3p5")
+    return config if is_own else read_config(folder, *others, **named)
 
 
 base.ModelBase.load_hparams = staticmethod(as_published)

@@ -11,7 +11,7 @@ from support.estimates import estimated, estimated_names, recognized
 from tiny_moe_models import CASES, ROPE, SIZES, random_model, store
 
 from streamq.families.arithmetic.blocks import estimated_types
-from streamq.families.arithmetic.layer import probe_tokens
+from streamq.families.arithmetic.layer import PROBES, probe_tokens
 from streamq.families.registry import family_of
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.weights import read_values
@@ -71,7 +71,10 @@ def inputs_by_weight(model, tokens):
 def check(torch_model, folder):
     model = recognized(folder)
     tokens = probe_tokens(model.config.count("vocab_size"), model.config.values.get("bos_token_id"))
-    seen = inputs_by_weight(torch_model, tokens)
+    check_against(inputs_by_weight(torch_model, tokens), model)
+
+
+def check_against(seen, model):
     estimate, names, errors = estimated(model), estimated_names(model), {}
     for weight, slot in ImatrixNames(model).weights:
         if re.search("embed.*per_layer|ngram_embedding", weight.stored.name):
@@ -81,7 +84,7 @@ def check(torch_model, folder):
         assert row.shape == (slot.columns,)
         inputs = seen.get(read_values(model.checkpoint.source.folder, weight).tobytes())
         if inputs is not None:
-            squares = np.square(inputs).reshape(len(tokens), -1, slot.columns)[:, -1]
+            squares = np.square(inputs).reshape(PROBES, -1, slot.columns)[:, -1]
             errors[slot.name] = relative_error(row, squares.mean(axis=0))
     # Every layer shows in the head's input, experts included.
     assert {"output.weight", "token_embd.weight"} & errors.keys()
@@ -107,4 +110,4 @@ def test_the_estimate_is_a_forward_pass_of_the_recipes_families(family, tmp_path
 def test_every_estimate_is_checked_here():
     types = {*RECIPE_MODELS, *(model_type for model_type, _ in MODELS.values())}
     families = {family.name for family in map(family_of, types) if family}
-    assert {*types, *families, *large_families.CASES} >= set(estimated_types())
+    assert {*types, *families, *large_families.CASES, "kimi_k3"} >= set(estimated_types())

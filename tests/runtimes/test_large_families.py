@@ -67,10 +67,38 @@ def test_the_estimate_is_a_forward_pass(case):
     check_estimate(*case)
 
 
-# transformers cannot run the other two a layer at a time, so `eval` and `calibrate` refuse them.
-run_by_layer = pytest.mark.parametrize(
-    "case", sorted({*CASES} - {"glm_moe_dsa", "llama4"}), indirect=True
-)
+# transformers cannot run these a layer at a time.
+UNRUN = ["glm5_next", "glm_moe_dsa", "llama4", "minimax_m3", "qwen4_exp"]
+run_by_layer = pytest.mark.parametrize("case", sorted({*CASES} - {*UNRUN}), indirect=True)
+
+
+@pytest.mark.parametrize("case", UNRUN, indirect=True)
+def test_eval_and_calibrate_refuse_the_others(case, text, tmp_path):
+    _, source = case
+    streamq.quantize(source, tmp_path / "m.gguf", recipe="F32")
+    with pytest.raises(
+        streamq.InputError, match=r"cannot be run by transformers|cannot read it back"
+    ):
+        evaluate(source, [tmp_path / "m.gguf"], text=text, **SMALL)
+    with pytest.raises(streamq.InputError, match="cannot be run by transformers"):
+        calibrate(source, tmp_path / "imatrix.gguf", text=text, **SMALL)
+
+
+@pytest.mark.parametrize("case", ["glm5_next", "qwen4_exp"], indirect=True)
+def test_a_mix_loads_where_mlx_joins_or_renames_modules(case, tmp_path):
+    model, source = case
+    joined = ["*.?_proj", "*_a_proj*", "*.gate_proj", "*.up_proj"]
+    rules = [f"{own}=6" for own in (joined if "glm" in str(source) else ["*.ngram_embedding.*"])]
+    streamq.quantize(source, tmp_path / "out", bits=8, group_size=32, rule=rules)
+    errors = np.linalg.norm(mlx_logits(tmp_path / "out") - (exact := torch_logits(model)), axis=-1)
+    assert np.median(errors / np.linalg.norm(exact, axis=-1)) < 0.2
+    assert streamq.verify(tmp_path / "out", source=source).ok
+
+
+@pytest.mark.parametrize("case", ["glm5_next"], indirect=True)
+def test_modules_that_mlx_joins_need_one_codec(case):
+    with pytest.raises(streamq.InputError, match=r"joins .*qkv_proj into one tensor"):
+        streamq.plan(case[1], rule=["*.k_proj=8"])
 
 
 @run_by_layer

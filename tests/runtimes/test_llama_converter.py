@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import large_families
 import numpy as np
 import pytest
 from catalogue.stand_ins import published, write_stand_in
 from support import current_llama_cpp
 from support.files import edit_json
+from tiny_gguf_models import write_tokenizers
 
 import streamq
 
@@ -34,9 +36,11 @@ DIFFERENCES = {
     "Devstral-Small-2507": "",
     "GLM-4.5-Air": "",
     "GLM-5.2-FP8": "",
+    "Kimi-K3": "",
     "Llama-3.1-70B": "",
     "Llama-4-Scout": "",
     "MiniMax-M2.5": "",
+    "MiniMax-M3": "",
     "Mixtral-8x7B": "",
     "Nemotron-3-Super": "rope.freq_base rope.scaling.finetuned",
     "Qwen3-0.6B": "",
@@ -50,6 +54,9 @@ DIFFERENCES = {
     "gemma-3-27b": "attn_q_norm token_embd",
     "gemma-4-26B-A4B": "token_embd",
     "gpt-oss-20b": "",
+    # For these we have no published config, so transformers makes them.
+    "glm5_next": "",
+    "qwen4_exp": "",
 }
 
 pytestmark = pytest.mark.skipif(not published(), reason="STREAMQ_TEST_PUBLISHED names no folder")
@@ -71,7 +78,11 @@ def with_sections(config):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
-    for name in DIFFERENCES:
+    tokenizers = write_tokenizers(tmp_path_factory.mktemp("tokenizers"))
+    for name in DIFFERENCES.keys() & large_families.CASES:
+        model = large_families.made(name, hidden_size=256)
+        large_families.as_published(large_families.saved(root / name, tokenizers, name, model)[1])
+    for name in DIFFERENCES.keys() - large_families.CASES.keys():
         # The converter takes DeepSeek-V4 only as it is published, and leaves it quantized.
         source = write_stand_in(root / name, name, plain=name != "DeepSeek-V4-Flash")
         edit_json(source / "config.json", with_sections)

@@ -40,9 +40,8 @@ class Logic(LinearAttention):
         earlier = heads * sum(own in layers for own in range(1, layer + 1))
         sizes = _primes(_bounded(config, "ngram_vocab_size_base"), earlier + heads)[earlier:]
         step = config.count("make_ngram_vocab_size_divisible_by")
-        rows, rest = divmod(
-            -(-sum(sizes) // step) * step, parts := config.count("split_ngram_parts")
-        )
+        parts = config.count("split_ngram_parts")
+        rows, rest = divmod(-(-sum(sizes) // step) * step, parts)
         if rest:
             raise bad_setting(
                 config.path, "split_ngram_parts", parts, "a divisor of the table's rows"
