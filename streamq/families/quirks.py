@@ -33,6 +33,7 @@ class TransformersQuirks(_Table):
     fused_experts_only: list[str]  # It would fill them at random if they came one by one.
     renamed_layers: list[str]  # Its linear layers have other names than the checkpoint's.
     split_layers: list[str]  # It cuts one stored matrix into several linear layers.
+    joined_layers: list[str]  # It joins tensors on loading, and fails to in a quantized model.
     needs_weight: list[str]  # It asks linear layers for their `weight`; packed ones have none.
     float32_positions: list[str]  # In a quantized model they stay so, whatever the dtype.
     failing_wrappers: list[str]  # It can fail to convert their quantized weights.

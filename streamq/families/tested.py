@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Sequence
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.families.registry import FOLDER, family_of
+from streamq.families.registry import FOLDER, family_in, family_of
 from streamq.models.config import model_type_of
 
 
@@ -17,6 +17,9 @@ def tested_types() -> dict[str, list[str]]:
 def untested_type(checkpoint: Checkpoint, lists: Sequence[str]) -> str | None:
     """That of the model or of its wrapper, if it has no family, and none of these lists has it."""
     if checkpoint.config is None:
+        return None
+    family = family_in(checkpoint.config)
+    if family and checkpoint.config.get("model_type") in family.wrappers:
         return None
     tested = {name for each in lists for name in tested_types()[each]}
     inner = model_type_of(checkpoint)

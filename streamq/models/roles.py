@@ -52,7 +52,9 @@ SPELLED_OUT = {short: name for name, short in NUMBERED_NAMES.items()}
 _TOWER = re.compile(TOWER)
 _NUMBER = re.compile(r"\.([0-9]{1,9})\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|embed_out|output|output_layer|output_projection)$")
-_TABLE = re.compile(r"(^|\.)(\w*emb\w*|wte|wpe|shared|\w*_bias|\w*table|codebook\w*)(\.\d+)?$")
+_TABLE = re.compile(
+    r"(^|\.)(\w*emb\w*|wte|wpe|shared|\w*_bias|\w*table|codebook\w*)(\.(shard_)?\d+)?$"
+)
 _ROUTER = re.compile(r"(^|\.)(router(\.\w+)*|gate(\.\w+)?|shared_expert_gate|gating|wg)$")
 _PROJECTIONS = {
     **dict.fromkeys(("gate_proj", "w1", "gate_up_proj", "gate_and_up_proj"), "gate"),

@@ -52,6 +52,7 @@ def shrunk(config, layout):
         text["moe_intermediate_size"] = 384
     if config["model_type"] == "minimax_m3_vl":  # As published, every expert has one width.
         text["shared_intermediate_size"] = text["intermediate_size"]
+        text["sparse_attention_config"]["sparse_num_index_heads"] = text["num_key_value_heads"]
     if text.get("model_type") == "llama4_text":
         text["attention_chunk_size"] = 8192  # llama.cpp has no other.
     _shorten_context(text)

@@ -116,7 +116,7 @@ def test_a_gguf_layout_names_every_weight_that_its_family_always_has(name):
     layout = read_merged(name, "gguf")
     assert layout.keys() <= set(Architecture.__struct_encode_fields__)
     always = {key for key, spec in load_family(name).weights.items() if not spec.only_if}
-    assert always <= layout["tensors"].keys()
+    assert always <= {*layout["tensors"], *layout.get("products", {}).values()}
 
 
 # Words of the GGUF format itself that are also a family's name.

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
-
 from tiny_gguf_models import VOCABULARY
 from tiny_moe_models import ROPE, random_model, store
 
@@ -83,6 +82,13 @@ CASES = {
             "swiglu_limit": 1.5,
             "n_group": 1,
             "mla_use_nope": True,
+            "mhc": True,
+            "first_k_dense_replace": 1,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "indexer_rope_interleave": True,
+            "index_kpool_compress": True,
+            "moe_router_dtype": "float32",
         },
     ),
     "glm_moe_dsa": ("glm_moe_dsa", _LATENT | {"indexer_types": ["full", "shared"]}),
@@ -177,7 +183,7 @@ def as_published(folder):
     config = json.loads((folder / "config.json").read_text())
     text, size = config["text_config"], config["text_config"]["hidden_size"]
     if config["model_type"] == "glm5_next":
-        text |= {"num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
+        text["num_nextn_predict_layers"] = 1
         layer = "model.language_model.layers.2."
         shapes = {f"{layer}{own}.weight": (size,) for own in ("enorm", "hnorm", "shared_head.norm")}
         shapes[f"{layer}eh_proj.weight"] = (size, 2 * size)

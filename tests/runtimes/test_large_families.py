@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from catalogue import runtimes
+from catalogue.checking import MISPLACED
 from large_families import CASES, made, saved
 from llama_oracle import error_in_llama_cpp, needs_llama_cpp
 from oracles import mlx_logits, relative_error, torch, torch_logits
@@ -14,11 +16,13 @@ from support.files import contents, edit_tensors
 from support.interrupting import interrupt
 from support.plans import plan_of
 from support.tokenizer_files import TEXTS
+from support.vllm_verdicts import value_errors, vllm_verdicts
 from test_estimated_importance import check as check_estimate
 from tiny_gguf_models import write_tokenizers
 
 import streamq
 from streamq.api.quality import calibrate, evaluate
+from streamq.models.roles import Role, module_role
 from streamq.planning import updates
 
 SMALL = {"tokens": 256, "context": 64}
@@ -193,3 +197,28 @@ def test_an_estimate_that_vanishes_is_not_used_in_silence(tokenizers, tmp_path):
     edit_tensors(source, lambda tensors: tensors.update({name: np.zeros_like(tensors[name])}))
     [warning] = streamq.quantize(source, tmp_path / "out").warnings
     assert "overflowed or vanished for 4 tensor(s), such as blk.1." in warning
+
+
+@pytest.mark.parametrize("case", ["glm5_next", "minimax_m3", "qwen4_exp"], indirect=True)
+def test_the_warning_that_transformers_cannot_join_is_deserved(case, tmp_path):
+    result = streamq.quantize(case[1], tmp_path / "out", to="compressed-tensors", group_size=32)
+    assert any("cannot load a quantized" in warning for warning in result.warnings)
+    with pytest.raises(RuntimeError, match="above report"):
+        runtimes.transformers_logits(tmp_path / "out", np.array(some_tokens()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm5_next", "qwen4_exp"])
+def test_in_vllm(family, tokenizers, tmp_path):
+    model = made(family, hidden_size=256)
+    _, source = saved(tmp_path / "source", tokenizers, family, model, torch.bfloat16)
+    streamq.quantize(source, tmp_path / "out", to="compressed-tensors", group_size=32)
+    plain, output = vllm_verdicts([source, tmp_path / "out"], "--sketches")
+    assert output["loads"], output
+    assert max(value_errors(output, plain).values()) < MISPLACED
+
+
+def test_a_table_in_shards_is_no_linear_layer():
+    assert (
+        module_role("model.layers.1.ple.ngram_embedding.shard_7.weight", (9, 32)) is Role.EMBEDDING
+    )

@@ -27,6 +27,9 @@ IMPLIED = {
     "vocab_size",
 }
 JOINED = "attn_qkv attn_gate attn_qkv_gate ssm_alpha ssm_beta ssm_beta_alpha"
+JOINED_MIXES = " ".join(
+    f"hc_{part}_{own}" for part in ("attn", "ffn") for own in ("down", "inject", "down_inject")
+)
 # For one model of each family, the other differences. docs/reference/gguf.md explains them.
 DIFFERENCES = {
     "DeepSeek-V3": "",
@@ -36,7 +39,7 @@ DIFFERENCES = {
     "Devstral-Small-2507": "",
     "GLM-4.5-Air": "",
     "GLM-5.2-FP8": "",
-    "Kimi-K3": "",
+    "Kimi-K3": "expert_group_count rope.freq_base",
     "Llama-3.1-70B": "",
     "Llama-4-Scout": "",
     "MiniMax-M2.5": "",
@@ -56,7 +59,7 @@ DIFFERENCES = {
     "gpt-oss-20b": "",
     # For these we have no published config, so transformers makes them.
     "glm5_next": "",
-    "qwen4_exp": "",
+    "qwen4_exp": f"{JOINED} {JOINED_MIXES} feed_forward_length",
 }
 
 pytestmark = pytest.mark.skipif(not published(), reason="STREAMQ_TEST_PUBLISHED names no folder")
@@ -157,6 +160,7 @@ def test_the_types_of_a_preset(preset, name, root, tmp_path):
     ours, theirs = (read(tmp_path / f"{own}.gguf")[0] for own in ("ours", "theirs"))
     shared = ours.keys() & theirs.keys()
     if name == "DeepSeek-V4-Flash":  # We keep its small tables in F32, and its experts' codes.
-        shared = {own for own in shared if not re.search("hc_|_ape|_exps", own)}
+        shared = {own for own in shared if not re.search("hc_|_ape|_exps|gate_inp", own)}
+    shared -= {"blk.0.ple_conv1d.weight"}  # We keep every convolution in F32.
     assert len(shared) > 10
     assert {n: ours[n].tensor_type for n in shared} == {n: theirs[n].tensor_type for n in shared}

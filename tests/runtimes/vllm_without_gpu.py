@@ -109,10 +109,11 @@ def _import_shared_parts():
     from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.model_executor.models import registry
+    from vllm.utils import deep_gemm
     from vllm.v1.worker.workspace import init_workspace_manager
 
     get_quantization_config("compressed-tensors")
     init_workspace_manager(torch.device("cpu"))
     registry._run_in_subprocess = lambda inspect: inspect()  # A new process would see no GPU.
     model.processor_has_attr = lambda *_, **__: False
-    sparse_attn_indexer.has_deep_gemm = lambda: True
+    sparse_attn_indexer.has_deep_gemm = deep_gemm.has_deep_gemm = lambda: True

@@ -20,6 +20,7 @@ SIZES = {
 }
 _TRANSPOSED = ("gpt_oss", "llama4", "qwen3_vl_moe")
 ROUTED = {"n_routed_experts": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+DELTA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 FAMILIES = {
     "deepseek_v3": ROUTED | {"rope_scaling": YARN | {"mscale_all_dim": 1}},
     "deepseek_v32": ROUTED,
@@ -29,14 +30,21 @@ FAMILIES = {
     "gemma4": {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2}
     | {"vocab_size_per_layer_input": 512, "per_layer_config": {"1": {"head_dim": 32}}},
     "glm4_moe": ROUTED,
+    "glm5_next": ROUTED
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_attn_config": DELTA},
     "glm_moe_dsa": ROUTED | {"index_topk_pattern": "FS"},
     "gpt_oss": {"num_local_experts": 2},
     "granitemoe": {"num_local_experts": 2},
+    "kimi_k3": ROUTED
+    | {"linear_attn_config": DELTA | {"kda_layers": [1], "use_full_rank_gate": True}}
+    | {"attn_res_block_size": 1, "routed_expert_hidden_size": 32, "num_shared_experts": 1},
     "llama": {
         "rope_scaling": YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
     },
     "llama4": {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size_mlp": 64},
     "minimax_m2": {"num_local_experts": 2, "rotary_dim": 64},
+    "minimax_m3": {"num_local_experts": 2, "moe_layer_freq": [0, 1], "rotary_dim": 64}
+    | {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}},
     "ministral3": {"rope_parameters": YARN | {"rope_theta": 900.0, "llama_4_scaling_beta": 0.1}},
     "mistral": {},
     "mixtral": {"num_local_experts": 2, "sliding_window": 16},
@@ -49,6 +57,10 @@ FAMILIES = {
     "qwen3_next": {"num_experts": 2, "full_attention_interval": 2},
     "qwen3_vl": {"rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}},
     "qwen3_vl_moe": {"num_experts": 2},
+    "qwen4_exp": {"num_experts": 2, "full_attention_interval": 2, "output_gate_type": "sigmoid"}
+    | {"indexer_n_heads": 2, "indexer_head_dim": 32, "indexer_budget": 8}
+    | {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "heads_per_ngram": 1}
+    | {"ngram_vocab_size_base": 50, "split_ngram_parts": 2},
     "step3p5": {"moe_num_experts": 2, "moe_top_k": 2, "moe_layers_enum": "1"}
     | {"num_attention_groups": 2, "rope_theta": [900.0, 300.0], "swiglu_limits": [0, 1.0]},
 }

@@ -50,7 +50,7 @@ def gated_delta_net(
 
 
 def channel_delta_net(lower_bound: float, layer: ProbedLayer, inputs: Floats) -> Floats:
-    """Kimi's, in which each channel of a key decays at its own rate. A bound of zero is none."""
+    """Here each channel of a key decays at its own rate. A bound of zero is none."""
     count, rates = len(inputs), exp(layer.values("mixer_decay"))[:, None]
     queries, keys, values = (
         convolved(layer, f"mixer_{own}_conv", layer.project(f"mixer_{own}", inputs)).reshape(

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from streamq.containers.dtypes import Floats
+from streamq.containers.dtypes import Floats, numpy_dtype
 from streamq.families.arithmetic.decoder import decoder, divisor
 from streamq.families.arithmetic.layer import LayerSpec, ProbedLayer, State, probe_tokens
 from streamq.families.arithmetic.mixers import convolved, gated_delta_net
@@ -60,9 +60,10 @@ def _read(layer: ProbedLayer, kind: str, streams: Floats) -> tuple[Floats, Float
 
 def _looked_up(layer: ProbedLayer, end: int, shards: int) -> Floats:
     """For each probe, a row for each hash of each n-gram that ends with it."""
+    constants = (layer.weight(f"ngram_{key}") for key in ("multipliers", "offsets", "sizes"))
     factors, offsets, sizes = (
-        read_stored(layer.source, layer.weight(f"ngram_{key}")).view("<i8").tolist()
-        for key in ("multipliers", "offsets", "sizes")
+        read_stored(layer.source, own).view(numpy_dtype(own.dtype)).astype(np.int64).tolist()
+        for own in constants
     )
     rows, each = layer.weight("ngram_table 0").shape[0], len(sizes) // (len(factors) - 1)
     recent, places = [end] * len(factors), []

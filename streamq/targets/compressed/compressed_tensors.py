@@ -136,6 +136,12 @@ class CompressedTensorsTarget(ModuleTarget):
                 f"quantized {model_type} in float32, and fails on narrower weights."
             )
         yield from of_renamed_layers(model_type, decisions)
+        yield from _of_joined_layers(model) if model.runtime else ()
+
+    def doubts(self, model: Model, decisions: Sequence[Decision]) -> list[str]:
+        assert isinstance(model, ModuleModel)
+        applies = not model.runtime and any(decision.codec.quantizes for decision in decisions)
+        return super().doubts(model, decisions) + list(_of_joined_layers(model)) * applies
 
     def notes(self, decisions: Sequence[Decision], request: Request) -> list[str]:
         dense = [d for d in dense_layers(decisions) if d.codec.quantizes]
@@ -145,6 +151,14 @@ class CompressedTensorsTarget(ModuleTarget):
             f"Load this mixture without dequantize=True: with it, {TRANSFORMERS} decodes every "
             f"dense layer by one scheme, and fails or computes wrong values.{_one_size(dense)}"
         ]
+
+
+def _of_joined_layers(model: Model) -> Iterator[str]:
+    if (model_type := model_type_of(model.checkpoint)) in quirks().transformers.joined_layers:
+        yield (
+            f"{TRANSFORMERS} cannot load a quantized {model_type}, since it fails to join some "
+            "tensors. vLLM loads it."
+        )
 
 
 def _reader_of_weights(checkpoint: Checkpoint) -> str | None:
