@@ -112,11 +112,13 @@ def for_method(word: str) -> str:
 def for_format(word: str) -> str:
     """Given to --to or to --recipe. Tools differ on which of the two a word is."""
     word = word.strip()
-    if low := re.fullmatch(r"(?:GGUF:|UD-)?(IQ[123]_[A-Z]{1,3}|T?Q[12]_0)", word.upper()):
+    if low := re.fullmatch(r"(?:GGUF:)?(T?Q[12]_0)", word.upper()):
         return (
-            f"llama.cpp's {low[1]} is not supported. streamq's smallest GGUF presets are Q2_K_S, "
-            "Q2_K and Q3_K_S, and --size fits a budget."
+            f"llama.cpp's {low[1]} is not supported. streamq's smallest GGUF presets are IQ1_S and "
+            "IQ1_M, and --size fits a budget."
         )
+    if word.upper().startswith("UD-"):
+        return "That is Unsloth's own mix for each model. For streamq's, give its size with --size."
     if typed := re.fullmatch(r"gguf:(\w+)", word, re.IGNORECASE):
         return f"Use --recipe {typed[1].upper()}."
     if grouped := re.fullmatch(r"(W[48]A16)[_-]?G(32|64|128)", word.upper()):

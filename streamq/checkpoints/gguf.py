@@ -7,6 +7,7 @@ from streamq.checkpoints.packings.grouped import GgmlBlocks
 from streamq.checkpoints.packings.packing import PackedTensor
 from streamq.checkpoints.source import Source
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.codecs.ggml.read_only import READ_ONLY
 from streamq.containers.dtypes import ITEM_SIZES, Shape
 from streamq.containers.folder import FileStat
 from streamq.containers.ggml_types import GGML_TYPES, TYPE_IDS, tensor_bytes
@@ -18,6 +19,7 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError, bulleted
 
 ARCHITECTURE = "general.architecture"
+_CODECS = GGML_CODECS | READ_ONLY
 _NOT_A_MODEL = re.compile(r"^(imatrix|mmproj|\._)|imatrix\.gguf$", re.IGNORECASE)
 
 
@@ -105,7 +107,7 @@ def _mismatches(headers: dict[str, GgufHeader]) -> list[str]:
 
 
 class _Undecodable(StoredTensor, frozen=True, gc=False):
-    """Its dtype is the ggml type's name."""
+    """An empty tensor of blocks. Its dtype is the ggml type's name."""
 
     @property
     def size(self) -> int:
@@ -124,18 +126,18 @@ def refuse_undecodable(source: Source, tensors: Iterable[StoredTensor]) -> None:
 def stored_type(tensor: StoredTensor) -> str:
     """A GGUF tensor's own type, not the one that it decodes to."""
     if isinstance(tensor, PackedTensor) and isinstance(tensor.packing, GgmlBlocks):
-        return next(n for n, codec in GGML_CODECS.items() if codec.name == tensor.packing.codec)
+        return next(n for n, codec in _CODECS.items() if codec.name == tensor.packing.codec)
     return tensor.dtype
 
 
 def _stored(file: str, info: TensorInfo) -> StoredTensor:
     kind = GGML_TYPES[info.type_id].name
-    # FP8 values mean nothing without the scales, which are tensors of their own.
+    # Like NVFP4, it decodes without its scale, which stays a tensor of its own.
     if kind in ITEM_SIZES and kind != "F8_E4M3":
         return StoredTensor(info.name, kind, info.shape, file, info.offset)
-    if kind not in GGML_CODECS or not info.size:
+    if not info.size:
         return _Undecodable(info.name, kind, info.shape, file, info.offset)
-    codec = GGML_CODECS[kind]
+    codec = _CODECS[kind]
     [part] = codec.parts("F32", info.shape)
     blocks = StoredTensor(info.name, part.dtype, part.shape, file, info.offset)
     packing = GgmlBlocks(codec.name)

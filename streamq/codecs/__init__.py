@@ -5,6 +5,7 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.codecs.ggml.read_only import READ_ONLY
 from streamq.codecs.microscaled import MODES, Microscaled
 
 CODECS: dict[str, Codec] = {
@@ -14,6 +15,7 @@ CODECS: dict[str, Codec] = {
         *(Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES),
         *map(Microscaled, MODES),
         *GGML_CODECS.values(),
+        *READ_ONLY.values(),
         *COMPRESSED_CODECS.values(),
     )
 }

@@ -64,7 +64,9 @@ class Codec(ABC):
     version: int  # Rises whenever the same input would give other bytes.
     block: int  # A row's length must be a multiple of this.
     description: str  # How to decode, for the manifest.
+    encodes = True  # Or else it only keeps the codes of a source that has them.
     takes_importance = False
+    needs_importance = False  # Without it, a model would be ruined.
     search_version = 1  # As `version`, for `encode_weighted`.
     search_is_default = False  # Whether `encode_weighted` was measured to lose less than `encode`.
     row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.

@@ -37,7 +37,7 @@ def without_non_finite_codes(
         fresh = codec.empty_parts(dtype, wanted.shape)  # Zero bytes mean zeros in every codec.
         # What is left of a group of floats lies on a grid that the encoder finds again. An affine
         # group has a rest only where it reaches past float32, and need not have a code for zero.
-        if wanted.any() and not isinstance(codec, Affine):
+        if wanted.any() and codec.encodes and not isinstance(codec, Affine):
             with suppress(UnencodableError):
                 codec.encode(narrow(wanted, dtype), dtype, fresh)
         if not np.array_equal(codec.decode(fresh, dtype), wanted):

@@ -54,6 +54,7 @@ class HeldWeight:
     column_order: np.ndarray | None = None  # From the columns of `held` to the source's.
     formula: Formula | None = None
     height: int | None = None  # If that is not the height of each of `held`.
+    scale: Weight | None = None  # One number, by which llama.cpp multiplies the results.
 
     def read(self, folder: Folder, rows: range | None) -> Floats:
         if self.row_order is None:
@@ -63,6 +64,8 @@ class HeldWeight:
             values = self._gather(folder, self.row_order(np.arange(rows.start, rows.stop)))
         if self.column_order is not None:
             values = values[:, np.argsort(self.column_order)]
+        if self.scale:
+            values = values * read_values(folder, self.scale)
         if self.formula:
             values = self.formula.undone(values)
         return values - np.float32(self.added) if self.added else values
@@ -88,7 +91,7 @@ def gguf_finder(output: Checkpoint, model: Model) -> Finder:
     converted = convert(model)
     if (found := output.gguf_metadata[ARCHITECTURE].value) != converted.architecture:
         raise MisfitError(f"its architecture is {found!r:.60}, not {converted.architecture!r}")
-    arranged = defaultdict(list)
+    arranged, ours = defaultdict(list), {tensor.name for tensor in converted.tensors}
     for tensor in converted.tensors:
         for number, part in enumerate(tensor.weights):
             arranged[key_of(part)].append((part, tensor, number))
@@ -99,6 +102,14 @@ def gguf_finder(output: Checkpoint, model: Model) -> Finder:
         size = math.prod(part.shape)
         shape = (size // math.prod(row), *row)
         return Weight(part.spec, with_shape(stored, tensor.shape), shape, number * size)
+
+    def scale_of(weight: Weight, name: str) -> Weight | None:
+        """NVFP4 and FP8 tensors have one for each matrix, and keep it if they are encoded anew."""
+        own = f"{name.removesuffix('.weight')}.scale"
+        if own in ours or not name.endswith(".weight") or not (stored := output.tensors.get(own)):
+            return None
+        count = 1 if weight.expert is None else model.config.experts if model.config else 0
+        return Weight(weight.spec, with_shape(stored, (count,)), (1,), weight.expert or 0)
 
     def find(weight: Weight) -> HeldWeight:
         places = sorted(arranged[key_of(weight)], key=lambda place: place[0].start)
@@ -111,7 +122,8 @@ def gguf_finder(output: Checkpoint, model: Model) -> Finder:
         order: Callable[[np.ndarray], np.ndarray] | None = np.asarray if len(blocks) > 1 else None
         if part.by_head and part.column_order is None:
             order = functools.partial(_paired, part.by_head[1])
-        return HeldWeight(blocks, part.add, order, part.column_order, part.formula, weight.shape[0])
+        height, scale = weight.shape[0], scale_of(weight, places[0][1].name)
+        return HeldWeight(blocks, part.add, order, part.column_order, part.formula, height, scale)
 
     return find
 

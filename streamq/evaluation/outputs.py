@@ -75,6 +75,7 @@ def open_output(location: Location, model: Model) -> DecodedOutput:
     except MisfitError as error:
         raise _not_of(model, output, error.args) from None
     used = {w.stored.name for place in (*places.values(), *head.values()) for w in place.held}
+    used |= {place.scale.stored.name for place in places.values() if place.scale}
     decoded = DecodedOutput(
         _kind_of(output),
         sum(tensor.size for tensor in (*output.tensors.values(), *output.unneeded)),

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from streamq import defaults
+from streamq.errors import InputError
 from streamq.methods.method import Inputs, Method, NoImportanceError
+from streamq.models.roles import Role
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding
@@ -43,6 +45,7 @@ def choose_method(
     def planned(name: str, reason: str | None) -> Rounding:
         named = outline._replace(settings=replace(settings, method=name))
         found = method_named(name).plan(named, inputs)
+        _refuse_unguided(named, found, reason)
         notes = (f"The method is {name}: {reason}.",) * bool(reason) + found.notes
         return dataclasses.replace(found, notes=notes, warnings=inputs.warnings + found.warnings)
 
@@ -62,6 +65,32 @@ def choose_method(
     if not earlier and rounding.driver_bytes and (cap := cap_needed(rounding)):
         return planned(RTN, f"the search needs --memory {cap}")
     return rounding
+
+
+def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -> None:
+    """As llama-quantize does, it lets an embedding or a head pass."""
+    settings, covers = outline.settings, rounding.importance.covers
+    unguided = [
+        d
+        for d in outline.decisions
+        if d.codec.needs_importance and not (d.is_repack or covers(d.tensor.weights[0]))
+        if d.tensor.role not in (Role.EMBEDDING, Role.HEAD)
+    ]
+    if not unguided or (settings.imatrix and not rounding.importance.tables):  # Only to compare.
+        return
+    if settings.imatrix:
+        cause, cure = "the imatrix has no entry for them", "Give an imatrix that has"
+    elif settings.method == SEARCH:
+        cause, cure = "the estimate does not cover them", "Give --imatrix"
+    elif reason:
+        cause, cure = reason, "Mend that, give --imatrix"
+    else:
+        cause, cure = f"--method {RTN} estimates none", "Leave out --method, give --imatrix"
+    raise InputError(
+        f"{len(unguided):,} tensor(s) of {outline.model.checkpoint.source.locate()}, such as "
+        f"{unguided[0].tensor.name}, get a type that needs importance ({unguided[0].codec.name}), "
+        f"and have none: {cause}. {cure}, or give them Q2_K, IQ3_S or a wider type."
+    )
 
 
 def _default_of(identity: Mapping[str, str]) -> str | None:

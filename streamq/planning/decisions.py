@@ -89,6 +89,11 @@ def _decide(tensor: TargetTensor, choice: Choice, target: Target, model: Model) 
     decision = Decision(tensor, wanted, choice.reason)
     if decision.is_repack:
         return replace(decision, reason=f"{choice.reason}; repacked without loss")
+    if not wanted.encodes:
+        raise InputError(
+            f"{tensor.name} gets {wanted.name} ({choice.reason}), which streamq can only copy from "
+            "a source that has it. Choose another codec."
+        )
     if wanted == COPY and tensor.weights[0].is_quantized:
         return replace(decision, reason=f"{choice.reason}; decoded to {tensor.dtype}")
     return decision

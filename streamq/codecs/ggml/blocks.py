@@ -1,19 +1,21 @@
 """The types that pack blocks of 32 or 256 values."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
 from streamq.codecs.affine import Centered
-from streamq.codecs.codec import Codec, Part, refuse_overflow
+from streamq.codecs.codec import Codec, refuse_overflow
 from streamq.codecs.ggml.codec import GgmlCodec, whole_tiles
 from streamq.codecs.ggml.layouts import LAYOUTS, bit_moves, bundled
 from streamq.codecs.ggml.searches import PLAIN, WEIGHTED
 from streamq.codecs.kernels import catalog
+from streamq.codecs.kernels.catalog import Kernel
 from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.kernels.ggml.geometry import LANES, SearchPlan
-from streamq.containers.dtypes import Bytes, Floats, Shape, widen
+from streamq.containers.dtypes import Bytes, Floats, widen
 
 # Beside the most important column near it, none counts for less than this. Fits stay well
 # conditioned, and a column that calibration never saw active is not thrown away.
@@ -34,26 +36,61 @@ def _settings(type_name: str, weighted: bool) -> tuple[object, ...]:
     return layout.geometry, bit_moves(layout, packing=True), plan, trials
 
 
-class BlockCodec(GgmlCodec):
+class TiledCodec(GgmlCodec):
+    """Its kernels take `tile` blocks at once. `group` values share a scale."""
+
+    def __init__(self, type_name: str, tile: int, group: int) -> None:
+        super().__init__(type_name)
+        self._tile, self._group = tile, group
+
+    @abstractmethod
+    def _encoder(self, weighted: bool) -> tuple[Kernel, Sequence[object]]:
+        """With its last arguments, which are the same for every tensor."""
+
+    @abstractmethod
+    def _decoder(self) -> tuple[Kernel, Sequence[object]]: ...
+
+    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
+        if len(parts) != 1 or parts[0].size % self.block_bytes:
+            raise ValueError(f"{self.name} needs one part of whole {self.block_bytes}-byte blocks")
+        kernel, settings = self._decoder()
+        blocks = parts[0].size // self.block_bytes
+        values = np.empty(blocks * self.block, np.float32)
+        for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks, self._tile):
+            kernel(source, target, *settings)
+        return values
+
+    def _run_encoder(
+        self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
+    ) -> list[tuple[float, float]]:
+        weights = np.empty(0, np.uint8) if importance is None else self._weights(importance)
+        kernel, settings = self._encoder(weighted=importance is not None)
+        return [
+            kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
+            for first, source, target in whole_tiles(
+                data, out, out.size // self.block_bytes, self._tile
+            )
+        ]
+
+    def _weights(self, importance: Floats) -> Bytes:
+        """Relative to each block's largest, and repeated so that a tile can start anywhere."""
+        blocks = importance.astype(np.float32).reshape(-1, self.block)
+        most = blocks.max(axis=1, keepdims=True)
+        shares = np.divide(blocks, most, out=np.ones_like(blocks), where=most > 0)
+        shares = np.maximum(shares, _LEAST_IN_BLOCK).reshape(-1, self._group)
+        shares = np.maximum(shares, shares.max(axis=1, keepdims=True) * _LEAST_IN_GROUP)
+        return np.resize(shares, importance.size + self._tile * self.block).view(np.uint8)
+
+
+class BlockCodec(TiledCodec):
     version = 1
 
     def __init__(self, type_name: str) -> None:
-        layout = LAYOUTS[type_name]
-        super().__init__(type_name)
-        self._layout = bundled(layout)
-        self._geometry = self._layout.geometry
-        self._tile = LANES * self._geometry.block // self.block  # Blocks.
+        layout = self._layout = bundled(own := LAYOUTS[type_name])
+        tile = LANES * layout.geometry.block // own.geometry.block
+        super().__init__(type_name, tile, own.geometry.group)
         self.takes_importance = self.search_is_default = type_name in WEIGHTED
         self.repack_tolerance = INT4_TOLERANCE if type_name == "Q4_0" else 0.0
-        self.description = (
-            f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
-            f"{self.block_bytes} bytes are a block of {self.block} values. "
-            f"gguf.dequantize(part, gguf.GGMLQuantizationType.{type_name}) decodes it."
-        )
-
-    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
-        *rows, columns = shape
-        return (Part("", "U8", (*rows, columns // self.block * self.block_bytes)),)
 
     def keeps_codes_of(self, source: Codec) -> bool:
         if isinstance(source, Centered):
@@ -70,40 +107,12 @@ class BlockCodec(GgmlCodec):
         else:
             repack_mxfp4(own[0], own[1], parts[0])
 
-    def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:
-        if len(parts) != 1 or parts[0].size % self.block_bytes:
-            raise ValueError(f"{self.name} needs one part of whole {self.block_bytes}-byte blocks")
-        kernel, moves = (
-            catalog.ggml_decoder(self._layout.family),
-            bit_moves(self._layout, packing=False),
-        )
-        blocks = parts[0].size // self.block_bytes
-        values = np.empty(blocks * self.block, np.float32)
-        for _, source, target in whole_tiles(parts[0], values.view(np.uint8), blocks, self._tile):
-            kernel(source, target, self._geometry, moves)
-        return values
+    def _encoder(self, weighted: bool) -> tuple[Kernel, Sequence[object]]:
+        return catalog.ggml_encoder(self._layout.family), _settings(self.type_name, weighted)
 
-    def _run_encoder(
-        self, data: Bytes, dtype: str, out: Bytes, importance: Floats | None
-    ) -> list[tuple[float, float]]:
-        weights = np.empty(0, np.uint8) if importance is None else self._weights(importance)
-        settings = _settings(self.type_name, weighted=importance is not None)
-        kernel = catalog.ggml_encoder(self._layout.family)
-        return [
-            kernel(source, target, KINDS[dtype], weights, first * self.block, *settings)
-            for first, source, target in whole_tiles(
-                data, out, out.size // self.block_bytes, self._tile
-            )
-        ]
-
-    def _weights(self, importance: Floats) -> Bytes:
-        """Relative to each block's largest, and repeated so that a tile can start anywhere."""
-        blocks = importance.astype(np.float32).reshape(-1, self.block)
-        most = blocks.max(axis=1, keepdims=True)
-        shares = np.divide(blocks, most, out=np.ones_like(blocks), where=most > 0)
-        shares = np.maximum(shares, _LEAST_IN_BLOCK).reshape(-1, self._geometry.group)
-        shares = np.maximum(shares, shares.max(axis=1, keepdims=True) * _LEAST_IN_GROUP)
-        return np.resize(shares, importance.size + self._tile * self.block).view(np.uint8)
+    def _decoder(self) -> tuple[Kernel, Sequence[object]]:
+        moves = bit_moves(self._layout, packing=False)
+        return catalog.ggml_decoder(self._layout.family), (self._layout.geometry, moves)
 
 
 def repack_mxfp4(codes: Bytes, scales: Bytes, out: Bytes) -> None:

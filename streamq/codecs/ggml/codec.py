@@ -31,6 +31,15 @@ class GgmlCodec(Codec):
         self.type_name = type_name
         self.type_id = TYPE_IDS[type_name]
         _, self.block, self.block_bytes = GGML_TYPES[self.type_id]
+        self.description = (
+            f"ggml's {type_name}, type {self.type_id}. Along the last axis, every "
+            f"{self.block_bytes} bytes are a block of {self.block} values. "
+            f"gguf.dequantize(part, gguf.GGMLQuantizationType.{type_name}) decodes it."
+        )
+
+    def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
+        *rows, columns = shape
+        return (Part("", "U8", (*rows, columns // self.block * self.block_bytes)),)
 
     @abstractmethod
     def _run_encoder(

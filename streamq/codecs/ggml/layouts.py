@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -168,29 +168,37 @@ def bundled(layout: BlockLayout) -> BlockLayout:
     return layout._replace(geometry=longer, planes=planes)
 
 
+def word_and_bit(byte: int, bit: int, block_bytes: int) -> _Bit:
+    # Chunks line up with the block's end, so the first is partly unused.
+    gap = -block_bytes % CHUNK
+    word, within = divmod(byte if byte < CHUNK - gap else byte + gap, 4)
+    return word, 8 * within + bit
+
+
 def _pieces(layout: BlockLayout) -> Iterator[tuple[_Bit, _Bit, int]]:
     """Each run of bits: its place in a field, its place in a word, and its length."""
-    size = layout.geometry.block_bytes
-    gap = -size % CHUNK  # Chunks line up with the block's end, so the first is partly unused.
     for plane in layout.planes:
         per_byte = 8 // plane.bits
         for i in range(plane.fields):
             byte = plane.byte + plane.stride * (i // (plane.stride * per_byte)) + i % plane.stride
             bit = plane.first_bit + plane.bits * (i // plane.stride % per_byte)
-            word, within = divmod(byte if byte < CHUNK - gap else byte + gap, 4)
             field, place = divmod(i, 4) if plane.first < SUB_SCALES else (i, 0)
             yield (
                 (plane.first + field, 8 * place + plane.shift),
-                (word, 8 * within + bit),
+                word_and_bit(byte, bit, layout.geometry.block_bytes),
                 plane.bits,
             )
 
 
 @functools.cache
 def bit_moves(layout: BlockLayout, packing: bool) -> NDArray[np.uint32]:
+    return moves_of(_pieces(layout), packing)
+
+
+def moves_of(pieces: Iterable[tuple[_Bit, _Bit, int]], packing: bool) -> NDArray[np.uint32]:
     """Columns: source row, shift right, shift left, mask, mask of earlier bits, target row."""
     masks: Counter[tuple[int, int, int]] = Counter()  # Pieces that travel together are one move.
-    for field, word, bits in _pieces(layout):
+    for field, word, bits in pieces:
         (source, from_bit), (target, to_bit) = (field, word) if packing else (word, field)
         masks[target, source, to_bit - from_bit] += (2**bits - 1) << to_bit
     moves: list[tuple[int, ...]] = []

@@ -173,6 +173,11 @@ def absolute(_typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def square_root(_typing: Any, vector: Any) -> Any:
+    return vector(vector), _call_llvm("sqrt", vector)
+
+
+@intrinsic
 def round_to_even(_typing: Any, vector: Any) -> Any:
     return vector(vector), _call_llvm("rint", vector)
 

@@ -33,3 +33,44 @@ class SearchPlan(NamedTuple):
     fits: int  # Least-squares fits of a group: one from each start, and the rest from the best.
     emphasis: float  # A value's weight is 1 + emphasis * (value / its group's peak)^2.
     weighted: bool  # Whether importance multiplies the weights.
+
+
+# Codebook types. Each 8 values have any signs, or an even number of minus signs. Or they have
+# none, and their levels are lowered by SHIFT or not: all of a group's together, or each 8.
+FREE_SIGNS, EVEN_SIGNS, SHIFT_BY_GROUP, SHIFT_BY_POINT = range(4)
+SHIFT = 0.25
+BOOK_BLOCK = 256
+# The rows of their fields. A shift takes the place of the signs.
+INDICES, SIGNS, MULTIPLES, UNIT, FIELD_ROWS = 0, 64, 96, 112, 113
+MOST_CANDIDATES = 256  # Of all the points of a group together.
+
+
+class BookGeometry(NamedTuple):
+    block_bytes: int
+    group: int  # Values that share a sub-scale.
+    top: int  # The largest sub-scale.
+    signs: int
+
+
+class Levels(NamedTuple):
+    """Level n is lowest + n * step, and the highest has `extra` more."""
+
+    lowest: float
+    step: float
+    extra: float
+
+
+class Cells(NamedTuple):
+    """On each axis, a value of n levels is in cell round(n * gain + offset), up to `top`."""
+
+    gain: float
+    offset: float
+    top: float
+
+
+class BookPlan(NamedTuple):
+    emphasis: float  # As in `SearchPlan`.
+    start: float  # The first guess of a group's scale, over its root mean square.
+    spacing: float  # The ratio between the four scales that a scouting pass tries.
+    headroom: float  # The largest multiple of the unit, over the largest scale that was found.
+    gain: float  # The stored unit, over the one of least error, which shrinks the weights.

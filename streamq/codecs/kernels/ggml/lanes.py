@@ -4,6 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import float32, types, uint32
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from streamq.codecs.kernels.compiler import inlined
@@ -53,23 +54,64 @@ def _chunk_pointers(context: Any, builder: Any, signature: Any, args: Any) -> li
     return [_pointer(context, builder, access, (args[0], at), _CHUNK) for at in offsets]
 
 
+def _rows_at(context: Any, builder: Any, pointers: list[Any]) -> Any:
+    rows = []
+    for first in range(4):
+        pieces = [builder.load(pointer, align=1) for pointer in pointers[first::4]]
+        while len(pieces) > 1:
+            both = list(range(2 * pieces[0].type.count))
+            pairs = zip(pieces[::2], pieces[1::2], strict=True)
+            pieces = [_mix(builder, a, b, both) for a, b in pairs]
+        rows += pieces
+    return context.make_tuple(builder, _ROWS, _transpose(builder, rows))
+
+
+def _entries(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """For each lane, a pointer to the entry of a table whose number the lane holds."""
+    table = context.make_array(signature.args[0])(context, builder, args[0])
+    pointers = []
+    for lane in range(LANES):
+        number = builder.extract_element(args[1], ir.IntType(32)(lane))
+        number = builder.zext(number, table.nitems.type)
+        if context.enable_boundscheck:
+            cgutils.do_boundscheck(context, builder, number, table.nitems)
+        pointers.append(builder.gep(table.data, [number]))
+    return pointers
+
+
+@intrinsic
+def look_up(_typing: Any, table: Any, numbers: Any) -> Any:
+    """Each lane's entry, widened to a word."""
+    result = Vector(types.uint32, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words, word = ir.Constant(context.get_value_type(result), ir.Undefined), ir.IntType(32)
+        for lane, pointer in enumerate(_entries(context, builder, signature, args)):
+            entry = builder.zext(builder.load(pointer), word)
+            words = builder.insert_element(words, entry, word(lane))
+        return words
+
+    return result(table, numbers), emit
+
+
+@intrinsic
+def gather_at(_typing: Any, table: Any, numbers: Any) -> Any:
+    """Four rows of words. Each lane has the 16 bytes that begin with its entry."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chunk = context.get_value_type(_CHUNK).as_pointer()
+        entries = _entries(context, builder, signature, args)
+        return _rows_at(context, builder, [builder.bitcast(each, chunk) for each in entries])
+
+    return _ROWS(table, numbers), emit
+
+
 @intrinsic
 def gather(_typing: Any, data: Any, offset: Any, stride: Any) -> Any:
     """Four rows of words. Lane n has the 16 bytes at `offset + n * stride`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = _chunk_pointers(context, builder, signature, args)
-        rows = []
-        for first in range(4):
-            pieces = [builder.load(pointer, align=1) for pointer in pointers[first::4]]
-            while len(pieces) > 1:
-                both = list(range(2 * pieces[0].type.count))
-                pieces = [
-                    _mix(builder, a, b, both)
-                    for a, b in zip(pieces[::2], pieces[1::2], strict=True)
-                ]
-            rows += pieces
-        return context.make_tuple(builder, _ROWS, _transpose(builder, rows))
+        return _rows_at(context, builder, _chunk_pointers(context, builder, signature, args))
 
     return _ROWS(data, offset, stride), emit
 
