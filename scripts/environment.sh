@@ -103,7 +103,7 @@ build_llama_cpp() (
     -DCMAKE_CXX_FLAGS_RELEASE='-O0 -DNDEBUG' -DCMAKE_PROJECT_ggml_INCLUDE="$folder/optimize.cmake" \
     -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_{OPENSSL,USE_PREBUILT_UI}=OFF
   cmake --build build --parallel "$(getconf _NPROCESSORS_ONLN)" \
-    --target llama-{quantize,results,imatrix,completion,tokenize,mtmd-cli}
+    --target llama-{quantize,results,imatrix,completion,tokenize,mtmd-cli,perplexity}
   touch built
 )
 

@@ -3,8 +3,11 @@
 import numpy as np
 
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.codecs.ggml.codebooks import CODEBOOKS
 
 BLOCK_CODECS = [codec for codec in GGML_CODECS.values() if codec.block > 1]
+CODEBOOK_CODECS = [GGML_CODECS[name] for name in CODEBOOKS]
+SCALAR_CODECS = [codec for codec in BLOCK_CODECS if codec not in CODEBOOK_CODECS]
 
 
 def heavy_tailed(columns, seed=0):

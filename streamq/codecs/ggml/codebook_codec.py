@@ -20,21 +20,20 @@ from streamq.codecs.kernels.ggml.geometry import LANES, SHIFT_BY_GROUP, BookPlan
 class BookSearch(NamedTuple):
     centres: tuple[int, ...]  # Of the cells along an axis, in sixteenths of a level.
     cells: Cells
-    scouts: tuple[int, ...]  # How many candidates each scouting pass tries,
-    count: int  # and the last pass. Each is a multiple of 8.
+    scouts: tuple[int, ...]  # How many candidates each scouting pass tries: a multiple of 8.
     plan: BookPlan
 
 
-_THREE, _EIGHT = Cells(1.0, 0.0, 2.0), Cells(1.0, 0.0, 7.0)
-_TO_SEVEN = tuple(range(0, 128, 16))
+_THREE, _EIGHT = (-3, 16, 32), (-4, 15, 31, 47, 63, 79, 95, 111)
+_CANDIDATES = 16  # Of the last pass. Twice as many lower the error by only about 1%.
 SEARCHES = {
-    "IQ1_S": BookSearch((0, 16, 32), _THREE, (8,), 16, BookPlan(0.0, 1.3, 0.15, 1.0, 1.0)),
-    "IQ1_M": BookSearch((0, 16, 32), _THREE, (8,), 16, BookPlan(0.0, 1.3, 0.15, 1.0, 1.0)),
-    "IQ2_XXS": BookSearch((0, 16, 32), _THREE, (8,), 16, BookPlan(0.0, 0.8, 0.15, 1.0, 1.0)),
-    "IQ2_XS": BookSearch((0, 16, 32), _THREE, (8,), 16, BookPlan(0.0, 0.8, 0.15, 1.0, 1.0)),
-    "IQ2_S": BookSearch((0, 16, 32), _THREE, (8,), 16, BookPlan(0.0, 0.8, 0.15, 1.0, 1.0)),
-    "IQ3_XXS": BookSearch(_TO_SEVEN, _EIGHT, (8,), 16, BookPlan(0.0, 0.33, 0.1, 1.0, 1.0)),
-    "IQ3_S": BookSearch(_TO_SEVEN, _EIGHT, (8,), 16, BookPlan(0.0, 0.33, 0.1, 1.0, 1.0)),
+    "IQ1_S": BookSearch((-3, 16, 35), Cells(1.0, 0.0, 2.0), (8,), BookPlan(1.6, 0.17, 1.0)),
+    "IQ1_M": BookSearch((-2, 16, 33), Cells(1.05, 0.0, 2.0), (8,), BookPlan(1.43, 0.19, 1.0)),
+    "IQ2_XXS": BookSearch(_THREE, Cells(1.15, 0.0, 2.0), (8,), BookPlan(0.66, 0.35, 1.08)),
+    "IQ2_XS": BookSearch(_THREE, Cells(1.2, -0.1, 2.0), (8,), BookPlan(0.68, 0.23, 1.06)),
+    "IQ2_S": BookSearch(_THREE, Cells(1.05, -0.05, 2.0), (8,), BookPlan(0.68, 0.23, 1.09)),
+    "IQ3_XXS": BookSearch(_EIGHT, Cells(1.1, 0.0, 7.0), (16, 16), BookPlan(0.315, 0.18, 1.0)),
+    "IQ3_S": BookSearch(_EIGHT, Cells(1.0, 0.0, 7.0), (16, 16), BookPlan(0.28, 0.18, 1.0)),
 }
 
 
@@ -59,7 +58,7 @@ class CodebookCodec(TiledCodec):
 
     def _encoder(self, weighted: bool) -> tuple[Kernel, Sequence[object]]:
         own = SEARCHES[self.type_name]
-        table = candidates(self.type_name, own.centres, own.count)
+        table = candidates(self.type_name, own.centres, _CANDIDATES)
         settings = own.plan, own.cells, table, np.array(own.scouts, np.int64)
         kernel = catalog.codebook_encoder(*self._shape)
         return kernel, (_form(self.type_name, packing=True), settings)

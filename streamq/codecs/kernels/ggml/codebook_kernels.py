@@ -24,10 +24,9 @@ from streamq.codecs.kernels.ggml.geometry import (
     BookPlan,
     Cells,
     Levels,
-    SearchPlan,
 )
 from streamq.codecs.kernels.ggml.grids import keep_half, reciprocal
-from streamq.codecs.kernels.ggml.groups import peak_of, weigh
+from streamq.codecs.kernels.ggml.groups import peak_of
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row, look_up, row
 from streamq.codecs.kernels.ggml.tiles import (
     MOVES,
@@ -112,13 +111,19 @@ def encoder(dimensions: int, shifts: bool) -> Kernel:
         return products, squares
 
     @inlined
-    def first_guess(run: Any) -> Any:
+    def weigh(run: Any, inverse: Any, emphasis: float, has_importance: bool) -> Any:
+        """Sets how much each error counts. Gives the sums of weights and of weighted squares."""
         values, weights, first, size = run
         total = squares = splat(0.0, float32, LANES)
         for at in range(first, first + size):
-            value, weight = row(values, at), row(weights, at)
+            value = row(values, at)
+            share = value * value * inverse
+            weight = square_root(multiply_add(share * share, emphasis, 1.0))
+            if has_importance:
+                weight = weight * row(weights, at)
+            store(weights, ROW * at, weight)
             total, squares = total + weight, multiply_add(value * weight, value, squares)
-        return square_root(squares / total)
+        return total, squares
 
     def encode(
         source: Any, out: Any, kind: int, importance: Any, start: int, form: Any, settings: Any
@@ -132,31 +137,32 @@ def encoder(dimensions: int, shifts: bool) -> Kernel:
             (sums, totals, fields, geometry.signs),
         )
         size, groups = geometry.group, BOOK_BLOCK // geometry.group
-        weighing = SearchPlan(0, plan.emphasis, importance.size > 0)
         total_error = total_energy = splat(0.0, float64, LANES)
         for number in range(out.size // (LANES * geometry.block_bytes)):
             index = number * LANES * BOOK_BLOCK
             read_values(source, index, BOOK_BLOCK, kind, values)
-            if weighing.weighted:
+            if importance.size:
                 column = (start + index) % (importance.size // 4 - LANES * BOOK_BLOCK)
                 read_values(importance, column, BOOK_BLOCK, F32, weights)
             # Over the block's peak, no sum overflows or vanishes.
             peak = absolute(peak_of((values, weights, 0, BOOK_BLOCK)))
             inverse, energy = reciprocal(peak), splat(0.0, float32, LANES)
             for at in range(BOOK_BLOCK):
-                value = row(values, at)
+                value = row(values, at) * inverse
                 energy = multiply_add(value, value, energy)
-                store(values, ROW * at, value * inverse)
+                store(values, ROW * at, value)
+            inverse, energy = reciprocal(energy) * BOOK_BLOCK, energy * peak * peak
 
             # Scout for each group's scale, among few candidates. The largest sets the unit.
-            largest = splat(0.0, float32, LANES)
+            largest = signal = splat(0.0, float32, LANES)
             for group in range(groups):
                 run = values, weights, group * size, size
-                weigh(run, peak_of(run), weighing)
+                total, own = weigh(run, inverse, plan.emphasis, importance.size > 0)
                 if not shifts:
                     for first in range(group * size, (group + 1) * size, 8):
                         take_signs(values, weights, fields, first, geometry.signs)
-                store(found, ROW * group, first_guess(run) * plan.start)
+                store(found, ROW * group, square_root(own / total) * plan.start)
+                signal = signal + own
             unit = multiples = low = splat(0.0, float32, LANES)
             products = squares = splat(0.0, float32, LANES)
             for stage in range(scouts.size + 1):  # One loop, so that the search is compiled once.
@@ -187,7 +193,9 @@ def encoder(dimensions: int, shifts: bool) -> Kernel:
                     else:
                         store(found, ROW * group, absolute(product) * levels.step / square)
 
-            unit = keep_half(fields, UNIT, products / squares * peak * plan.gain)
+            nearest, unbiased = products / squares, signal * reciprocal(products)
+            unit = multiply_add(minimum(unbiased - nearest, nearest), plan.unbiasing, nearest)
+            unit = keep_half(fields, UNIT, unit * peak)
             error = splat(0.0, float32, LANES)
             for point in range(BOOK_BLOCK // dimensions):
                 scale = _multiple(fields, point * dimensions // size) * unit

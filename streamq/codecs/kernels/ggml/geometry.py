@@ -69,8 +69,12 @@ class Cells(NamedTuple):
 
 
 class BookPlan(NamedTuple):
-    emphasis: float  # As in `SearchPlan`.
     start: float  # The first guess of a group's scale, over its root mean square.
     spacing: float  # The ratio between the four scales that a scouting pass tries.
     headroom: float  # The largest multiple of the unit, over the largest scale that was found.
-    gain: float  # The stored unit, over the one of least error, which shrinks the weights.
+    # An error counts sqrt(1 + emphasis * z^4) times, where z is the value over its block's root
+    # mean square. Outliers serve rare, huge inputs, which a mean over tokens hardly shows.
+    emphasis: float = 0.05
+    # The unit of least error shrinks the weights, and that bias adds up through the layers.
+    # This much of the way, the stored unit goes to the one that shrinks nothing.
+    unbiasing: float = 0.15
