@@ -15,7 +15,7 @@ sys.path += [str(TESTS), str(TESTS / "runtimes")]
 
 from ggml_library import ggml_decode, ggml_encode  # noqa: E402
 from granite_samples import granite_samples  # noqa: E402
-from support.ggml_numbers import BLOCK_CODECS, heavy_tailed  # noqa: E402
+from support.ggml_numbers import CODEBOOK_CODECS, SCALAR_CODECS, heavy_tailed  # noqa: E402
 
 ROWS = 512  # Of each of 19 tensors.
 ROUNDS = 3
@@ -65,10 +65,17 @@ def compare(matrices: list[np.ndarray], codec: GgmlCodec, weighted: bool) -> lis
 
 
 def run(_folder: Path) -> None:
+    _table([(codec, weighted) for codec in SCALAR_CODECS for weighted in (False, True)])
+
+
+def run_codebooks(_folder: Path) -> None:
+    _table([(codec, True) for codec in CODEBOOK_CODECS])  # ggml aborts without importance.
+
+
+def _table(cases: list[tuple[GgmlCodec, bool]]) -> None:
     matrices = [values for some in granite_samples(ROWS).values() for values in some]
     heading = ["Type", "Importance", "streamq, M weights/s", "ggml", "Speed-up"]
     heading += ["Error over ggml's", "On the worst tensor"]
-    cases = [(codec, weighted) for codec in BLOCK_CODECS for weighted in (False, True)]
     print_table(heading, [compare(matrices, *case) for case in cases])
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import budgets
 import cluster_costs
+import codebooks
 import compressed_jobs
 import ggml_kernels
 import gguf_jobs
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "sources": sources.run,
     "recipes": recipes.run,
     "ggml-kernels": ggml_kernels.run,
+    "codebook-kernels": ggml_kernels.run_codebooks,
     "gguf": gguf_jobs.run,
     "compressed": compressed_jobs.run,
     "budgets": budgets.run,
@@ -44,15 +46,16 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join([*BENCHMARKS, "quality", "tuning"])
+    names = ", ".join([*BENCHMARKS, "quality", "tuning", "codebooks"])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}")
     parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
-    parser.add_argument("--keep", type=Path, help="a folder in which quality and tuning resume")
+    parser.add_argument("--keep", type=Path, help="a folder in which the last three resume")
     quality.add_arguments(parser)
     arguments = parser.parse_args()
     benchmarks = BENCHMARKS | {
         "quality": lambda folder: quality.run(folder, arguments),
         "tuning": lambda folder: tuning.run((arguments.keep or folder).absolute() / "tuning"),
+        "codebooks": lambda folder: codebooks.run((arguments.keep or folder).absolute() / "iq"),
     }
     if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")

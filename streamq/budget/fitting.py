@@ -19,7 +19,7 @@ from streamq.methods.method import Inputs
 from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline
 from streamq.planning.plan import Plan, make_plan
-from streamq.planning.settings import Settings
+from streamq.planning.settings import LOW_BIT_BUDGETS, Settings
 from streamq.sizes import MiB
 
 _KERNELS = 80 * MiB  # Of all the codecs that are measured, beyond those of a uniform job.
@@ -42,6 +42,8 @@ class Fitting:
                 f"{limit.option} has nothing to decide for {self._checkpoint.source.locate()}: "
                 "rules or the target fix every tensor's codec. Leave it out, or give fewer rules."
             )
+        self._rounding = choose_method(self._units.usual_outline(), inputs)
+        self._units.keep_to(self._rounding.importance)
         self._smallest = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in self._units.free]
 
     def smallest_plan(self) -> Plan:
@@ -62,14 +64,15 @@ class Fitting:
         allowance = allowed - (limit.counted(plan) - least)
         needs = plan.memory_needs(not isinstance(self._checkpoint.source.folder, LocalFolder))
         del plan
-        measurements = Measurements(self._units.usual_outline(), self._inputs, self._units.free)
-        bookkeeping = needs.bookkeeping + measurements.rounding.driver_bytes
+        measurements = Measurements(self._checkpoint, self._rounding, self._units.free)
+        bookkeeping = needs.bookkeeping + self._rounding.driver_bytes
         needs = replace(needs, program=needs.program + _KERNELS, bookkeeping=bookkeeping)
         local = Resources(resources.memory, resources.workers, progress=resources.progress)
         with local.runner(needs) as runner:
             if stages := measurements.stages():
                 run_early(stages, self._checkpoint, runner, output)
-        sensitivity = Sensitivity(self._units.tensors)
+        is_linear = LOW_BIT_BUDGETS not in self._settings.updates
+        sensitivity = Sensitivity(self._units.tensors, is_linear)
         menus = [_options(unit, measurements, sensitivity) for unit in self._units.free]
         del measurements
         least = sum(min(menu.values()).size for menu in menus)
@@ -120,7 +123,7 @@ def _options(
         for stack in unit.stacks:
             if (error := measurements.error(stack, codec)) is None:
                 break
-            harm += error * sensitivity.of(stack.first)
+            harm += sensitivity.harm(stack.first, error)
         else:
             options[codec] = Option(size, harm)
     # If no codec can encode it, the job says why.

@@ -17,9 +17,7 @@ from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.known_sources import user_cache
 from streamq.engine.stage import Stage, Workspace
 from streamq.importance import layer_files
-from streamq.methods import choose_method
-from streamq.methods.method import Inputs
-from streamq.planning.decisions import Outline
+from streamq.planning.rounding import Rounding
 from streamq.planning.settings import SHARED_IMPORTANCE, Settings
 from streamq.version import __version__
 
@@ -74,9 +72,9 @@ class Measurements(Stage):
 
     name = "samples"
 
-    def __init__(self, outline: Outline, inputs: Inputs, units: Sequence[Unit]) -> None:
-        self._units, self.rounding = units, choose_method(outline, inputs)
-        self._kept = KeptErrors(outline.model.checkpoint, self.rounding.settings)
+    def __init__(self, checkpoint: Checkpoint, rounding: Rounding, units: Sequence[Unit]) -> None:
+        self._units, self.rounding = units, rounding
+        self._kept = KeptErrors(checkpoint, self.rounding.settings)
         self._table: Table = self._kept.read()
 
     def error(self, stack: Stack, codec: Codec) -> float | None:

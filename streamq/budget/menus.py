@@ -5,6 +5,7 @@ from streamq.codecs.affine import GROUP_SIZES, WIDTHS, Affine
 from streamq.codecs.codec import Codec
 from streamq.codecs.copy import COPY
 from streamq.codecs.ggml import GGML_CODECS
+from streamq.codecs.ggml.codebooks import CODEBOOKS
 from streamq.errors import InputError
 from streamq.families.quirks import quirks
 from streamq.models.config import model_type_of
@@ -14,26 +15,30 @@ from streamq.targets.target import Target
 
 _AFFINE = [Affine(bits, size) for bits in WIDTHS for size in GROUP_SIZES]
 _GGML_TYPES = "Q2_K Q3_K IQ4_XS Q4_K IQ4_NL Q4_0 Q4_1 Q5_K Q5_0 Q5_1 Q6_K Q8_0"
+_CODEBOOKS = [GGML_CODECS[name] for name in CODEBOOKS]
 _INTEGERS = ("ct-int4-g{}", "ct-int4-g{}-asym", "ct-int8-g{}")
 _MENUS: dict[str, list[Codec]] = {
     "mlx": [*_AFFINE],
     "jang": [*_AFFINE],
     "safetensors": [*_AFFINE],
-    "gguf": [GGML_CODECS[name] for name in _GGML_TYPES.split()],
+    "gguf": [*(GGML_CODECS[name] for name in _GGML_TYPES.split()), *_CODEBOOKS],
     "compressed-tensors": [CODECS[kind.format(size)] for kind in _INTEGERS for size in GROUP_SIZES],
     "auto-round": [CODECS["ar-mxfp4-a4"], CODECS["ar-mxfp8-a8"]],
 }
 
 
 class Menu:
-    def __init__(self, target: Target, model: Model, group_size: int | None) -> None:
+    def __init__(
+        self, target: Target, model: Model, group_size: int | None, codebooks: bool
+    ) -> None:
         if target.name not in _MENUS:
             raise InputError(
                 f"--to {target.name} quantizes nothing, so it has no use for a budget. Choose one "
                 f"of {', '.join(_MENUS)}."
             )
         self._target = target
-        self._codecs = [c for c in _MENUS[target.name] if group_size in (None, c.block)]
+        offered = [c for c in _MENUS[target.name] if codebooks or c not in _CODEBOOKS]
+        self._codecs = [codec for codec in offered if group_size in (None, codec.block)]
         if not self._codecs:
             raise InputError(
                 f"--to {target.name} has no codec with --group-size {group_size!r}. Leave it out, "

@@ -1,4 +1,4 @@
-"""How much KL divergence a matrix adds for each unit of its relative squared error.
+"""How much KL divergence a matrix adds, from its relative squared error.
 
 A normalized network cares for a signal's noise in proportion to the signal, so the figure depends
 on what a matrix does, and hardly on its size or scale. The constants follow the diagonal Fisher
@@ -26,22 +26,27 @@ _WRITING = {
 _UNSTUDIED = max(_ATTENDING.values())  # Too many bits cost less than too few.
 _HEAD, _EMBEDDING = 4.5, 0.7
 # The first layers make up much of the residual stream, and the last write straight to the logits.
-_AT_START, _AT_END = 3.0, 6.0
+_AT_START, _AT_END, _AT_END_OF_LINEAR = 3.0, 3.0, 6.0
+# Near 2 bits errors stop adding up: each layer also magnifies those of the layers below it.
+_COMPOUNDING = 12.0
 
 
 class Sensitivity:
-    def __init__(self, tensors: Sequence[TargetTensor]) -> None:
+    def __init__(self, tensors: Sequence[TargetTensor], is_linear: bool = False) -> None:
+        """Jobs of the first release go on with the linear model."""
         self._layers = 1 + max((tensor.weights[0].layer or 0 for tensor in tensors), default=0)
         self._is_tied = all(tensor.role is not Role.HEAD for tensor in tensors)
+        self._at_end = _AT_END_OF_LINEAR if is_linear else _AT_END
+        self._compounding = 0.0 if is_linear else _COMPOUNDING
 
-    def of(self, tensor: TargetTensor) -> float:
+    def harm(self, tensor: TargetTensor, error: float) -> float:
         """For an expert's matrix, that of the same matrix in all of the layer's experts."""
-        role, layer = tensor.role, tensor.weights[0].layer
+        role, layer, more = tensor.role, tensor.weights[0].layer, self._compounding * error
         if role is Role.HEAD:
-            return _HEAD
+            return error * (_HEAD * (1 + more))
         if role is Role.EMBEDDING:
-            return _EMBEDDING + _HEAD * self._is_tied
+            return error * ((_EMBEDDING + _HEAD * self._is_tied) * (1 + more))
         if role not in _WRITING or layer is None:
-            return _ATTENDING.get(role, _UNSTUDIED) / self._layers
-        depth = 1 + _AT_START / (1 + layer) ** 2 + _AT_END / (self._layers - layer) ** 2
-        return tensor.halves * _WRITING[role] * depth / self._layers
+            return error * (_ATTENDING.get(role, _UNSTUDIED) * (1 + more) / self._layers)
+        depth = 1 + _AT_START / (1 + layer) ** 2 + self._at_end / (self._layers - layer) ** 2
+        return error * (tensor.halves * _WRITING[role] * (depth + more) / self._layers)

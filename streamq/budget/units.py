@@ -16,8 +16,9 @@ from streamq.containers.dtypes import byte_size
 from streamq.models.weights import Model, TargetTensor
 from streamq.planning.decisions import Outline, obstacle_to_quantizing
 from streamq.planning.folding import fold_decisions
+from streamq.planning.rounding import Importance
 from streamq.planning.selection import Selection
-from streamq.planning.settings import AUTO, Settings
+from streamq.planning.settings import AUTO, LOW_BIT_BUDGETS, Settings
 from streamq.recipes.recipe import BUDGET, Recipe
 from streamq.targets import TARGETS
 from streamq.targets.target import Decision
@@ -55,7 +56,7 @@ class Units:
     def __init__(self, settings: Settings, model: Model, group_size: int | None) -> None:
         self._settings, target = settings, TARGETS[settings.to]
         self.tensors = target.arrange(model)
-        menu = Menu(target, model, group_size)
+        menu = Menu(target, model, group_size, LOW_BIT_BUDGETS in settings.updates)
         self._model = model
         self._selection = selection = Selection(
             replace(settings, recipes=(_OPEN, *settings.recipes)), model, self.tensors
@@ -90,6 +91,16 @@ class Units:
             for tensor in stack.tensors
         ]
         return Outline(settings, self._model, self._selection, decisions)
+
+    def keep_to(self, importance: Importance) -> None:
+        """Takes the codecs that need importance from the units that have none."""
+        for unit in self.free:
+            if needy := [codec for codec in unit.sizes if codec.needs_importance]:
+                tensors = [tensor for stack in unit.stacks for tensor in stack.tensors]
+                if not all(importance.covers(tensor.weights[0]) for tensor in tensors):
+                    for codec in needy:
+                        if any(stack.loses(codec) for stack in unit.stacks):
+                            del unit.sizes[codec]
 
     def settings(self, codecs: Sequence[Codec]) -> Settings:
         """With one codec for each free unit, as a recipe under the user's."""

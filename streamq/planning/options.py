@@ -147,7 +147,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         tuning=base.tuning,
         runtime=runtime,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
-        updates=updates.offered(to, imatrix, base, keeps_tower),
+        updates=updates.offered(to, imatrix, base, keeps_tower, bool(given.budget)),
     )
     return settings, warnings
 

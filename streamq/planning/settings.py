@@ -26,6 +26,7 @@ SUITED_TO_VLLM = "the changes for vLLM"
 MODULE_FOLDERS = "the folders of sentence-transformers"
 MORE_FAMILIES = "the newer families"
 WITH_TOWER = "the vision tower"
+LOW_BIT_BUDGETS = "the budget's choices below 3 bits"
 _UPDATES = {
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
@@ -33,6 +34,7 @@ _UPDATES = {
     MODULE_FOLDERS,
     MORE_FAMILIES,
     WITH_TOWER,
+    LOW_BIT_BUDGETS,
 }
 
 

@@ -16,6 +16,7 @@ from streamq.families.gguf_architecture import is_newer
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
 from streamq.planning.settings import (
+    LOW_BIT_BUDGETS,
     MODULE_FOLDERS,
     MORE_FAMILIES,
     NEWER_LLAMA_CPP,
@@ -29,7 +30,9 @@ from streamq.targets import TARGETS
 from streamq.targets.target import VLLM, Decision
 
 
-def offered(to: str, imatrix: str | None, repeated: Settings, tower: bool) -> tuple[str, ...]:
+def offered(
+    to: str, imatrix: str | None, repeated: Settings, tower: bool, budget: bool
+) -> tuple[str, ...]:
     """To a new job. The codecs and the rounding that it takes from a manifest stay that run's."""
     is_new_to_gguf = repeated.to != "gguf"
     is_offered = {
@@ -39,6 +42,7 @@ def offered(to: str, imatrix: str | None, repeated: Settings, tower: bool) -> tu
         MODULE_FOLDERS: to in TARGETS and TARGETS[to].copies_side_files,
         MORE_FAMILIES: True,
         WITH_TOWER: tower and to in TARGETS and TARGETS[to].keeps_towers,
+        LOW_BIT_BUDGETS: budget or LOW_BIT_BUDGETS in repeated.updates,
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support.files import edit_tensors, load_tensors
+from support.numbers import ENCODERS
 from support.quantized_sources import E4M3, save
 from support.targets import TARGETS, plan_for, tiny_model
 
 import streamq
-from streamq.codecs import CODECS
 
 # One of each layout: group sizes and activations change no name and no dtype.
 LAYOUTS = [
     name
-    for name, codec in CODECS.items()
+    for name, codec in ENCODERS.items()
     if codec.quantizes
     and not any(mark in name for mark in ("-g32", "-g128", "-a4", "-a8", "f16", "f32"))
     and (name == "affine-4-g64" or not name.startswith("affine"))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.numbers import codec_for, encode, noise
+from support.ggml_numbers import CODEBOOK_CODECS
+from support.numbers import ENCODERS, codec_for, encode, noise
 from support.searches import heavy_tailed
 
 from streamq.codecs import CODECS
@@ -15,14 +16,16 @@ COLUMNS = 256
 # Each dtype has kernels of its own, so these stand for the rest.
 IN_EVERY_DTYPE = ("affine-4-g64", "mxfp4", "mxfp8", "nvfp4", "ct-fp8-channel", "ct-fp8-block")
 CASES = [
-    *((name, "BF16") for name in CODECS),
-    *((name, dtype) for name in CODECS if name.startswith("ggml") for dtype in ("F16", "F32")),
+    *((name, "BF16") for name in ENCODERS),
+    *((name, dtype) for name in ENCODERS if name.startswith("ggml") for dtype in ("F16", "F32")),
     *((name, dtype) for name in IN_EVERY_DTYPE for dtype in ("F16", "F32")),
     ("ct-int8-g64", "F32"),
     ("ct-int8-g128-asym", "F16"),
     ("ct-nvfp4", "F16"),
 ]
 every_case = pytest.mark.parametrize(("name", "dtype"), CASES)
+# A codebook has no level at zero. test_codebooks.py says what it does with such rows.
+CODEBOOKS = {codec.name for codec in CODEBOOK_CODECS}
 
 
 def importances(name, dtype):
@@ -37,7 +40,7 @@ def round_trip(name, values, dtype, importance):
     return codec.decode(parts, dtype).reshape(values.shape).astype(np.float64)
 
 
-@every_case
+@pytest.mark.parametrize(("name", "dtype"), [case for case in CASES if case[0] not in CODEBOOKS])
 def test_zero_constant_spiked_and_one_sided_rows(name, dtype):
     values = noise((8, COLUMNS), dtype, 1)
     values[0], values[1], values[2], values[3] = 0, -0.0, 0.37, 0

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.numbers import awkward_rows, codec_for, encode, noise, rows_for
+from support.numbers import ENCODERS, awkward_rows, codec_for, encode, noise, rows_for
 
 from streamq.codecs import CODECS
 from streamq.codecs.affine import WIDTHS, Affine
@@ -19,7 +19,7 @@ from streamq.codecs.unpacking import unpack_fp8, unpack_with
 from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
 
 SOME = [CODECS["copy"], *(Affine(bits, 64) for bits in WIDTHS), Affine(3, 32), Affine(5, 128)]
-every_codec = pytest.mark.parametrize("name", CODECS)
+every_codec = pytest.mark.parametrize("name", ENCODERS)
 
 
 @pytest.mark.quick

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.ggml_numbers import BLOCK_CODECS, encode_ggml, heavy_tailed, round_trip
+from support.ggml_numbers import BLOCK_CODECS, SCALAR_CODECS, encode_ggml, heavy_tailed, round_trip
 from support.numbers import encode, rows_for
 
 from streamq.codecs import CODECS
@@ -19,7 +19,7 @@ from streamq.codecs.ggml import GGML_CODECS, repack_mxfp4
 from streamq.containers.dtypes import QUANTIZABLE, numpy_dtype
 
 CASTS = [GGML_CODECS[name] for name in QUANTIZABLE]
-HALF_SCALED = [codec for codec in BLOCK_CODECS if codec.type_name != "MXFP4"]
+HALF_SCALED = [codec for codec in SCALAR_CODECS if codec.type_name != "MXFP4"]
 COLUMNS = 768
 
 
@@ -39,7 +39,7 @@ def importances():
     return [None, some, gaps, lone * 3e38, some * 1e-40]
 
 
-@each(BLOCK_CODECS)
+@each(SCALAR_CODECS)
 @pytest.mark.parametrize("dtype", QUANTIZABLE)
 def test_awkward_rows_stay_close_and_zeros_stay_zero(codec, dtype):
     values = rows_for(codec.name, dtype, COLUMNS)
@@ -77,7 +77,7 @@ def test_the_same_values_give_the_same_bytes_from_every_dtype(codec):
     assert len({part.tobytes() for part in packed}) == 1
 
 
-@each(BLOCK_CODECS)
+@each(SCALAR_CODECS)
 def test_importance_spares_its_columns_and_does_not_ruin_the_others(codec):
     values, (_, some, gaps, lone, _) = noise(64), importances()
     plain = np.square(round_trip(codec, values, "F32") - values)

@@ -75,7 +75,7 @@ def test_mxfp4_is_kept_unless_the_preset_is_smaller_or_unquantized(tmp_path):
         ({"tensor_type": "attn_v"}, "is not REGEX=TYPE"),
         ({"tensor_type": "attn_(=Q8_0"}, "is not a regular expression"),
         ({"tensor_type": "[[:upper:]]=Q8_0"}, "does not read .:upper:."),
-        ({"tensor_type": "attn_v=IQ2_XS"}, "not a type that streamq writes"),
+        ({"tensor_type": "attn_v=TQ2_0"}, "not a type that streamq writes"),
         ({"tensor_type": "attn_w{2}=Q8_0"}, "matches no tensor.*\n.*nearest"),
         ({"to": "gguf", "group_size": 32}, "Leave out --group-size"),
         ({"to": "gguf", "recipe": "mixed_3_6"}, "cannot hold affine"),

@@ -11,7 +11,7 @@ from support.plans import plan_of
 from support.recipes import published
 
 import streamq
-from streamq.recipes.presets.llama_cpp import DESCRIPTIONS
+from streamq.recipes.presets.llama_cpp import DESCRIPTIONS, LARGE_ENDS
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
 
@@ -46,6 +46,19 @@ def our_types(source, **options):
     }
 
 
+def check_every_preset(source, hollow):
+    imatrix = hollow.with_name("imatrix.gguf")
+    write_imatrix(imatrix, hollow)
+    for preset in DESCRIPTIONS:
+        needs = preset.startswith(("IQ1", "IQ2", "IQ3_X"))
+        ends = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
+        options = [*("--imatrix", imatrix) * needs, *ends * (preset in LARGE_ENDS)]
+        theirs = their_types(hollow, LARGE_ENDS.get(preset, preset), *options)[0]
+        ours = our_types(source, recipe=preset, imatrix=imatrix if needs else None)
+        assert ours == theirs, preset
+    return imatrix
+
+
 @pytest.mark.slow_except("*SmolLM2*")
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
 def test_a_real_model_gets_llama_quantize_s_types_and_talks_sense(name, tmp_path):
@@ -67,8 +80,7 @@ def test_a_real_model_gets_llama_quantize_s_types_and_talks_sense(name, tmp_path
 
     hollow = hollow_gguf(name, tmp_path / "hollow.gguf")
     assert our_types(name, recipe="Q4_K_M") == their_types(hollow, "Q4_K_M")[0]
-    for preset in DESCRIPTIONS:
-        assert our_types(hollow, recipe=preset) == their_types(hollow, preset)[0], preset
+    check_every_preset(hollow, hollow)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +93,8 @@ def test_a_real_model_gets_llama_quantize_s_types_and_talks_sense(name, tmp_path
 )
 def test_other_shapes_and_options(family, sizes, tmp_path):
     source = gguf_ready(tmp_path / "model", family, headers_only=True, **sizes)
-    hollow, imatrix = hollow_gguf(source, tmp_path / "hollow.gguf"), tmp_path / "imatrix.gguf"
-    write_imatrix(imatrix, hollow)
-    for preset in DESCRIPTIONS:
-        assert our_types(source, recipe=preset) == their_types(hollow, preset)[0], preset
+    hollow = hollow_gguf(source, tmp_path / "hollow.gguf")
+    imatrix = check_every_preset(source, hollow)
     for preset in ("Q4_0", "Q5_0", "IQ4_XS"):
         theirs = their_types(hollow, preset, "--imatrix", imatrix)[0]
         assert our_types(source, recipe=preset, imatrix=imatrix) == theirs

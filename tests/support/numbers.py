@@ -5,6 +5,8 @@ import numpy as np
 from streamq.codecs import CODECS
 from streamq.containers.dtypes import byte_size, numpy_dtype
 
+ENCODERS = {name: codec for name, codec in CODECS.items() if codec.encodes}
+
 
 def awkward_rows(dtype, columns=384, seed=0):
     random = np.random.default_rng(seed)

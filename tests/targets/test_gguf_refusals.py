@@ -6,13 +6,11 @@ import struct
 import pytest
 from generate_checkpoint import generate
 from support.files import edit_json, edit_tensors
-from support.gguf_sources import gguf_ready, write_hollow
+from support.gguf_sources import gguf_ready
 from support.plans import plan_of
 
 import streamq
-from streamq.api import inspect
 from streamq.errors import InputError
-from streamq.evaluation.output_files import read_output
 
 
 @pytest.fixture
@@ -104,18 +102,7 @@ def test_another_runtime_is_not_blamed(tmp_path):
     assert "mlx" not in str(raised.value)
 
 
-@pytest.mark.parametrize(("kind", "size"), [("Q2_0", 144), ("F8_E4M3", 512), ("IQ2_XS", 148)])
-def test_a_type_without_a_decoder_is_named(kind, size, tmp_path):
-    tensors = {"token_embd.weight": ("Q4_K", (2, 256)), "output.weight": (kind, (2, 256))}
-    file = write_hollow(tmp_path / "m.gguf", "llama", tensors)
-    found = {group.name: (group.dtype, group.bytes) for group in inspect(file).groups}
-    assert found == {"token_embd.weight": ("Q4_K", 288), "output.weight": (kind, size)}
-    for read in (streamq.plan, streamq.open, read_output):
-        with pytest.raises(InputError, match=f"output.weight is {kind} .* cannot decode"):
-            read(file)
-
-
-@pytest.mark.parametrize("name", ["IQ2_XXS", "iq3_m", "IQ1_S", "TQ2_0", "Q2_0", "gguf:iq2_m"])
+@pytest.mark.parametrize("name", ["tq1_0", "TQ2_0", "Q2_0", "gguf:q1_0"])
 def test_a_preset_that_only_llama_cpp_has(name, source):
     with pytest.raises(InputError, match=f"{name.upper().removeprefix('GGUF:')} is not supported"):
         streamq.plan(source, recipe=name)

@@ -171,9 +171,13 @@ def encoder(dimensions: int, shifts: bool) -> Kernel:
                     for group in range(groups):
                         largest = maximum(row(found, group), largest)
                     unit = largest * (plan.headroom / (2 * geometry.top + 1))
+                    # F16 has no smaller unit, and rounding up to it would blow up tiny values.
+                    finest = minimum(reciprocal(peak) * (levels.step * 2.0**-24), 16.0)
+                    unit = maximum(unit, finest)
                 for group in range(groups):
                     run, centre = (values, weights, group * size, size), row(found, group)
                     if is_final:
+                        centre = maximum(centre, unit)
                         low = round_to_even(multiply_add(centre * reciprocal(unit), 0.5, -2.0))
                         low = minimum(maximum(low, 0.0), geometry.top - 3)
                         least, step = multiply_add(low, 2.0, 1.0) * unit, unit * 2.0
