@@ -1,7 +1,7 @@
 """What the public functions return. Each field is also a key of the command's --json output."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Called with a stage's name, the bytes it has done, and its total. It may be called from a thread.
 Progress = Callable[[str, int, int], None]
@@ -59,6 +59,13 @@ class Presets:
 
 
 @dataclass(frozen=True)
+class NearbySize:
+    output_bytes: int
+    bits_per_weight: float
+    relative_loss: float  # The predicted KL divergence, over that of the plan.
+
+
+@dataclass(frozen=True)
 class PlanSummary:
     target: str
     family: str | None
@@ -84,6 +91,7 @@ class PlanSummary:
     unmatched_rules: list[UnmatchedRule]
     explanations: list[Explanation]
     family_file: str | None = None  # To start from, for a model type that has no family.
+    nearby_sizes: list[NearbySize] = field(default_factory=list)  # Of a budget.
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def quantize(
     )
     planner, folder = Planner(options, resources), writable_folder(output)
     with _explained_for(folder), undone_if_refused(folder):
-        work, needs, resources, notes, warnings = planner.for_job(folder, restart)
+        work, needs, resources, notes, warnings, _ = planner.for_job(folder, restart)
         for warning in growth_warnings(work.plan):
             notices.tell(warning)
         with resources.runner(needs) as runner:
@@ -233,7 +233,7 @@ def plan(
     folder = LocalFolder(os.devnull) if output is None else writable_folder(output)
     with explained_os_errors(os.fspath(source)):
         with planner.naming_the_nearest_family():
-            work, needs, resources, notes, warnings = planner.for_dry_run(
+            work, needs, resources, notes, warnings, nearby = planner.for_dry_run(
                 folder, output is not None
             )
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
@@ -244,9 +244,8 @@ def plan(
         found = replace(
             found, notes=[*found.notes, start[0]], family_file="\n".join([*start[1], ""])
         )
-    return replace(
-        found, files=files, notes=[*notes, *found.notes], warnings=[*found.warnings, *warnings]
-    )
+    notes, warnings = [*notes, *found.notes], [*found.warnings, *warnings]
+    return replace(found, files=files, notes=notes, warnings=warnings, nearby_sizes=list(nearby))
 
 
 def export(

@@ -33,11 +33,12 @@ from streamq.planning.decisions import make_outline, read_model
 from streamq.planning.doubts import idle_job, is_idle
 from streamq.planning.memory import MemoryNeeds
 from streamq.planning.options import Options, settings_from
-from streamq.planning.plan import MOVES_INTEGERS, Plan, make_plan
+from streamq.planning.plan import MOVES_INTEGERS, FittedPlan, Plan, make_plan
 from streamq.planning.rounding import Rounding
 from streamq.planning.settings import Settings
 from streamq.planning.source_checks import refuse_untied_head
 from streamq.planning.updates import as_begun
+from streamq.results import NearbySize
 from streamq.sizes import MiB
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Planned(NamedTuple):
     resources: Resources
     notes: Sequence[str]  # Beside those of the plan.
     warnings: Sequence[str]
+    nearby_sizes: Sequence[NearbySize]
 
 
 class Planner:
@@ -73,7 +75,7 @@ class Planner:
 
     def as_ordered(self) -> Plan:
         """Whatever an output holds, and whatever the cap."""
-        return _tunable(self._read(), self._plan)[0]
+        return _tunable(self._read(), self._plan).plan
 
     def for_dry_run(self, output: Folder, continues: bool) -> Planned:
         if continues:
@@ -83,7 +85,7 @@ class Planner:
             outlined = functools.partial(self._outlined, output=output)
             work = _tunable(checkpoint, outlined)
             checkpoint = self._with_room(checkpoint, work, output, has_output=continues)
-        return self._fitted(output, *_tunable(checkpoint, plan))
+        return self._fitted(output, _tunable(checkpoint, plan))
 
     def for_job(self, output: Folder, restart: bool) -> Planned:
         if not restart:
@@ -102,7 +104,7 @@ class Planner:
             checkpoint = read_checkpoint(local)
         writes = restart or not output.stat(MANIFEST)
         plan = functools.partial(self._plan, output=output, writes=writes)
-        return self._fitted(output, *_tunable(checkpoint, plan))
+        return self._fitted(output, _tunable(checkpoint, plan))
 
     def nearest_family(self) -> tuple[str, list[str]] | None:
         """How the source differs from it, and the lines of a family file, where one would serve."""
@@ -146,8 +148,7 @@ class Planner:
 
     def _plan(
         self, checkpoint: Checkpoint, output: Folder | None = None, writes: bool = False
-    ) -> tuple[Plan, Sequence[str], int]:
-        """With a budget's notes, and the memory that its measuring keeps."""
+    ) -> FittedPlan:
         if self._options.budget:
             return self._fitting(checkpoint).fit(self._resources, output if writes else None)
         outline = make_outline(self._model(checkpoint), self.settings)
@@ -164,7 +165,7 @@ class Planner:
             least = (needs.on_dask_worker() if self._resources.is_cluster else needs).peak(1)
             return f"{-(-least // MiB)}MiB" if least > self._resources.cap() else None
 
-        return plan_with(choose_method(outline, self._inputs, cap_needed)), (), 0
+        return FittedPlan(plan_with(choose_method(outline, self._inputs, cap_needed)))
 
     def _fitting(self, checkpoint: Checkpoint) -> "Fitting":
         from streamq.budget.fitting import Fitting
@@ -179,7 +180,7 @@ class Planner:
             if not earlier_identity(output):  # An earlier job can be held only against the mix.
                 Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
             return work
-        planned = self._fitted(output, *self._plan(checkpoint, output))
+        planned = self._fitted(output, self._plan(checkpoint, output))
         with planned.resources.runner(planned.needs) as runner:
             Job(planned.work, new_store(output, planned.work), runner, restart).survey()
         return planned.work
@@ -188,7 +189,7 @@ class Planner:
         """From headers alone. For a budget, that is its smallest plan."""
         if self._options.budget:
             return conversion_of(self._fitting(checkpoint).smallest_plan())
-        return conversion_of(self._plan(checkpoint, output)[0])
+        return conversion_of(self._plan(checkpoint, output).plan)
 
     def _with_room(
         self, checkpoint: Checkpoint, work: Conversion, output: Folder, has_output: bool = True
@@ -204,13 +205,14 @@ class Planner:
         source = streamed_if_too_large(checkpoint.source, checkpoint.needed_files, output, needed)
         return replace(checkpoint, source=source)
 
-    def _fitted(self, output: Folder, plan: Plan, notes: Sequence[str], program: int) -> Planned:
+    def _fitted(self, output: Folder, fitted: FittedPlan) -> Planned:
+        plan, notes, program, nearby = fitted
         work, needs, resources = conversion_of(plan), _memory_needs(plan, output), self._resources
         needs = replace(needs, program=max(needs.program, program))
         for stage in work.stages:
             needs, resources = stage.fit(needs, resources, output)
         warnings = [warning for stage in work.stages for warning in stage.warnings]
-        return Planned(work, needs, resources, notes, warnings)
+        return Planned(work, needs, resources, notes, warnings, nearby)
 
 
 def conversion_of(plan: Plan) -> Conversion:

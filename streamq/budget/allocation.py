@@ -47,6 +47,16 @@ def allocate(units: Sequence[Sequence[Option]], allowance: int) -> list[int]:
     return picks
 
 
+def least_harms(units: Sequence[Sequence[Option]], allowances: Sequence[int]) -> list[float]:
+    """A close lower bound on the harm of `allocate`'s picks, at a fraction of its cost."""
+    menus = [[options[n] for n in _undominated(options)] for options in units]
+    spare = np.array(allowances, np.int64) - sum(menu[0].size for menu in menus)
+    most, least = (sum(menu[end].harm for menu in menus) for end in (0, -1))
+    needed = sum(menu[-1].size - menu[0].size for menu in menus)
+    harms = most - _Relaxation(menus).gain(0, spare)
+    return list(map(float, np.where(spare < needed, harms, least)))
+
+
 def _undominated(options: Sequence[Option]) -> list[int]:
     """By rising size and falling harm."""
     kept: list[int] = []

@@ -1,9 +1,10 @@
 """Spends a budget: from settings and a limit to the plan that is expected to lose least."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from streamq.budget.allocation import Option, allocate
+from streamq.budget.allocation import Option, allocate, least_harms
 from streamq.budget.limits import Limit
 from streamq.budget.measuring import Measurements
 from streamq.budget.sensitivity import Sensitivity
@@ -18,14 +19,17 @@ from streamq.methods import choose_method
 from streamq.methods.method import Inputs
 from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline
-from streamq.planning.plan import Plan, make_plan
+from streamq.planning.plan import FittedPlan, Plan, make_plan
 from streamq.planning.settings import LOW_BIT_BUDGETS, Settings
+from streamq.planning.summary import totals
+from streamq.results import NearbySize
 from streamq.sizes import MiB
 
 _KERNELS = 80 * MiB  # Of all the codecs that are measured, beyond those of a uniform job.
 # A mix has longer headers, config and manifest than a uniform plan. Leaving it this share of the
 # budget spares a large model a second try.
 _MARGIN = 1 / 5000
+_NEARBY = (-30, -20, -10, -5, 0, 5, 10, 20, 40)  # Per cent.
 
 
 class Fitting:
@@ -53,11 +57,10 @@ class Fitting:
             raise self._refusal(plan)
         return plan
 
-    def fit(self, resources: Resources, output: Folder | None) -> tuple[Plan, list[str], int]:
-        """The plan, its notes, and the memory that the process keeps from measuring.
+    def fit(self, resources: Resources, output: Folder | None) -> FittedPlan:
+        """It measures on this machine's threads, also where the job runs on a cluster.
 
-        It measures on this machine's threads, also where the job runs on a cluster. With an
-        `output`, what it estimates is kept there for the job, and for a run that resumes.
+        With an `output`, what it estimates is kept there for the job, and for a run that resumes.
         """
         plan, limit = self.smallest_plan(), self._limit
         allowed, least = limit.allowed(plan), self._spent(self._smallest)
@@ -76,15 +79,17 @@ class Fitting:
         menus = [_options(unit, measurements, sensitivity) for unit in self._units.free]
         del measurements
         least = sum(min(menu.values()).size for menu in menus)
+        options = [list(menu.values()) for menu in menus]
         while True:
             allowance = max(least, allowance - int(allowed * _MARGIN) * limit.counts_headers)
-            picks = allocate([list(menu.values()) for menu in menus], allowance)
+            picks = allocate(options, allowance)
             codecs = [list(menu)[pick] for menu, pick in zip(menus, picks, strict=True)]
             if allowance == least == self._spent(self._smallest) and limit.counts_headers:
                 codecs = self._smallest  # Another of the same size may have longer headers.
             plan = self._plan(codecs)
             if (excess := limit.counted(plan) - allowed) <= 0:
-                return plan, self._notes(plan, allowed + excess), needs.program
+                nearby = _nearby(plan, options, self._spent(codecs))
+                return FittedPlan(plan, self._notes(plan, allowed + excess), needs.program, nearby)
             if allowance == least:
                 raise self._refusal(plan)
             allowance = self._spent(codecs) - excess
@@ -112,6 +117,22 @@ class Fitting:
             f"The mix takes {share:.2%} of the {self._limit.option} budget.{rest} "
             "`streamq recipe` with the same options prints it."
         ]
+
+
+def _nearby(plan: Plan, options: list[list[Option]], spent: int) -> list[NearbySize]:
+    """Only sizes that can be met, and that lose less than the one before."""
+    least = sum(min(own).size for own in options)
+    steps = [plan.output_bytes * share // 100 for share in _NEARBY]
+    steps = [step for step in steps if spent + step >= least]
+    harms = least_harms(options, [spent + step for step in steps])
+    if not (own := harms[steps.index(0)]):
+        return []
+    weights, bits, _ = totals(plan.layout)
+    return [
+        NearbySize(plan.output_bytes + step, bits + 8 * step / weights, harm / own)
+        for step, harm, before in zip(steps, harms, [math.inf, *harms], strict=False)
+        if harm < before or not step
+    ]
 
 
 def _options(

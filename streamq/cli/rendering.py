@@ -77,6 +77,19 @@ def _explanation(found: Explanation) -> Iterator[str]:
     yield from (f"  {line}" for line in table(rows))
 
 
+def _nearby(plan: PlanSummary) -> Iterator[str]:
+    rows = [
+        (
+            format_size(size.output_bytes),
+            f"{size.bits_per_weight:.2f}",
+            "this plan" if size.output_bytes == plan.output_bytes else f"{size.relative_loss:.2f}x",
+        )
+        for size in plan.nearby_sizes
+    ]
+    if len(rows) > 1:
+        yield from ("", *table([("size", "bits", "predicted loss"), *rows], (0, 1, 2)), "")
+
+
 @render.register
 def _plan(plan: PlanSummary) -> Iterator[str]:
     if plan.explanations:
@@ -98,6 +111,7 @@ def _plan(plan: PlanSummary) -> Iterator[str]:
         "left out": ", ".join(_capped(plan.ignored_files)) or "no files",
     }
     yield from table(list(facts.items()))
+    yield from _nearby(plan)
     yield from _notes_and_warnings(plan)
     if plan.family_file:
         yield from ("", "A file for --family to start from:", "", *plan.family_file.splitlines())

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from streamq.planning.rounding import Rounding
 from streamq.planning.selection import Selection
 from streamq.planning.settings import Settings
 from streamq.planning.unmatched import describe
+from streamq.results import NearbySize
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Decision, Files
 
@@ -119,6 +121,15 @@ class Plan:
     @cached_property
     def fingerprint(self) -> str:
         return _digest(self.identity)
+
+
+class FittedPlan(NamedTuple):
+    """With what a budget has to add."""
+
+    plan: Plan
+    notes: Sequence[str] = ()
+    program: int = 0  # The memory that the process keeps from measuring.
+    nearby_sizes: Sequence[NearbySize] = ()
 
 
 def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Plan:

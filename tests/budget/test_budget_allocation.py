@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamq.budget.allocation import Option, allocate
+from streamq.budget.allocation import Option, allocate, least_harms
 
 pytestmark = pytest.mark.quick
 
@@ -32,6 +32,15 @@ def test_no_combination_that_fits_does_less_harm(units, spare):
     every = map(totals, itertools.product(*units))
     assert size <= allowance
     assert (harm, size) == min((harm, size) for size, harm in every if size <= allowance)
+
+
+@given(small_units, st.integers(0, 120))
+def test_the_forecast_is_a_lower_bound_that_is_exact_at_both_ends(units, spare):
+    least, most = (sum(pick(own).size for own in units) for pick in (min, max))
+    sizes = least, least + spare, most
+    exact, bounds = [outcome(units, size)[1] for size in sizes], least_harms(units, sizes)
+    assert bounds[::2] == exact[::2]
+    assert exact[2] - 1e-6 <= bounds[1] <= exact[1] + 1e-6
 
 
 @settings(max_examples=20)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import shutil
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,6 +94,19 @@ def test_a_budget_larger_than_the_model_says_so(shared_model):
     found = streamq.plan(shared_model, size="1GB", **QUICK)
     assert found.quantized_share == 0
     assert "The rest buys no step" in found.notes[0]
+
+
+def test_a_plan_predicts_the_loss_at_nearby_sizes(shared_model, monkeypatch):
+    found = streamq.plan(shared_model, bpw=3.2, **QUICK)
+    sizes, bits, losses = zip(*map(astuple, found.nearby_sizes), strict=True)
+    assert list(sizes) == sorted(set(sizes)) and list(losses) == sorted(set(losses), reverse=True)
+    assert losses[sizes.index(found.output_bytes)] == 1
+    assert losses[0] > 1.5 and losses[-1] < 0.5
+    forbid_measuring(monkeypatch)
+    smallest = streamq.plan(shared_model, bpw=f"{bits[0]:.4f}", **QUICK)
+    assert smallest.output_bytes == pytest.approx(sizes[0], rel=0.02)
+    assert not streamq.plan(shared_model, size="1GB", **QUICK).nearby_sizes
+    assert not streamq.plan(shared_model).nearby_sizes
 
 
 def test_the_printed_recipe_gives_the_same_tensors(shared_model, tmp_path):
@@ -238,6 +252,7 @@ def test_the_command_takes_a_budget(shared_model, tmp_path, monkeypatch):
     for command in (["quantize", str(tmp_path / "out")], ["plan"], ["recipe"]):
         ending = CliRunner().invoke(main, [command[0], str(shared_model), *command[1:], *options])
         assert ending.exit_code == 0, ending.output
+        assert ("predicted loss" in ending.output) == (command == ["plan"])
     assert {"affine-3-g64", "affine-4-g64"} <= manifest_of(tmp_path / "out")["codecs"].keys()
 
 

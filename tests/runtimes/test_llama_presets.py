@@ -46,6 +46,12 @@ def our_types(source, **options):
     }
 
 
+def completion(model):
+    command = ["llama-completion", "-m", model, "-c", "128", "-n", "12", "--temp", "0"]
+    command += ["-no-cnv", "-p", "The capital of France is"]
+    return subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL).stdout
+
+
 def check_every_preset(source, hollow):
     imatrix = hollow.with_name("imatrix.gguf")
     write_imatrix(imatrix, hollow)
@@ -63,24 +69,18 @@ def check_every_preset(source, hollow):
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
 def test_a_real_model_gets_llama_quantize_s_types_and_talks_sense(name, tmp_path):
     streamq.quantize(name, tmp_path / "m.gguf", recipe="Q4_K_M")
-    command = [
-        "llama-completion",
-        "-m",
-        tmp_path / "m.gguf",
-        "-c",
-        "128",
-        "-n",
-        "12",
-        "--temp",
-        "0",
-    ]
-    command += ["-no-cnv", "-p", "The capital of France is"]
-    said = subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL).stdout
-    assert b"The capital of France is Paris" in said
+    assert b"The capital of France is Paris" in completion(tmp_path / "m.gguf")
 
     hollow = hollow_gguf(name, tmp_path / "hollow.gguf")
     assert our_types(name, recipe="Q4_K_M") == their_types(hollow, "Q4_K_M")[0]
     check_every_preset(hollow, hollow)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"recipe": "IQ2_M"}, {"bpw": 2.6}], ids=str)
+def test_granite_talks_sense_below_3_bits_with_no_imatrix(options, tmp_path):
+    streamq.quantize(GRANITE, tmp_path / "m.gguf", **options)
+    assert b"Paris" in completion(tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize(
