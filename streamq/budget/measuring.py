@@ -104,9 +104,10 @@ class Measurements(Stage):
                 keep()
             meter.advance(_source_bytes(stack))
 
-        importance, replaces = self.rounding.importance, self.rounding.settings.replace_non_finite
+        importance = self.rounding.importance
+        options = self.rounding.settings.replace_non_finite, importance.is_measured
         tasks = (
-            MeasureStack(workspace.source, stack, draw(stack, importance), codecs, replaces)
+            MeasureStack(workspace.source, stack, draw(stack, importance), codecs, *options)
             for stack, codecs in missing
         )
         try:

@@ -15,7 +15,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
 from streamq.engine.makers import Encode
-from streamq.planning.rounding import Importance, ImportanceRow
+from streamq.planning.rounding import Importance, ImportanceRow, hedged
 
 _RUNS = 16  # Of adjacent rows. Each is one read.
 _LEAST_RUN_ROWS, _LEAST_RUN_VALUES = 2, 2048
@@ -67,6 +67,7 @@ class MeasureStack:
     samples: list[MatrixSample]
     codecs: Sequence[Codec]
     replace_non_finite: bool
+    is_measured: bool  # The importance.
 
     def __call__(self) -> tuple[Stack, Errors]:
         dtype, columns = self.stack.first.dtype, self.stack.first.shape[-1]
@@ -77,9 +78,11 @@ class MeasureStack:
             importance = sample.importance() if sample.importance else None
             shares = np.ones(columns) if importance is None else _shares(importance)
             energy += float(np.square(exact).sum())
+            wary = hedged(importance) if self.is_measured and importance is not None else importance
             for codec in self.codecs:
+                own = wary if codec.overfits_imatrix else importance
                 try:
-                    decoded = _round_trip(codec, data, dtype, exact.shape, importance)
+                    decoded = _round_trip(codec, data, dtype, exact.shape, own)
                     errors[codec] += float((np.square(decoded - exact) * shares).sum())
                 except UnencodableError:
                     errors[codec] = math.inf

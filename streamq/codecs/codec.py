@@ -67,6 +67,7 @@ class Codec(ABC):
     encodes = True  # Or else it only keeps the codes of a source that has them.
     takes_importance = False
     needs_importance = False  # Without it, a model would be ruined.
+    overfits_imatrix = False  # It would ruin columns that only the calibration text left idle.
     search_version = 1  # As `version`, for `encode_weighted`.
     search_is_default = False  # Whether `encode_weighted` was measured to lose less than `encode`.
     row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.

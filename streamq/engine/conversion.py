@@ -84,7 +84,8 @@ class Conversion(Work):
         importance, size = self.plan.rounding.importance, math.prod(weight.shape[-2:])
         if importance.covers(weight):
             matrices = range(run[0] // size, run[-1] // size + 1)
-            encode = replace(encode, importance=tuple(importance.row(weight, n) for n in matrices))
+            rows = tuple(importance.row(weight, n) for n in matrices)
+            encode = replace(encode, importance=rows, is_measured=importance.is_measured)
         return Piece(number, reads, encode, slots)
 
     def _bytes_read(self, weight: Weight, numbers: range) -> int:

@@ -24,7 +24,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import ITEM_SIZES, QUANTIZABLE, Bytes, widen
 from streamq.containers.folder import Folder, Span
 from streamq.errors import InputError
-from streamq.planning.rounding import ImportanceRow
+from streamq.planning.rounding import ImportanceRow, hedged
 
 _Result = TypeVar("_Result")
 # Sound models have infinity in these: a mask's fill in F16, and clipping that is turned off.
@@ -55,6 +55,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
     columns: int = 1
     global_scale: float | None = None
     replace_non_finite: bool = False
+    is_measured: bool = False  # The importance.
 
     @property
     def bound_codec(self) -> Codec:
@@ -143,7 +144,8 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
         sums = []
         for number, row in enumerate(self.importance):
             data, *out = (each[number] for each in matrices)
-            importance = row()[self.first_column : self.first_column + count]
+            whole = hedged(row()) if self.is_measured and codec.overfits_imatrix else row()
+            importance = whole[self.first_column : self.first_column + count]
             try:
                 sums.append(codec.encode_weighted(data, self.dtype, out, importance))
             except UnencodableError as fault:

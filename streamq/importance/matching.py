@@ -108,7 +108,8 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
 
     weighted = [d.tensor for d in decisions if takes_importance(d)]
     keys = (key_of(weight) for tensor in weighted for weight in tensor.weights)
-    importance = Importance(imatrix, {key: found[key] for key in keys if key in found}, as_in_gguf)
+    used = {key: found[key] for key in keys if key in found}
+    importance = Importance(imatrix, used, as_in_gguf, is_measured=True)
     missing, warnings = [t for t in weighted if not importance.covers(t.weights[0])], []
     if inner := [t.name for t in missing if t.role not in _UNMEASURED]:
         warnings.append(

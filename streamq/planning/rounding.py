@@ -35,6 +35,7 @@ class Importance:
     tables: ImportanceTables | None = None
     entries: Mapping[WeightKey, tuple[str, int]] = field(default_factory=dict)  # And first rows.
     as_in_gguf: frozenset[str] = frozenset()  # Entries whose columns are in llama.cpp's order.
+    is_measured: bool = False  # On one text. The estimate is already shrunk towards the typical.
 
     def covers(self, weight: Weight) -> bool:
         """It covers all the weights of an output tensor, or none."""
@@ -47,6 +48,12 @@ class Importance:
         if entry in self.as_in_gguf or (order := weight.column_order) is None:
             return row
         return functools.partial(_reordered, row, order)
+
+
+def hedged(importance: Floats) -> Floats:
+    """Each column gets the median's importance on top of its own, as other texts may use it."""
+    live = np.sort(importance[importance > 0])
+    return importance / 2 + live[live.size // 2] / 2 if live.size else importance
 
 
 def _reordered(row: ImportanceRow, order: NDArray[np.intp]) -> Floats:

@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from support.files import contents
+from support.ggml_numbers import round_trip
 from support.gguf_sources import decoded, gguf_ready, tensors_in, write_hollow, write_imatrix
 from support.interrupting import interrupt
 from support.plans import plan_of
@@ -72,6 +73,26 @@ def test_a_type_without_its_importance_is_refused(source, plain, tmp_path):
             streamq.quantize(given, tmp_path / "out.gguf", **options)
         assert not list(tmp_path.glob("out*"))
     assert codecs(plain, recipe="IQ3_S")[UP] == "ggml-iq3_s"
+
+
+def test_an_imatrix_does_not_ruin_the_columns_that_it_found_idle(source, plain, tmp_path):
+    importance = write_imatrix(tmp_path / "imatrix.gguf", plain)[UP][:, None]
+    streamq.quantize(
+        source, tmp_path / "m.gguf", recipe="IQ2_XS", imatrix=tmp_path / "imatrix.gguf"
+    )
+    exact = decoded(tensors_in(plain)[UP])
+    ours = np.square(decoded(tensors_in(tmp_path / "m.gguf")[UP]) - exact)
+    trusting, unguided = (
+        np.square(
+            [
+                round_trip(CODECS["ggml-iq2_xs"], m, "F32", i[0]) - m
+                for m, i in zip(exact, rows, strict=True)
+            ]
+        )
+        for rows in (importance, importance**0)
+    )
+    assert ours.sum() < 0.95 * trusting.sum()
+    assert (ours * importance).sum() < 0.3 * (unguided * importance).sum()
 
 
 def test_prediction_layers_get_a_type_that_needs_no_importance(tmp_path):

@@ -48,7 +48,7 @@ def _form(type_name: str, packing: bool) -> tuple[object, ...]:
 
 class CodebookCodec(TiledCodec):
     version = 1
-    takes_importance = search_is_default = True
+    takes_importance = search_is_default = overfits_imatrix = True
 
     def __init__(self, type_name: str) -> None:
         book = CODEBOOKS[type_name]
