@@ -1,4 +1,4 @@
-"""Granite to Q4_K_M beside llama.cpp's converter and llama-quantize: speed and scaling."""
+"""Granite to Q4_K_M and IQ2_M beside llama.cpp's converter and llama-quantize."""
 
 import os
 import shutil
@@ -65,6 +65,46 @@ def run(folder: Path) -> None:
         ],
     )
     print(f"\nTwo workers over one: {seconds['One Dask worker'] / seconds['Two Dask workers']:.2f}")
+
+
+def run_codebooks(folder: Path) -> None:
+    source, plain, imatrix = _granite(), folder / "bf16.gguf", folder / "imatrix.gguf"
+    measure([*STREAMQ, "quantize", source, plain, "--recipe", "BF16"])
+    measure(
+        [
+            *STREAMQ,
+            "calibrate",
+            source,
+            imatrix,
+            "--text",
+            os.environ["STREAMQ_BENCH_TEXT"],
+            "--tokens",
+            2048,
+        ]
+    )
+    output = folder / "m.gguf"
+    ours = [*STREAMQ, "quantize", source, output, "--recipe", "IQ2_M", "--memory", "512MiB"]
+    cold = {"NUMBA_CACHE_DIR": str(folder / "cold")}
+    theirs = ["llama-quantize", "--imatrix", imatrix, plain, folder / "their.gguf", "IQ2_M"]
+    usages = {}
+    for name, command in {
+        "streamq, first run (compiles)": [*ours, "--restart"],
+        "streamq": [*ours, "--restart"],
+        "streamq, with the imatrix": [*ours, "--restart", "--imatrix", imatrix],
+        "`llama-quantize`, with the imatrix": [*theirs, os.cpu_count()],
+    }.items():
+        settle()
+        usages[name] = measure(command, cold)
+    rows = [
+        [
+            name,
+            f"{u.seconds:.1f}",
+            f"{u.seconds / usages['streamq'].seconds:.1f}",
+            mebibytes(u.peak_bytes),
+        ]
+        for name, u in usages.items()
+    ]
+    print_table(["Job", "Seconds", "Relative time", "Peak RSS"], rows)
 
 
 def _granite() -> str:

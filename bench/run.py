@@ -35,6 +35,7 @@ BENCHMARKS = {
     "ggml-kernels": ggml_kernels.run,
     "codebook-kernels": ggml_kernels.run_codebooks,
     "gguf": gguf_jobs.run,
+    "codebook-jobs": gguf_jobs.run_codebooks,
     "compressed": compressed_jobs.run,
     "budgets": budgets.run,
     "scale": scale.run,
