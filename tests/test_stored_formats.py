@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 from support.files import contents, flip_bit, load_tensors, raw_tensors
+from support.plans import without_update
 from support.stored import assert_as_unbroken, copy_of_samples, resume_killed_job
 
 import streamq
 from streamq.api import status
 from streamq.containers.checksums import checksum
+from streamq.planning.settings import LOW_BIT_BUDGETS
 
 OPTIONS = {"bits": 3, "group_size": 32}
 
@@ -133,6 +135,7 @@ def test_measured_peaks_are_not_measured_again(stored):
 def test_a_budget_uses_the_errors_that_were_kept(stored, monkeypatch):
     """Their file is named after the source's path, so a first run finds that name."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "cache"))
+    without_update(monkeypatch, LOW_BIT_BUDGETS)  # The fingerprint is of that release's mix.
     fresh, _ = stages_with_work(streamq.plan, stored / "source", bpw=6)
     (kept,) = (stored / "cache/streamq/budgets").iterdir()
     shutil.copy(stored / "measured-errors.json", kept)

@@ -80,7 +80,7 @@ def test_an_older_job_goes_on_without_it(name, source, monkeypatch, small_pieces
     whole, broken = tmp_path / "whole" / name, tmp_path / "broken" / name
     offered = updates.offered
     with monkeypatch.context() as patch:
-        patch.setattr(updates, "offered", lambda *given: offered(*given[:3], False))
+        patch.setattr(updates, "offered", lambda *given: offered(*given[:3], False, given[4]))
         streamq.quantize(source, whole)
         done = interrupt(source, broken)
     assert streamq.quantize(source, broken).pieces_resumed == done

@@ -2,6 +2,7 @@
 
 from streamq.api.planner import Planner
 from streamq.engine.runners.resources import Resources
+from streamq.planning import updates
 from streamq.planning.options import Options
 
 
@@ -11,3 +12,11 @@ def plan_of(source, **options):
 
 def settings_of(**options):
     return Planner(Options("unread", **options), Resources()).settings
+
+
+def without_update(patch, update):
+    """New jobs choose as they did before that update."""
+    offered = updates.offered
+    patch.setattr(
+        updates, "offered", lambda *given: tuple(n for n in offered(*given) if n != update)
+    )

@@ -7,7 +7,7 @@ from support.files import contents
 from support.ggml_numbers import round_trip
 from support.gguf_sources import decoded, gguf_ready, tensors_in, write_hollow, write_imatrix
 from support.interrupting import interrupt
-from support.plans import plan_of
+from support.plans import plan_of, without_update
 
 import streamq
 from streamq.checkpoints.checkpoint import read_checkpoint
@@ -18,7 +18,6 @@ from streamq.evaluation.output_files import read_output
 from streamq.evaluation.outputs import open_output
 from streamq.families.recognition import recognize
 from streamq.models.weights import read_values
-from streamq.planning import updates
 from streamq.planning.settings import LOW_BIT_BUDGETS
 
 UP = "blk.1.ffn_up_exps.weight"
@@ -118,11 +117,9 @@ def test_a_budget_goes_below_2_bits_only_with_importance(source, tmp_path):
 
 
 def test_a_budget_of_the_first_release_goes_on_without_the_iq_types(source, tmp_path, monkeypatch):
-    offered, output = updates.offered, tmp_path / "m.gguf"
+    output = tmp_path / "m.gguf"
     with monkeypatch.context() as patch:
-        patch.setattr(
-            updates, "offered", lambda *a: tuple(n for n in offered(*a) if n != LOW_BIT_BUDGETS)
-        )
+        without_update(patch, LOW_BIT_BUDGETS)
         done = interrupt(source, output, bpw=2.9)
     assert streamq.quantize(source, output, bpw=2.9).pieces_resumed == done
     assert not any(t.tensor_type.name[:3] in ("IQ2", "IQ3") for t in tensors_in(output).values())

@@ -18,7 +18,7 @@ def _unit(blocks: Bytes, first: int, dtype: str = "<f2") -> Floats:
 def _fields(codes: Bytes, bits: int, stride: int) -> Bytes:
     """The lowest `bits` of `stride` bytes, then their next bits, and so on through the block."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields = codes.reshape(len(codes), -1, 1, stride) >> shifts & 2**bits - 1
+    fields: Bytes = codes.reshape(len(codes), -1, 1, stride) >> shifts & 2**bits - 1
     return fields.reshape(len(codes), -1)
 
 
@@ -39,9 +39,8 @@ def _tq1(blocks: Bytes) -> Floats:
 
 def _nvfp4(blocks: Bytes) -> Floats:
     exponents = blocks[:, :4].copy()
-    scales = np.where(
-        exponents == 0x7F, 0, widen((exponents & 0x7F).ravel(), "F8_E4M3").reshape(-1, 4)
-    )
+    unsigned = widen((exponents & np.uint8(0x7F)).ravel(), "F8_E4M3").reshape(-1, 4)
+    scales = np.where(exponents == 0x7F, 0, unsigned)
     scales[exponents == 0xFF] = 480  # It has no sign, and ggml takes only one pattern for NaN.
     values: Floats = _E2M1[_fields(blocks[:, 4:], 4, 8)] * scales.repeat(16, axis=1)
     return values
