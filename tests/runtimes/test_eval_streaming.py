@@ -38,6 +38,7 @@ def several_slices(monkeypatch):
 
 def test_the_cases_cover_every_family():
     cases = {tiny_moe_models.CASES[case][0].removesuffix("_text") for case in CASES}
+    cases.add("kimi_k3")  # test_kimi_k3.py shows that it is refused.
     assert {*FAMILIES, *recipe_families.FAMILIES, *cases, *large_families.CASES} >= set(
         family_names()
     )

@@ -6,6 +6,7 @@ from catalogue import runtimes
 from catalogue.stand_ins import published, write_stand_in
 from mlx import nn
 from oracles import mx, relative_error
+from streamed import some_tokens, streamed_logits
 from support.current_llama_cpp import needs_current_llama_cpp
 from support.estimates import recognized
 from support.files import edit_tensors
@@ -60,3 +61,8 @@ def test_both_factors_of_a_folded_tensor_are_accounted_for(tmp_path):
     edit_tensors(source, lambda all_: name in all_ and all_.update({name: all_[name][::-1].copy()}))
     with pytest.raises(streamq.InputError, match=name):
         streamq.quantize(source, output, recipe="Q8_0", method="rtn")
+
+
+def test_the_streamed_pass_refuses_it(source):
+    with pytest.raises(streamq.InputError, match="transformers"):
+        streamed_logits(source, some_tokens())
