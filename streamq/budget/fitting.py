@@ -20,7 +20,7 @@ from streamq.methods.method import Inputs
 from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline
 from streamq.planning.plan import FittedPlan, Plan, make_plan
-from streamq.planning.settings import LOW_BIT_BUDGETS, Settings
+from streamq.planning.settings import LOW_BIT_BUDGETS, RECIPE, Settings
 from streamq.planning.summary import totals
 from streamq.results import NearbySize
 from streamq.sizes import MiB
@@ -29,6 +29,7 @@ _KERNELS = 80 * MiB  # Of all the codecs that are measured, beyond those of a un
 # A mix has longer headers, config and manifest than a uniform plan. Leaving it this share of the
 # budget spares a large model a second try.
 _MARGIN = 1 / 5000
+_FOLLOWS = "This follows the method and choices of the job that the output holds"
 _NEARBY = (-30, -20, -10, -5, 0, 5, 10, 20, 40)  # Per cent.
 
 
@@ -47,7 +48,7 @@ class Fitting:
                 "rules or the target fix every tensor's codec. Leave it out, or give fewer rules."
             )
         self._rounding = choose_method(self._units.usual_outline(), inputs)
-        self._units.keep_to(self._rounding.importance)
+        self._is_narrowed = self._units.keep_to(self._rounding.importance)
         self._smallest = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in self._units.free]
 
     def smallest_plan(self) -> Plan:
@@ -104,18 +105,26 @@ class Fitting:
 
     def _refusal(self, smallest: Plan) -> InputError:
         ruled = " and these rules" * bool(self._settings.recipes)
+        lead = ""
+        if self._inputs.earlier:
+            lead = f" {_FOLLOWS}. To replace that job, add --restart."
+        elif self._is_narrowed and not self._rounding.importance.tables:
+            lead = " With --imatrix, smaller types are possible."
         return InputError(
             f"{self._checkpoint.source.locate()} does not fit that {self._limit.option}. With --to "
             f"{smallest.settings.to}{ruled}, the smallest budget that can be met is "
-            f"{self._limit.tightest_for(smallest)}."
+            f"{self._limit.tightest_for(smallest)}.{lead}"
         )
 
     def _notes(self, plan: Plan, counted: int) -> list[str]:
         share = counted / self._limit.allowed(plan)
         rest = " The rest buys no step that would lower the error." * (share < 0.99)
+        earlier, own = self._inputs.earlier, plan.settings.as_options()
+        is_another = bool(earlier) and earlier.get(RECIPE) != own[RECIPE]
         return [
+            *[f"{_FOLLOWS}. For a new job's mix, name another output."] * is_another,
             f"The mix takes {share:.2%} of the {self._limit.option} budget.{rest} "
-            "`streamq recipe` with the same options prints it."
+            "`streamq recipe` with the same options prints it.",
         ]
 
 

@@ -26,7 +26,7 @@ _WRITING = {
 _UNSTUDIED = max(_ATTENDING.values())  # Too many bits cost less than too few.
 _HEAD, _EMBEDDING = 4.5, 0.7
 # The first layers make up much of the residual stream, and the last write straight to the logits.
-_AT_START, _AT_END, _AT_END_OF_LINEAR = 3.0, 3.0, 6.0
+_AT_START, _AT_END, _AT_END_OF_MIXTURE = 3.0, 6.0, 3.0
 # Near 2 bits errors stop adding up: each layer also magnifies those of the layers below it.
 _COMPOUNDING = 12.0
 
@@ -36,7 +36,8 @@ class Sensitivity:
         """Jobs of the first release go on with the linear model."""
         self._layers = 1 + max((tensor.weights[0].layer or 0 for tensor in tensors), default=0)
         self._is_tied = all(tensor.role is not Role.HEAD for tensor in tensors)
-        self._at_end = _AT_END_OF_LINEAR if is_linear else _AT_END
+        is_mixture = any(tensor.role is Role.EXPERT_DOWN for tensor in tensors)
+        self._at_end = _AT_END_OF_MIXTURE if is_mixture and not is_linear else _AT_END
         self._compounding = 0.0 if is_linear else _COMPOUNDING
 
     def harm(self, tensor: TargetTensor, error: float) -> float:

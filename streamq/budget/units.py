@@ -92,8 +92,9 @@ class Units:
         ]
         return Outline(settings, self._model, self._selection, decisions)
 
-    def keep_to(self, importance: Importance) -> None:
-        """Takes the codecs that need importance from the units that have none."""
+    def keep_to(self, importance: Importance) -> bool:
+        """Takes the codecs that need importance from the units that have none; says if it did."""
+        before = sum(len(unit.sizes) for unit in self.free)
         for unit in self.free:
             if needy := [codec for codec in unit.sizes if codec.needs_importance]:
                 tensors = [tensor for stack in unit.stacks for tensor in stack.tensors]
@@ -101,6 +102,7 @@ class Units:
                     for codec in needy:
                         if any(stack.loses(codec) for stack in unit.stacks):
                             del unit.sizes[codec]
+        return sum(len(unit.sizes) for unit in self.free) < before
 
     def settings(self, codecs: Sequence[Codec]) -> Settings:
         """With one codec for each free unit, as a recipe under the user's."""

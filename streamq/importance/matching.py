@@ -92,7 +92,7 @@ def from_imatrix(outline: Outline, imatrix: Imatrix, guides_tied_head: bool) -> 
     ]
     for older in _older_names(outline) if lacking else ():
         found = entries_of(lacking, older, entry) | found
-    if not found:
+    if lacking and not found:
         raise InputError(
             f"{imatrix.path} has an entry for none of this model's tensors. Give one that "
             "`streamq calibrate` or llama-imatrix made from this model."

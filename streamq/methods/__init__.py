@@ -55,7 +55,7 @@ def choose_method(
     if name == RTN:
         return planned(name, reason)
     # The default may have changed since a job began, and its command must still serve.
-    if earlier == RTN and (settings.to == "gguf" or not settings.imatrix):
+    if earlier == RTN and (settings.to == "gguf" or not settings.imatrix) and not _needy(outline):
         return planned(RTN, "the output's job began with it. To search, add --restart")
     try:
         rounding = planned(name, reason)
@@ -67,21 +67,27 @@ def choose_method(
     return rounding
 
 
-def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -> None:
-    """As llama-quantize does, it lets an embedding or a head pass."""
-    settings, covers = outline.settings, rounding.importance.covers
-    unguided = [
+def _needy(outline: Outline) -> list[Decision]:
+    """Those that need importance. As in llama-quantize, an embedding or a head may go without."""
+    return [
         d
         for d in outline.decisions
-        if d.codec.needs_importance and not (d.is_repack or covers(d.tensor.weights[0]))
+        if d.codec.needs_importance and not d.is_repack
         if d.tensor.role not in (Role.EMBEDDING, Role.HEAD)
     ]
+
+
+def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -> None:
+    settings = outline.settings
+    unguided = [d for d in _needy(outline) if not rounding.importance.covers(d.tensor.weights[0])]
     if not unguided or (settings.imatrix and not rounding.importance.tables):  # Only to compare.
         return
     if settings.imatrix:
         cause, cure = "the imatrix has no entry for them", "Give an imatrix that has"
     elif settings.method == SEARCH:
         cause, cure = "the estimate does not cover them", "Give --imatrix"
+    elif outline.model.checkpoint.config is None:
+        cause, cure = "the source has no config.json to estimate it by", "Give --imatrix"
     elif reason:
         cause, cure = reason, "Mend that, give --imatrix"
     else:
@@ -113,7 +119,7 @@ def _default_method(outline: Outline) -> tuple[str, str | None]:
                 return asked, f"the {recipe.dialect} recipe asks for {word}"
     encoded = [d for d in outline.decisions if method_named(RTN).serves(d)]
     unmeasured = [d for d in encoded if not d.codec.search_is_default]
-    if 2 * _weights(unmeasured) > _weights(encoded):
+    if 2 * _weights(unmeasured) > _weights(encoded) and not _needy(outline):
         return RTN, f"no search has measured better for {unmeasured[0].codec.name}"
     if config is None:
         return RTN, "a search needs --imatrix, or a source with a config to estimate it by"

@@ -126,7 +126,9 @@ def growth_warnings(plan: Plan) -> Iterator[str]:
         return
     before = sum(tensor.size for tensor in (*checkpoint.tensors.values(), *checkpoint.unneeded))
     if (after := sum(tensor.size for tensor in plan.layout.tensors)) > before:
-        is_lossless = any(decision.is_repack for decision in plan.decisions)
+        repacked = sum(math.prod(d.tensor.shape) for d in plan.decisions if d.is_repack)
+        encoded = (d for d in plan.decisions if d.codec.quantizes and not d.is_repack)
+        is_lossless = repacked > sum(math.prod(d.tensor.shape) for d in encoded)
         cause = ", since the source's codes are repacked without loss" * is_lossless
         yield (
             f"The output is larger than the source: its weights take {format_size(after)}, against "

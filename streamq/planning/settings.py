@@ -19,6 +19,7 @@ AUTO, RTN, SEARCH, TUNE = "auto", "rtn", "search", "tune"  # A plan never has th
 _ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}  # By a recipe's word.
 WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
+RECIPE = "the recipe"  # A key of a job's identity.
 # See updates.py. They are keys of a job's identity.
 NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
@@ -134,7 +135,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "--pre-tokenizer": self.pre_tokenizer,
             "--replace-non-finite": "given" if self.replace_non_finite else None,
             "the importance data": self.imatrix,
-            "the recipe": self.recipes and checksum(msgspec.json.encode(self.recipes)),
+            RECIPE: self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
             **dict.fromkeys(self.updates, "used"),
             **(self.tuning.as_options() if self.tuning else {}),

@@ -65,7 +65,8 @@ def test_a_type_without_its_importance_is_refused(source, plain, tmp_path):
     for given, options, cause in [
         (source, {"recipe": "IQ2_XS", "method": "rtn"}, "rtn estimates none"),
         (source, {"tensor_type": "ffn_up=iq1_s", "method": "rtn"}, "rtn estimates none"),
-        (plain, {"recipe": "IQ2_XS"}, "a source with a config"),
+        (plain, {"recipe": "IQ2_XS"}, "no config.json"),
+        (plain, {"recipe": "IQ2_XS", "method": "rtn"}, "no config.json"),
         (plain, {"recipe": "IQ2_XS", "imatrix": tmp_path / "imatrix.gguf"}, "no entry"),
     ]:
         with pytest.raises(streamq.InputError, match=f"needs importance.*{cause}.*imatrix"):
@@ -112,8 +113,43 @@ def test_a_budget_goes_below_2_bits_only_with_importance(source, tmp_path):
     assert 1.78 < result.bits_per_weight <= 1.8
     assert tensors_in(tmp_path / "m.gguf")[UP].tensor_type.name.startswith("IQ1")
     assert not needy(codecs(source, bpw=3, method="rtn"))
-    with pytest.raises(streamq.InputError, match=r"can be met is --bpw 2\.6"):
+    with pytest.raises(streamq.InputError, match=r"can be met is --bpw 2\.6.*With --imatrix"):
         streamq.plan(source, to="gguf", bpw=1.8, method="rtn")
+
+
+def test_the_estimate_serves_among_types_that_gain_nothing_by_it(source):
+    assert codecs(source, recipe="Q8_0", tensor_type="ffn_up=iq2_xs")[UP] == "ggml-iq2_xs"
+    assert (
+        8.9 < streamq.plan(source, to="gguf", bpw=9, tensor_type="exps=q8_0").bits_per_weight <= 9
+    )
+
+
+def test_an_imatrix_is_not_blamed_where_a_budget_decides_only_the_ends(source, plain, tmp_path):
+    write_imatrix(imatrix := tmp_path / "imatrix.gguf", plain)
+    found = codecs(source, bpw=2.6, tensor_type="exps|attn=iq2_xs", imatrix=imatrix)
+    assert found[UP] == "ggml-iq2_xs"
+
+
+def test_another_job_in_the_output_is_named_as_the_obstacle(source, tmp_path):
+    streamq.quantize(source, output := tmp_path / "m.gguf", recipe="Q8_0")
+    for options in ({"bpw": 2}, {"recipe": "IQ2_M"}):
+        with pytest.raises(streamq.InputError, match="--restart") as refusal:
+            streamq.quantize(source, output, **options)
+        assert "needs importance" not in str(refusal.value)
+    assert "that the output holds" in streamq.plan(source, output, bpw=2.9).notes[0]
+    streamq.quantize(source, output, bpw=2, restart=True)
+    assert "that the output holds" not in streamq.plan(source, output, bpw=2).notes[0]
+
+
+def test_a_file_of_copied_tensors_is_labelled_with_their_type(tmp_path):
+    tensors = {f"blk.{n}.ffn_up.weight": ("TQ1_0", (256, 256)) for n in range(3)}
+    file = write_hollow(tmp_path / "m.gguf", "llama", tensors, block_count=3)
+    streamq.quantize(file, tmp_path / "out.gguf", bpw=1.7)
+    found = gguf.GGUFReader(tmp_path / "out.gguf").fields["general.file_type"].contents()
+    assert found == gguf.LlamaFileType.MOSTLY_TQ1_0
+    rule = "blk.0.ffn_up=ggml-tq1_0"
+    [warning] = [w for w in streamq.plan(file, to="gguf", rule=rule).warnings if "larger" in w]
+    assert "repacked" not in warning
 
 
 def test_a_budget_of_the_first_release_goes_on_without_the_iq_types(source, tmp_path, monkeypatch):

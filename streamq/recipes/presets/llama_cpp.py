@@ -58,6 +58,7 @@ _KINDS = {
     "BF16": _Kind("BF16", 32),
     "F32": _Kind("F32", 0),
 }
+_COPIED_FILE_TYPES = {"TQ1_0": 36, "TQ2_0": 37, "NVFP4": 39, "Q1_0": 40, "Q2_0": 41, "F8_E4M3": 42}
 DESCRIPTIONS = {name: f"llama.cpp: mostly {kind.base}" for name, kind in _KINDS.items()}
 # Publishers' names for a preset with its embedding and its output in Q8_0.
 LARGE_ENDS = {
@@ -103,7 +104,8 @@ def smaller_block_types(codec: Codec) -> tuple[Codec, ...]:
 def file_type(preset: str | None, commonest_type: str) -> int:
     if (preset := LARGE_ENDS.get(preset or "", preset)) in _KINDS:
         return _KINDS[preset].file_type
-    return next((kind.file_type for kind in _KINDS.values() if kind.base == commonest_type), 0)
+    own = (kind.file_type for kind in _KINDS.values() if kind.base == commonest_type)
+    return next(own, _COPIED_FILE_TYPES.get(commonest_type, 0))
 
 
 def choose(preset: Preset, model: Model, tensors: Sequence[TargetTensor]) -> list[Choice]:
