@@ -59,7 +59,7 @@ DIFFERENCES = {
     "gpt-oss-20b": "",
     # For these we have no published config, so transformers makes them.
     "glm5_next": "",
-    "qwen4_exp": f"{JOINED} {JOINED_MIXES} feed_forward_length",
+    "qwen4_exp": f"{JOINED} {JOINED_MIXES} feed_forward_length full_attention_interval",
 }
 
 pytestmark = pytest.mark.skipif(not published(), reason="STREAMQ_TEST_PUBLISHED names no folder")
