@@ -109,6 +109,7 @@ def test_a_refusal_comes_at_once_with_its_cure(
 
 
 def test_every_command_explains_a_gate(hub, reference, tmp_path):
+    pytest.importorskip("transformers")  # The last two commands ask for it first.
     hub.is_gated = True
     (text := tmp_path / "text.txt").write_text("Some words.")
     for command in (
