@@ -68,20 +68,12 @@ def run(folder: Path) -> None:
 
 
 def run_codebooks(folder: Path) -> None:
+    if not (text := os.environ.get("STREAMQ_BENCH_TEXT")):
+        print("Skipped: STREAMQ_BENCH_TEXT does not name a file of English text.")
+        return
     source, plain, imatrix = _granite(), folder / "bf16.gguf", folder / "imatrix.gguf"
     measure([*STREAMQ, "quantize", source, plain, "--recipe", "BF16"])
-    measure(
-        [
-            *STREAMQ,
-            "calibrate",
-            source,
-            imatrix,
-            "--text",
-            os.environ["STREAMQ_BENCH_TEXT"],
-            "--tokens",
-            2048,
-        ]
-    )
+    measure([*STREAMQ, "calibrate", source, imatrix, "--text", text, "--tokens", 2048])
     output = folder / "m.gguf"
     ours = [*STREAMQ, "quantize", source, output, "--recipe", "IQ2_M", "--memory", "512MiB"]
     cold = {"NUMBA_CACHE_DIR": str(folder / "cold")}
