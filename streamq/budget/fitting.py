@@ -89,7 +89,7 @@ class Fitting:
                 codecs = self._smallest  # Another of the same size may have longer headers.
             plan = self._plan(codecs)
             if (excess := limit.counted(plan) - allowed) <= 0:
-                nearby = _nearby(plan, options, self._spent(codecs))
+                nearby = _nearby(plan, options, self._spent(codecs), least)
                 return FittedPlan(plan, self._notes(plan, allowed + excess), needs.program, nearby)
             if allowance == least:
                 raise self._refusal(plan)
@@ -128,9 +128,8 @@ class Fitting:
         ]
 
 
-def _nearby(plan: Plan, options: list[list[Option]], spent: int) -> list[NearbySize]:
+def _nearby(plan: Plan, options: list[list[Option]], spent: int, least: int) -> list[NearbySize]:
     """Only sizes that can be met, and that lose less than the one before."""
-    least = sum(min(own).size for own in options)
     steps = [plan.output_bytes * share // 100 for share in _NEARBY]
     steps = [step for step in steps if spent + step >= least]
     harms = least_harms(options, [spent + step for step in steps])

@@ -73,8 +73,8 @@ class Measurements(Stage):
     name = "samples"
 
     def __init__(self, checkpoint: Checkpoint, rounding: Rounding, units: Sequence[Unit]) -> None:
-        self._units, self.rounding = units, rounding
-        self._kept = KeptErrors(checkpoint, self.rounding.settings)
+        self._units, self._rounding = units, rounding
+        self._kept = KeptErrors(checkpoint, self._rounding.settings)
         self._table: Table = self._kept.read()
 
     def error(self, stack: Stack, codec: Codec) -> float | None:
@@ -82,7 +82,7 @@ class Measurements(Stage):
 
     def stages(self) -> list[Stage]:
         """What has to run before `error` can answer."""
-        needed = (self.rounding.importance.tables, self) if any(self._missing()) else ()
+        needed = (self._rounding.importance.tables, self) if any(self._missing()) else ()
         return [stage for stage in needed if isinstance(stage, Stage)]
 
     def run(self, workspace: Workspace) -> None:
@@ -104,8 +104,8 @@ class Measurements(Stage):
                 keep()
             meter.advance(_source_bytes(stack))
 
-        importance = self.rounding.importance
-        options = self.rounding.settings.replace_non_finite, importance.is_measured
+        importance = self._rounding.importance
+        options = self._rounding.settings.replace_non_finite, importance.is_measured
         tasks = (
             MeasureStack(workspace.source, stack, draw(stack, importance), codecs, *options)
             for stack, codecs in missing

@@ -32,7 +32,7 @@ _COMPOUNDING = 12.0
 
 
 class Sensitivity:
-    def __init__(self, tensors: Sequence[TargetTensor], is_linear: bool = False) -> None:
+    def __init__(self, tensors: Sequence[TargetTensor], is_linear: bool) -> None:
         """Jobs of the first release go on with the linear model."""
         self._layers = 1 + max((tensor.weights[0].layer or 0 for tensor in tensors), default=0)
         self._is_tied = all(tensor.role is not Role.HEAD for tensor in tensors)

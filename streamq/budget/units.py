@@ -94,15 +94,10 @@ class Units:
 
     def keep_to(self, importance: Importance) -> bool:
         """Takes the codecs that need importance from the units that have none; says if it did."""
-        before = sum(len(unit.sizes) for unit in self.free)
-        for unit in self.free:
-            if needy := [codec for codec in unit.sizes if codec.needs_importance]:
-                tensors = [tensor for stack in unit.stacks for tensor in stack.tensors]
-                if not all(importance.covers(tensor.weights[0]) for tensor in tensors):
-                    for codec in needy:
-                        if any(stack.loses(codec) for stack in unit.stacks):
-                            del unit.sizes[codec]
-        return sum(len(unit.sizes) for unit in self.free) < before
+        unguided = [(unit, codec) for unit in self.free for codec in _unguided(unit, importance)]
+        for unit, codec in unguided:
+            del unit.sizes[codec]
+        return bool(unguided)
 
     def settings(self, codecs: Sequence[Codec]) -> Settings:
         """With one codec for each free unit, as a recipe under the user's."""
@@ -130,6 +125,12 @@ def _unit(stacks: list[Stack], menu: Menu) -> Unit:
     first, *others = (menu.codecs(stack.first) for stack in stacks)
     shared = [codec for codec in first if all(codec in own for own in others)] or [COPY]
     return Unit(stacks, {codec: sum(stack.size(codec) for stack in stacks) for codec in shared})
+
+
+def _unguided(unit: Unit, importance: Importance) -> list[Codec]:
+    needy = [c for c in unit.sizes if c.needs_importance and any(s.loses(c) for s in unit.stacks)]
+    weights = (tensor.weights[0] for stack in unit.stacks for tensor in stack.tensors)
+    return needy if needy and not all(map(importance.covers, weights)) else []
 
 
 def _usual_codec(unit: Unit) -> Codec:
