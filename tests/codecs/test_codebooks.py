@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from support.ggml_numbers import CODEBOOK_CODECS, heavy_tailed, round_trip
+from support.ggml_numbers import CODEBOOK_CODECS, assert_kept_or_refused, heavy_tailed, round_trip
 from support.numbers import noise
-
-from streamq.codecs.codec import UnencodableError
 
 COLUMNS = 768
 every_codec = pytest.mark.parametrize("codec", CODEBOOK_CODECS, ids=lambda codec: codec.type_name)
@@ -46,14 +44,7 @@ def test_a_large_value_that_matters_is_kept_or_refused(codec, sign):
     values, index = noise((20, COLUMNS), "F32"), 19 * COLUMNS + 5
     for importance in (None, heavy_tailed(COLUMNS)):
         for size in (30, 6e4, 3e5, 2e6, 1e7, 1e8, 1e9, 1e19, 1e30, 3e38):
-            values.flat[index] = sign * size
-            try:
-                decoded = round_trip(codec, values, "F32", importance)
-            except UnencodableError as error:
-                assert (error.index, error.value) == (index, values.flat[index])
-                assert size > 65504
-            else:
-                assert decoded.flat[index] == pytest.approx(sign * size, rel=0.05)
+            assert_kept_or_refused(codec, values, index, sign * size, importance)
 
 
 @every_codec

@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.ggml_numbers import BLOCK_CODECS, SCALAR_CODECS, encode_ggml, heavy_tailed, round_trip
+from support.ggml_numbers import (
+    BLOCK_CODECS,
+    SCALAR_CODECS,
+    assert_kept_or_refused,
+    encode_ggml,
+    heavy_tailed,
+    round_trip,
+)
 from support.numbers import encode, rows_for
 
 from streamq.codecs import CODECS
@@ -97,14 +104,7 @@ def test_a_large_value_is_kept_or_refused_but_never_clipped(codec, sign):
     ignored = heavy_tailed(COLUMNS) * (np.arange(COLUMNS) != 5)
     for importance in (None, ignored):
         for size in (6e4, 3e5, 2e6, 1e7, 1e8, 1e9, 1e19, 1e30, 3e38):
-            values.flat[index] = sign * size
-            try:
-                decoded = round_trip(codec, values, "F32", importance)
-            except UnencodableError as error:
-                assert (error.index, error.value) == (index, values.flat[index])
-                assert size > 65504
-            else:
-                assert decoded.flat[index] == pytest.approx(sign * size, rel=0.05)
+            assert_kept_or_refused(codec, values, index, sign * size, importance)
 
 
 @each([GGML_CODECS[name] for name in ("MXFP4", "BF16", "F32")])

@@ -8,11 +8,11 @@ from large_families import saved
 from support.current_llama_cpp import needs_current_llama_cpp
 from support.files import contents, edit_json, flip_bit
 from support.interrupting import interrupt
-from support.plans import plan_of
+from support.plans import plan_of, without_update
 from tiny_gguf_models import write_tokenizers
 
 import streamq
-from streamq.planning import updates
+from streamq.planning.settings import WITH_TOWER
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe the shape in this image, and its color."
@@ -78,9 +78,8 @@ def test_a_tower_that_does_not_fit_its_config_is_dropped_with_the_cause(to, sour
 @each_output
 def test_an_older_job_goes_on_without_it(name, source, monkeypatch, small_pieces, tmp_path):
     whole, broken = tmp_path / "whole" / name, tmp_path / "broken" / name
-    offered = updates.offered
     with monkeypatch.context() as patch:
-        patch.setattr(updates, "offered", lambda *given: offered(*given[:3], False, given[4]))
+        without_update(patch, WITH_TOWER)
         streamq.quantize(source, whole)
         done = interrupt(source, broken)
     assert streamq.quantize(source, broken).pieces_resumed == done

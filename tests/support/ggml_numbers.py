@@ -1,7 +1,9 @@
 """Arrays through the codecs of GGUF's types."""
 
 import numpy as np
+import pytest
 
+from streamq.codecs.codec import UnencodableError
 from streamq.codecs.ggml import GGML_CODECS
 from streamq.codecs.ggml.codebooks import CODEBOOKS
 
@@ -26,3 +28,14 @@ def encode_ggml(codec, values, dtype, importance=None):
 def round_trip(codec, values, dtype, importance=None):
     packed = encode_ggml(codec, values, dtype, importance)[0]
     return codec.decode([packed], dtype).reshape(values.shape)
+
+
+def assert_kept_or_refused(codec, values, index, large, importance):
+    values.flat[index] = large
+    try:
+        decoded = round_trip(codec, values, "F32", importance)
+    except UnencodableError as error:
+        assert (error.index, error.value) == (index, values.flat[index])
+        assert abs(large) > 65504
+    else:
+        assert decoded.flat[index] == pytest.approx(large, rel=0.05)

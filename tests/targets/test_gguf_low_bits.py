@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from support.estimates import recognized
 from support.files import contents
 from support.ggml_numbers import round_trip
 from support.gguf_sources import decoded, gguf_ready, tensors_in, write_hollow, write_imatrix
@@ -10,13 +11,11 @@ from support.interrupting import interrupt
 from support.plans import plan_of, without_update
 
 import streamq
-from streamq.checkpoints.checkpoint import read_checkpoint
-from streamq.checkpoints.source import find_source
+from streamq.api import inspect
 from streamq.codecs import CODECS
 from streamq.codecs.ggml.read_only import READ_ONLY
 from streamq.evaluation.output_files import read_output
 from streamq.evaluation.outputs import open_output
-from streamq.families.recognition import recognize
 from streamq.models.weights import read_values
 from streamq.planning.settings import LOW_BIT_BUDGETS
 
@@ -174,6 +173,14 @@ def test_a_type_that_is_only_read_is_a_source(kind, tmp_path):
         streamq.plan(file, to="gguf", rule=f"token_embd={READ_ONLY[kind].name}")
 
 
+@pytest.mark.parametrize(("kind", "size"), [("Q2_0", 144), ("F8_E4M3", 512), ("IQ2_XS", 148)])
+def test_inspect_names_the_type(kind, size, tmp_path):
+    tensors = {"token_embd.weight": ("Q4_K", (2, 256)), "output.weight": (kind, (2, 256))}
+    file = write_hollow(tmp_path / "m.gguf", "llama", tensors)
+    found = {group.name: (group.dtype, group.bytes) for group in inspect(file).groups}
+    assert found == {"token_embd.weight": ("Q4_K", 288), "output.weight": (kind, size)}
+
+
 def test_eval_multiplies_by_the_scale_that_llama_cpp_does(source, plain, tmp_path):
     reader, writer = gguf.GGUFReader(plain), gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3moe")
     scales = np.float32(2.0) ** np.arange(16, dtype=np.float32)
@@ -188,7 +195,7 @@ def test_eval_multiplies_by_the_scale_that_llama_cpp_does(source, plain, tmp_pat
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    model = recognize(read_checkpoint(find_source(source)), None, "gguf")
+    model = recognized(source)
     read = open_output(tmp_path / "m.gguf", model)
     for weight in model.weights:
         if weight.expert == 5:
