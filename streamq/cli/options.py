@@ -119,6 +119,9 @@ settings = _together(
     click.option("--text", metavar="FILE", help="Tune on this text."),
     _optional("--iters", defaults.ITERS, "N", "Steps of tuning for each layer."),
     _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of --text to tune on."),
+    click.option(
+        "--kv-cache", metavar="fp8", help="compressed-tensors: add scales for an FP8 KV cache."
+    ),
     shard_size,
     click.option("--emit", multiple=True, metavar="axquant", help="Also write AXQuant's manifest."),
     replace_non_finite,

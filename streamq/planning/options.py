@@ -77,6 +77,7 @@ class Options:
     token_embedding_type: str | None = None
     pure: bool = False
     pre_tokenizer: str | None = None
+    kv_cache: str | None = None
     replace_non_finite: bool = False
     revision: str | None = None
     strict: bool = False
@@ -145,6 +146,10 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         imatrix=imatrix,
         pre_tokenizer=given.pre_tokenizer or base.pre_tokenizer,
         tuning=base.tuning,
+        calibration=base.calibration,
+        kv_cache=(base.kv_cache if base.to == to else None)
+        if given.kv_cache is None
+        else given.kv_cache,
         runtime=runtime,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
         updates=updates.offered(to, imatrix, base, keeps_tower, bool(given.budget)),

@@ -15,7 +15,8 @@ from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
 from streamq.targets.target import Request
 
-AUTO, RTN, SEARCH, TUNE = "auto", "rtn", "search", "tune"  # A plan never has the first.
+AUTO = "auto"  # A plan never has this method.
+RTN, SEARCH, TUNE, GPTQ = "rtn", "search", "tune", "gptq"
 _ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}  # By a recipe's word.
 WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
@@ -39,6 +40,23 @@ _UPDATES = {
 }
 
 
+def _check_count(option: str, count: int, least: int) -> None:
+    if type(count) is not int or not least <= count <= _MOST_STEPS_OR_TOKENS:
+        raise InputError(
+            f"{option} {count!r} is not a whole number from {least} to {_MOST_STEPS_OR_TOKENS:,}."
+        )
+
+
+class CalibrationTokens(msgspec.Struct, frozen=True):
+    """What error feedback and activation scales are measured on."""
+
+    tokens: int  # At most.
+    checksum: str = ""
+
+    def as_options(self) -> dict[str, str]:
+        return {"--tokens": str(self.tokens), "the text to calibrate on": self.checksum}
+
+
 class Tuning(msgspec.Struct, frozen=True):
     iters: int
     tokens: int  # At most.
@@ -46,12 +64,8 @@ class Tuning(msgspec.Struct, frozen=True):
     checksum: str = ""  # Of the tokens.
 
     def check(self) -> None:
-        for option, count, least in (("--iters", self.iters, 1), ("--tokens", self.tokens, 2)):
-            if type(count) is not int or not least <= count <= _MOST_STEPS_OR_TOKENS:
-                raise InputError(
-                    f"{option} {count!r} is not a whole number from {least} to "
-                    f"{_MOST_STEPS_OR_TOKENS:,}."
-                )
+        _check_count("--iters", self.iters, 1)
+        _check_count("--tokens", self.tokens, 2)
 
     def as_options(self) -> dict[str, str]:
         return {
@@ -78,6 +92,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     replace_non_finite: bool = False
     runtime: str | None = None
     updates: tuple[str, ...] = ()
+    calibration: CalibrationTokens | None = None
+    kv_cache: str | None = None
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -103,8 +119,23 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             cure = f"Give --runtime {' or '.join(own)}" if own else "Leave out --runtime"
             cure += f", or --to {' or '.join(others)}" if others else ""
             raise InputError(f"--to {self.to} has no --runtime {self.runtime!r}. {cure}.")
+        if self.kv_cache not in (None, "fp8"):
+            raise InputError(
+                f"--kv-cache {self.kv_cache!r} is not fp8. Give that, or leave it out."
+            )
+        if self.kv_cache and self.to != "compressed-tensors":
+            raise InputError(
+                f"--kv-cache is for --to compressed-tensors, not {self.to}. Leave one out."
+            )
         if self.tuning:
             self.tuning.check()
+        if self.calibration:
+            _check_count("--tokens", self.calibration.tokens, 2)
+        if self.calibration and self.replace_non_finite:
+            raise InputError(
+                f"--method {GPTQ} runs the source as it is, so it takes no --replace-non-finite. "
+                "Run `streamq dequantize SRC MENDED --replace-non-finite`, and quantize MENDED."
+            )
         if self.tuning and self.replace_non_finite:
             raise InputError(
                 "Tuning runs the source as it is, so it takes no --replace-non-finite. Run "
@@ -113,7 +144,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def request(self) -> Request:
         request = Request(self.shard_size, self.as_note(), self.method, self.recipes)
-        request = replace(request, runtime=self.runtime)
+        request = replace(request, runtime=self.runtime, kv_cache=self.kv_cache)
         if own := self.tuning:
             return replace(request, iters=own.iters, quantized_inputs=own.quantized_inputs)
         return request
@@ -133,12 +164,14 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "--emit": " ".join(self.emit),
             "--runtime": self.runtime,
             "--pre-tokenizer": self.pre_tokenizer,
+            "--kv-cache": self.kv_cache,
             "--replace-non-finite": "given" if self.replace_non_finite else None,
             "the importance data": self.imatrix,
             RECIPE: self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
             **dict.fromkeys(self.updates, "used"),
             **(self.tuning.as_options() if self.tuning else {}),
+            **(self.calibration.as_options() if self.calibration else {}),
         }
         return {option: value for option, value in options.items() if value}
 

@@ -107,6 +107,7 @@ class Request:
     quantized_inputs: bool = False
     tuned: frozenset[str] = frozenset()
     runtime: str | None = None
+    kv_cache: str | None = None
 
 
 class Target(ABC):
