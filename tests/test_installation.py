@@ -27,7 +27,14 @@ def test_the_wheel_and_the_sdist_hold_the_package_and_no_strays(tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "streamq", checkout / "streamq", ignore=shutil.ignore_patterns("__pyc*"))
     package = {str(p.relative_to(checkout)) for p in checkout.rglob("[!.]*") if p.is_file()}
-    assert {Path(name).suffix for name in package} == {".py", ".toml", ".json", ".css", ".typed"}
+    assert {Path(name).suffix for name in package} == {
+        ".py",
+        ".toml",
+        ".json",
+        ".jsonl",
+        ".css",
+        ".typed",
+    }
     beside = {".gitignore", "LICENSE", "README.md", "pyproject.toml"}
     for name in beside:
         shutil.copy(ROOT / name, checkout)
