@@ -1,6 +1,7 @@
 """Runs the benchmarks and prints the tables in docs/."""
 
 import argparse
+import os
 import platform
 import sys
 import tempfile
@@ -63,6 +64,7 @@ def main() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "dask", "mlx", "mlx-lm"))
     memory = psutil.virtual_memory().total / 2**30
     print(f"{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB; {packages}")
+    os.environ["STREAMQ_TEXT_FROM_START"] = "1"  # The docs' figures are of a text's first tokens.
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or benchmarks:
         print(f"\n## {name}\n", flush=True)

@@ -10,7 +10,7 @@ from streamq.errors import NEW_LINE, InputError
 # As in pyproject.toml. Naming streamq[extra] would work only where it came from an index, and
 # naming its origin could replace the code in the middle of a job.
 REQUIREMENTS = {
-    "quality": ("torch>=2.6", "transformers>=5.21,<6"),
+    "quality": ("jinja2>=3.1.6", "pyarrow>=20", "torch>=2.6", "transformers>=5.21,<6"),
     "remote": ("aiohttp>=3.10", "requests>=2.32", "s3fs>=2025.2"),
 }
 

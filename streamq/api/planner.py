@@ -25,9 +25,10 @@ from streamq.engine.stores.finished import new_store
 from streamq.errors import NEW_LINE, InputError
 from streamq.families.matching import NoFamilyError
 from streamq.families.nearest import family_file, nearest_family
+from streamq.forward.texts.text import Text
 from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.methods import choose_method, method_named, with_method_options
-from streamq.methods.method import Inputs, NothingToRoundError, Text
+from streamq.methods.method import Inputs, NothingToRoundError
 from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline, read_model
 from streamq.planning.doubts import idle_job, is_idle
@@ -66,7 +67,7 @@ class Planner:
         self.settings = with_method_options(settings, options)
         self.settings.check()
         _require_imatrix(self.settings, imatrix)
-        text = None if options.text is None else Text(options.text)
+        text = Text(options.text, has_count=options.tokens is not None)
         self._inputs = Inputs(imatrix, text, tuple(warnings))
         if options.budget:
             from streamq.budget.limits import limit_from  # Other jobs start sooner without it.

@@ -3,11 +3,10 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamq import defaults
 from streamq.checkpoints.checkpoint import read_checkpoint
@@ -15,7 +14,7 @@ from streamq.checkpoints.side_files import CONFIG
 from streamq.checkpoints.source import download, find_source, streamed_if_too_large
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.locations import Location, local_path, output_at
+from streamq.containers.locations import Location, output_at
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stage import KeptWorkspace
@@ -25,7 +24,7 @@ from streamq.errors import InputError, explained_os_errors
 from streamq.evaluation.outputs import DecodedOutput, open_output
 from streamq.evaluation.results import Evaluation, OutputQuality
 from streamq.families.recognition import recognize
-from streamq.forward import check_requirements
+from streamq.forward.texts.text import CALIBRATION, EVALUATION, Text, Texts
 from streamq.models.weights import Model, WeightValues, read_values
 from streamq.planning.options import read_family
 from streamq.results import Calibration, Progress
@@ -38,48 +37,61 @@ if TYPE_CHECKING:
 _MOST_TOKENS = 2**24  # An imatrix counts them in float32.
 
 
+class Sample(NamedTuple):
+    sequences: "Sequences"
+    text: Text | None  # None for random tokens.
+
+
 @dataclass(frozen=True)
 class ModelPass:
     model: Model
     values: WeightValues
     sequences: "Sequences"
+    text: Text | None
     cap: int | None
+
+
+def _drawn(text: Text, model: Model, tokens: int, context: int) -> Sample:
+    found = text.sequences(model, tokens, context=context)
+    return Sample(found._replace(warnings=[*found.warnings, *text.notes]), text)
 
 
 def prepare_pass(
     source: Location,
-    text: Location | None,
+    text: Text,
     tokens: int,
     context: int,
     family: Location | None,
     revision: str | None,
     memory: int | str | None,
     workers: int | None,
+    sample: Callable[[Text, Model, int, int], Sample] = _drawn,
 ) -> ModelPass:
-    """It refuses all that it can before torch is imported."""
+    """It refuses all that it can before torch is imported, and a text before any download."""
     Resources(memory, workers)  # It checks both.
     for option, count in (("--tokens", tokens), ("--context", context)):
         if not 2 <= count <= _MOST_TOKENS:
             raise InputError(f"{option} {count} is not a whole number from 2 to {_MOST_TOKENS:,}.")
-    check_requirements(text)
+    text.check()
     with explained_os_errors(os.fspath(source)):
-        model = _read_model(source, family, revision)
+        model = _read_model(source, family, revision, lambda m: sample(text, m, tokens, context))
+        sequences, used = sample(text, model, tokens, context)
         import torch
-
-        from streamq.forward.tokens import random_sequences, text_sequences
 
         if workers:
             torch.set_num_threads(workers)
-        if text is None:
-            sequences = random_sequences(model, tokens, context)
-        else:
-            sequences = text_sequences(model, local_path(text), tokens, context)
     sequences.warnings.extend(model.checkpoint.source.notes)
     cap = None if memory is None else parse_size(memory, "--memory")
-    return ModelPass(model, partial(read_values, model.checkpoint.source.folder), sequences, cap)
+    values = partial(read_values, model.checkpoint.source.folder)
+    return ModelPass(model, values, sequences, used, cap)
 
 
-def _read_model(source: Location, family: Location | None, revision: str | None) -> Model:
+def _read_model(
+    source: Location,
+    family: Location | None,
+    revision: str | None,
+    before_download: Callable[[Model], object],
+) -> Model:
     family_text = None if family is None else read_family(family)
     checkpoint = read_checkpoint(find_source(source, revision))
     if checkpoint.config is None:
@@ -92,6 +104,7 @@ def _read_model(source: Location, family: Location | None, revision: str | None)
         from streamq.forward.skeleton import build_skeleton
 
         build_skeleton(model)  # It refuses what transformers cannot run.
+        before_download(model)
         found = streamed_if_too_large(checkpoint.source, checkpoint.needed_files)
         if found.needs_download:
             found = download(found, revision, checkpoint.needed_files)
@@ -99,12 +112,35 @@ def _read_model(source: Location, family: Location | None, revision: str | None)
     return model
 
 
+def _to_calibrate_on(
+    unfinished: GgufOutput | None, text: Text, model: Model, tokens: int, context: int
+) -> Sample:
+    """A pass that began with random tokens, or with a text's first ones, keeps them."""
+    from streamq.forward.tokens import NoTokenizerError, random_sequences
+    from streamq.importance.calibration import name_for
+    from streamq.importance.calibration_work import has_progress
+
+    if unfinished and has_progress(unfinished):
+        if text.is_built_in:
+            older: Sequences | None = random_sequences(model, tokens, context)
+        else:
+            older = text.first_sequences(model, tokens, context)
+        if older and has_progress(unfinished, name_for(model, older.tokens)):
+            return Sample(older, None if text.is_built_in else text)
+    try:
+        return _drawn(text, model, tokens, context)
+    except NoTokenizerError:
+        if not text.is_built_in:
+            raise
+        return Sample(random_sequences(model, tokens, context), None)
+
+
 def calibrate(
     source: Location,
     output: Location,
     *,
-    text: Location | None = None,
-    tokens: int = defaults.CALIBRATION_TOKENS,
+    text: Texts | None = None,
+    tokens: int | None = None,
     context: int = defaults.CONTEXT,
     family: Location | None = None,
     revision: str | None = None,
@@ -118,14 +154,17 @@ def calibrate(
     destination = output_at(output)
     if not isinstance(destination, GgufOutput):
         raise InputError(f"{output} is not a local file whose name ends in .gguf. Give one.")
-    job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
+    given = Text(text, CALIBRATION, has_count=tokens is not None)
+    count = defaults.CALIBRATION_TOKENS if tokens is None else tokens
+    sample = partial(_to_calibrate_on, None if restart else destination)
+    job = prepare_pass(source, given, count, context, family, revision, memory, workers, sample)
     from streamq.forward.forward_pass import ForwardPass
     from streamq.importance import calibration
     from streamq.importance.calibration_work import has_progress, refuse_other_file
 
     model, (ids, warnings) = job.model, job.sequences
     _refuse_within_source(destination, model)
-    dataset = ascii(Path(text).name)[1:-1] if text else "random tokens"
+    dataset = ascii(job.text.name)[1:-1] if job.text else "random tokens"
     with explained_os_errors(destination.locate(), partial(has_progress, destination)):
         refuse_other_file(destination)
         reserve = calibration.sums_bytes(model)
@@ -145,7 +184,7 @@ def calibrate(
             )
     return Calibration(
         output=destination.locate(),
-        text=None if text is None else os.fspath(text),
+        text=job.text.locate() if job.text else None,
         sequences=len(ids),
         tokens=ids.size,
         entries=stage.entries,
@@ -172,8 +211,8 @@ def evaluate(
     source: Location,
     outputs: Sequence[Location],
     *,
-    text: Location,
-    tokens: int = defaults.EVALUATION_TOKENS,
+    text: Texts | None = None,
+    tokens: int | None = None,
     context: int = defaults.CONTEXT,
     family: Location | None = None,
     revision: str | None = None,
@@ -183,7 +222,8 @@ def evaluate(
 ) -> Evaluation:
     """Compare each output's predictions with the source's, which is run once."""
     started = time.monotonic()
-    job = prepare_pass(source, text, tokens, context, family, revision, memory, workers)
+    given, count = _to_evaluate_on(text, tokens)
+    job = prepare_pass(source, given, count, context, family, revision, memory, workers)
     with explained_os_errors(os.fspath(source)):
         opened = [open_output(output, job.model) for output in outputs]  # Before the long pass.
         reference = _reference(job, progress, opened)
@@ -194,7 +234,7 @@ def evaluate(
     checkpoint, (ids, warnings) = job.model.checkpoint, job.sequences
     return Evaluation(
         source=checkpoint.source.locate(),
-        text=os.fspath(text),
+        text=given.locate(),
         sequences=len(ids),
         tokens=ids.size,
         source_bytes=sum(tensor.size for tensor in checkpoint.tensors.values()),
@@ -208,16 +248,21 @@ def evaluate(
 def reference_pass(
     source: Location,
     *,
-    text: Location,
-    tokens: int = defaults.EVALUATION_TOKENS,
+    text: Texts | None = None,
+    tokens: int | None = None,
     context: int = defaults.CONTEXT,
     memory: int | str | None = None,
     workers: int | None = None,
 ) -> "Reference":
     """For outputs that come one by one: give it to `quality_of`, or call its `score`."""
-    return _reference(
-        prepare_pass(source, text, tokens, context, None, None, memory, workers), None
-    )
+    given, count = _to_evaluate_on(text, tokens)
+    job = prepare_pass(source, given, count, context, None, None, memory, workers)
+    return _reference(job, None)
+
+
+def _to_evaluate_on(text: Texts | None, tokens: int | None) -> tuple[Text, int]:
+    given = Text(text, EVALUATION, has_count=tokens is not None)
+    return given, defaults.EVALUATION_TOKENS if tokens is None else tokens
 
 
 def quality_of(reference: "Reference", output: Location) -> OutputQuality:

@@ -26,6 +26,21 @@ def _optional(name: str, default: object, metavar: str, text: str) -> Callable[[
     )
 
 
+def text(use: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--text",
+        multiple=True,
+        metavar="FILE",
+        callback=lambda _, __, files: files or None,
+        help=f"{use} Plain text, or JSONL or Parquet of texts or conversations. It may repeat.  "
+        "[default: a built-in text]",
+    )
+
+
+def tokens(default: int) -> Callable[[Any], Any]:
+    return _optional("--tokens", default, "N", "How many tokens to run.")
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 revision = click.option("--revision", metavar="REF", help="A Hub model's branch, tag or commit.")
 restart = click.option(
@@ -116,9 +131,9 @@ settings = _together(
         + "auto: search where it has measured better.",
     ),
     imatrix,
-    click.option("--text", metavar="FILE", help="Tune on this text."),
+    text("What gptq or tune runs the model on; with no --method, it means tune."),
     _optional("--iters", defaults.ITERS, "N", "Steps of tuning for each layer."),
-    _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of --text to tune on."),
+    _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of the text to run."),
     click.option(
         "--kv-cache", metavar="fp8", help="compressed-tensors: add scales for an FP8 KV cache."
     ),

@@ -1,6 +1,6 @@
 """The commands that run the model, and their results as text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from streamq.results import Calibration
 
 
-def _count(name: str, default: int, text: str) -> Callable[[Any], Any]:
-    return click.option(name, type=int, default=default, show_default=True, metavar="N", help=text)
-
-
-_context = _count("--context", defaults.CONTEXT, "The length of each sequence.")
+_context = click.option(
+    "--context",
+    type=int,
+    default=defaults.CONTEXT,
+    show_default=True,
+    metavar="N",
+    help="The length of each sequence.",
+)
 _memory = click.option(
     "--memory", metavar="SIZE", help="Cap on peak memory.  [default: 3/4 of what is available]"
 )
@@ -32,8 +35,8 @@ _workers = click.option(
 @click.command(cls=usage.Command, examples=["owner/model imatrix.gguf --text calibration.txt"])
 @click.argument("source", metavar="SRC")
 @click.argument("output", metavar="IMATRIX.gguf")
-@click.option("--text", metavar="FILE", help="Text to run the model on.  [default: random tokens]")
-@_count("--tokens", defaults.CALIBRATION_TOKENS, "How many tokens to run.")
+@options.text("What to run the model on.")
+@options.tokens(defaults.CALIBRATION_TOKENS)
 @_context
 @options.family
 @options.revision
@@ -54,8 +57,8 @@ def calibrate(as_json: bool, **arguments: Any) -> None:
 )
 @click.argument("source", metavar="SRC")
 @click.argument("outputs", metavar="OUT...", nargs=-1, required=True)
-@click.option("--text", metavar="FILE", required=True, help="Text to run the models on.")
-@_count("--tokens", defaults.EVALUATION_TOKENS, "How many tokens to run.")
+@options.text("What to run the models on.")
+@options.tokens(defaults.EVALUATION_TOKENS)
 @_context
 @options.family
 @options.revision

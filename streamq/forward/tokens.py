@@ -1,10 +1,11 @@
-"""The sequences that a model is run on: cut from a text as llama.cpp cuts them, or random."""
+"""A source's tokenizer, and sequences that need no drawing: a text's first ones, or random."""
 
+import io
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,18 +27,21 @@ class Sequences(NamedTuple):
     warnings: list[str]
 
 
-def text_sequences(model: Model, path: Path, count: int, context: int) -> Sequences:
-    """The first `count` tokens, in whole sequences."""
-    tokenizer = _load_tokenizer(model)
-    length = min(context, count)
-    wanted = count - count % length
-    ids = _first_tokens(tokenizer, path, wanted)
-    if len(ids) < 2:
-        raise InputError(f"{path} holds no text to speak of. Give a file of a few pages or more.")
-    length = min(length, len(ids))
+class NoTokenizerError(InputError):
+    pass
+
+
+def whole_sequences(count: int, context: int) -> int:
+    """`count` tokens, rounded down."""
+    return count - count % min(context, count)
+
+
+def first_tokens(tokenizer: Any, stream: BinaryIO, count: int, context: int) -> NDArray[np.int64]:
+    """The first `count` tokens of a plain text, in whole sequences, as llama.cpp cuts them."""
+    ids = _first_ids(tokenizer, stream, whole_sequences(count, context))
+    length = max(1, min(context, len(ids)))
     tokens = np.array(ids[: len(ids) - len(ids) % length], np.int64).reshape(-1, length)
-    short = [f"{path} gives only {tokens.size:,} of the {wanted:,} tokens."] * (len(ids) < wanted)
-    return Sequences(_with_start(tokenizer, tokens), short)
+    return with_start(tokenizer, tokens)
 
 
 def random_sequences(model: Model, count: int, context: int) -> Sequences:
@@ -45,56 +49,53 @@ def random_sequences(model: Model, count: int, context: int) -> Sequences:
     shape, random = (count // length, length), np.random.default_rng(0)
     rows = min(weight.shape[0] for weight in model.weights if weight.spec.role is Role.EMBEDDING)
     try:
-        tokenizer = _load_tokenizer(model)
-    except InputError:
-        warning = "The tokenizer cannot be loaded, so the random tokens may include unused ones."
+        tokenizer = load_tokenizer(model)
+    except NoTokenizerError:
+        warning = (
+            "The tokenizer cannot be loaded, so the tokens are random, and may be unused ones."
+        )
         return Sequences(random.integers(rows, size=shape), [warning])
     special = [*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder]
     ordinary = np.setdiff1d(np.arange(min(rows, len(tokenizer))), special)
-    return Sequences(_with_start(tokenizer, random.choice(ordinary, shape)), [])
+    return Sequences(with_start(tokenizer, random.choice(ordinary, shape)), [])
 
 
-def _with_start(tokenizer: Any, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+def with_start(tokenizer: Any, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
     """A model that expects a start token goes astray in a sequence without one."""
-    if (start := _start_token(tokenizer)) is not None:
+    if (start := start_token(tokenizer)) is not None:
         tokens[:, 0] = start
     return tokens
 
 
-def _start_token(tokenizer: Any) -> int | None:
+def start_token(tokenizer: Any) -> int | None:
     start: int | None = tokenizer.bos_token_id
     return start if tokenizer.encode("")[:1] == [start] else None
 
 
-def _first_tokens(tokenizer: Any, path: Path, count: int) -> list[int]:
+def _first_ids(tokenizer: Any, stream: BinaryIO, count: int) -> list[int]:
     """Reads little more of the file than it needs."""
-    start, text = _start_token(tokenizer), ""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as stream:
-            while True:
-                more = stream.read(len(text) or _CHARACTERS_FOR_A_TOKEN * (count + _UNSETTLED))
-                text += more
-                ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-                if not more or len(ids) >= count + _UNSETTLED:
-                    return (ids if start is None else [start, *ids])[:count]
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Give a plain text file.") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give --text a plain text file.") from None
+    start, text = start_token(tokenizer), ""
+    with io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as decoded:
+        while True:
+            more = decoded.read(len(text) or _CHARACTERS_FOR_A_TOKEN * (count + _UNSETTLED))
+            text += more
+            ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            if not more or len(ids) >= count + _UNSETTLED:
+                return (ids if start is None else [start, *ids])[:count]
 
 
-def _load_tokenizer(model: Model) -> Any:
+def load_tokenizer(model: Model) -> Any:
     folder, files = model.checkpoint.source.folder, model.checkpoint.side_files
     cure = "Put a tokenizer.json there; streamq never runs a checkpoint's own code."
     if not files.keys() & _VOCABULARIES:  # transformers would make up an empty one.
-        raise InputError(f"{folder.locate()} has no tokenizer that streamq can load. {cure}")
+        raise NoTokenizerError(f"{folder.locate()} has no tokenizer that streamq can load. {cure}")
     with _on_this_machine(folder, files) as path:
         try:
             return AutoTokenizer.from_pretrained(
                 path, trust_remote_code=False, local_files_only=True
             )
         except Exception as error:  # tokenizers raises plain ones.
-            raise InputError(
+            raise NoTokenizerError(
                 f"The tokenizer in {folder.locate()} does not load ({error!s:.200}). {cure}"
             ) from error
 

@@ -62,7 +62,8 @@ class _Sums:
             yield entry
 
 
-def _fingerprint(model: Model, tokens: Tokens) -> str:
+def name_for(model: Model, tokens: Tokens) -> str:
+    """The stage's, which is a fingerprint of all that decides its result."""
     checkpoint = model.checkpoint
     facts = [
         checkpoint.config,
@@ -70,7 +71,7 @@ def _fingerprint(model: Model, tokens: Tokens) -> str:
         [model.family_name, len(model.weights), transformers.__version__],
         [tokens.shape, checksum(tokens.tobytes())],
     ]
-    return checksum(json.dumps(facts, sort_keys=True).encode())
+    return stage_name(checksum(json.dumps(facts, sort_keys=True).encode()))
 
 
 def sums_bytes(model: Model) -> int:
@@ -96,7 +97,7 @@ class CalibrationStage(Stage):
             dataset,
             restart,
         )
-        self.name = stage_name(_fingerprint(forward.model, forward.tokens))
+        self.name = name_for(forward.model, forward.tokens)
         self.warnings: list[str] = []
 
     def run(self, workspace: Workspace) -> None:

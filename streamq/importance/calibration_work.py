@@ -43,8 +43,8 @@ def refuse_other_file(output: GgufOutput) -> None:
         raise InputError(f"An unfinished job is writing {path}. Choose another name.")
 
 
-def has_progress(output: GgufOutput) -> bool:
-    return any(output.path(WORK).glob(f"{_PREFIX}*/states-*"))
+def has_progress(output: GgufOutput, stage: str = f"{_PREFIX}*") -> bool:
+    return any(output.path(WORK).glob(f"{stage}/states-*"))
 
 
 class CalibrationWork:

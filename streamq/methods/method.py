@@ -2,14 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from streamq.containers.locations import Location
 from streamq.engine.conversion import Conversion
 from streamq.engine.stage import Stage
 from streamq.errors import InputError
@@ -18,23 +14,18 @@ from streamq.models.weights import Model
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding
-from streamq.planning.settings import RTN, SEARCH, TUNE, Settings
+from streamq.planning.settings import GPTQ, RTN, SEARCH, TUNE, Settings
 from streamq.targets.target import Decision
 
-
-@dataclass
-class Text:
-    """--text. A budget plans several times, so the method keeps the tokens here once read."""
-
-    path: Location
-    sequences: tuple[NDArray[np.int64], list[str]] | None = None  # With warnings.
+if TYPE_CHECKING:
+    from streamq.forward.texts.text import Text
 
 
 class Inputs(NamedTuple):
     """The data of which settings hold only checksums. A plan without it serves only to compare."""
 
     imatrix: Imatrix | None = None
-    text: Text | None = None
+    text: "Text | None" = None  # None only where a finished job is planned again.
     warnings: tuple[str, ...] = ()  # From reading the options.
     earlier: Mapping[str, str] = {}  # The identity of the job that the output holds.
 
@@ -72,8 +63,9 @@ class Method(ABC):
         """Stores the options that are the method's own, and refuses those of other methods."""
         if (given.text, given.iters, given.tokens) != (None, None, None):
             raise InputError(
-                f"--text, --iters and --tokens are for tuning. Give --method {TUNE} and --text, "
-                "or leave them out. For other methods, `streamq calibrate` makes an --imatrix."
+                f"--text and --tokens are for --method {GPTQ} and --method {TUNE}, and --iters is "
+                "for tuning. Give one of those methods, or leave the options out. For other "
+                "methods, `streamq calibrate` makes an --imatrix."
             )
         return without_tuning(settings)
 

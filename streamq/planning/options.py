@@ -68,7 +68,7 @@ class Options:
     family: Location | None = None
     emit: str | Sequence[str] = ()
     imatrix: Location | None = None
-    text: Location | None = None
+    text: Location | Sequence[Location] | None = None
     iters: int | None = None
     tokens: int | None = None
     tensor_type: str | Sequence[str] = ()

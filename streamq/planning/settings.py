@@ -21,6 +21,7 @@ _ASKS_FOR = {"mse": SEARCH, "mse-all": SEARCH, SEARCH: SEARCH, RTN: RTN}  # By a
 WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
 RECIPE = "the recipe"  # A key of a job's identity.
+TUNING_TEXT = "the text to tune on"  # Another.
 # See updates.py. They are keys of a job's identity.
 NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
@@ -29,6 +30,7 @@ MODULE_FOLDERS = "the folders of sentence-transformers"
 MORE_FAMILIES = "the newer families"
 WITH_TOWER = "the vision tower"
 LOW_BIT_BUDGETS = "the budget's choices below 3 bits"
+DRAWN_TEXT = "the drawing from the whole text"
 _UPDATES = {
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
@@ -37,6 +39,7 @@ _UPDATES = {
     MORE_FAMILIES,
     WITH_TOWER,
     LOW_BIT_BUDGETS,
+    DRAWN_TEXT,
 }
 
 
@@ -72,7 +75,7 @@ class Tuning(msgspec.Struct, frozen=True):
             "--iters": str(self.iters),
             "--tokens": str(self.tokens),
             "enable_quanted_input": str(self.quantized_inputs),
-            "the text to tune on": self.checksum,
+            TUNING_TEXT: self.checksum,
         }
 
 

@@ -16,6 +16,7 @@ from streamq.families.gguf_architecture import is_newer
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
 from streamq.planning.settings import (
+    DRAWN_TEXT,
     LOW_BIT_BUDGETS,
     MODULE_FOLDERS,
     MORE_FAMILIES,
@@ -54,6 +55,12 @@ def as_begun(settings: Settings, identity: Mapping[str, str]) -> Settings:
 
 def without(settings: Settings, update: str) -> Settings:
     return replace(settings, updates=tuple(name for name in settings.updates if name != update))
+
+
+def with_drawn_text(settings: Settings, is_used: bool) -> Settings:
+    """Only the tokens show whether a tuning has this update, so it is not offered beforehand."""
+    older = without(settings, DRAWN_TEXT)
+    return replace(older, updates=(*older.updates, DRAWN_TEXT)) if is_used else older
 
 
 def for_llama_cpp(model: Model, settings: Settings) -> Model:

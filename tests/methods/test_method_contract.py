@@ -104,5 +104,6 @@ def test_it_works_under_a_budget(source, options, tmp_path):
 
 
 def test_it_refuses_what_it_has_no_use_for_before_reading_the_source(options):
-    with pytest.raises(streamq.InputError, match="--text"):
-        streamq.plan("nowhere", method=options["method"], iters=3)
+    iters, cause = (0, "--iters 0") if options["method"] == "tune" else (3, "--text")
+    with pytest.raises(streamq.InputError, match=cause):
+        streamq.plan("nowhere", method=options["method"], iters=iters)

@@ -23,6 +23,7 @@ from streamq.api.quality import calibrate
 from streamq.cli.main import main
 from streamq.forward import forward_pass as runner
 from streamq.forward.memory import Batching
+from streamq.forward.texts.drawing import FROM_START
 from streamq.importance.imatrix import read_imatrix
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.roles import Role
@@ -35,10 +36,10 @@ from streamq import InputError
 from streamq.api.quality import calibrate
 source, folder = sys.argv[1], pathlib.Path(sys.argv[2])
 try:
-    calibrate(source, folder / "imatrix.gguf", tokens=1024, memory="100MiB")
+    calibrate(source, folder / "imatrix.gguf", text=sys.argv[3], tokens=1024, memory="100MiB")
 except InputError as refusal:
     cap = re.search("smallest cap .* --memory (.*)MiB", str(refusal))[1]
-calibrate(source, folder / "imatrix.gguf", tokens=1024, memory=f"{cap}MiB")
+calibrate(source, folder / "imatrix.gguf", text=sys.argv[3], tokens=1024, memory=f"{cap}MiB")
 (folder / "cap").write_text(cap)
 """
 
@@ -46,6 +47,15 @@ calibrate(source, folder / "imatrix.gguf", tokens=1024, memory=f"{cap}MiB")
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
     return tiny_gguf_models.write_tokenizers(tmp_path_factory.mktemp("tokenizers"))
+
+
+@pytest.fixture(autouse=True)
+def words(tmp_path_factory, monkeypatch):
+    """In place of the built-in text, which is all unknown words to a generated tokenizer."""
+    path = tmp_path_factory.mktemp("words") / "words.txt"
+    path.write_text(" ".join(f"w{n}" for n in np.random.default_rng(0).integers(3, 100, 1024)))
+    monkeypatch.setattr("streamq.api.quality.CALIBRATION", path)
+    return path
 
 
 def arrays_in(file):
@@ -66,12 +76,13 @@ def interrupt(model, output, layers_done, **options):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("case", ["llama", "granitemoe", "gpt-oss"])
-def test_llama_cpp_measures_the_same_and_accepts_the_file(case, tokenizers, tmp_path):
+def test_llama_cpp_measures_the_same_and_accepts_the_file(case, tokenizers, tmp_path, monkeypatch):
     def run(command):
         subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True, timeout=120)
 
     _, folder = tiny_gguf_models.saved(tmp_path / "model", tokenizers, case)
     (tmp_path / "text.txt").write_text(4 * TEXTS["prose"] + 2 * TEXTS["digits"])
+    monkeypatch.setenv(FROM_START, "1")
     calibrate(folder, tmp_path / "ours.gguf", text=tmp_path / "text.txt", **SMALL)
     streamq.quantize(folder, tmp_path / "model.gguf", bits=16)
     run(
@@ -149,7 +160,7 @@ def test_damaged_progress_is_not_trusted(shared_model, tmp_path):
     data[1000] ^= 1
     states.write_bytes(data)
     result = calibrate(shared_model, output, **SMALL)
-    assert result.layers_resumed == 0 and "damaged" in result.warnings[0]
+    assert result.layers_resumed == 0 and any("damaged" in each for each in result.warnings)
 
 
 def test_progress_on_other_weights_or_tokens_needs_restart(model, tmp_path):
@@ -186,10 +197,10 @@ def test_a_nan_leaves_no_file(model, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_smallest_cap_that_it_names_is_kept(tmp_path):
+def test_the_smallest_cap_that_it_names_is_kept(words, tmp_path):
     """The layer is 384 MiB in float32."""
     folder = generate(tmp_path / "model", layers=1, hidden=512, width=256, num_experts_per_tok=8)
-    usage = measure([sys.executable, "-c", UNDER_THE_SMALLEST_CAP, folder, tmp_path])
+    usage = measure([sys.executable, "-c", UNDER_THE_SMALLEST_CAP, folder, tmp_path, words])
     cap = int((tmp_path / "cap").read_text()) * MiB
     assert cap - 256 * MiB < usage.peak_bytes <= cap
     assert len(read_imatrix(tmp_path / "imatrix.gguf").entries) == 9

@@ -228,9 +228,8 @@ def test_a_nan_is_found_before_any_tuning(source, quick, tmp_path, descents):
 @pytest.mark.parametrize(
     ("changes", "cure"),
     [
-        ({"text": None, "method": "tune"}, "Give --text FILE"),
-        ({"text": None}, "Give --method tune and --text"),
-        ({"method": "rtn"}, "Give --method tune and --text"),
+        ({"text": None}, "are for --method gptq and --method tune"),
+        ({"method": "rtn"}, "are for --method gptq and --method tune"),
         ({"text": "absent.txt"}, "no such file"),
         ({"iters": 0}, "--iters 0 is not a whole number"),
         ({"to": "compressed-tensors", "recipe": "FP8_DYNAMIC"}, "Choose such a codec"),

@@ -1,6 +1,6 @@
 """AutoRound's method: signed-gradient descent on rounding and clipping, block by block.
 
-This file plans it and stage.py keeps its results. The other files do the arithmetic, in torch.
+This file and tokens.py plan it, and stage.py keeps its results. The others do the arithmetic.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,16 @@ from msgspec.structs import replace
 
 from streamq import defaults
 from streamq.codecs.chosen_codes import is_tunable
-from streamq.containers.checksums import checksum
-from streamq.containers.locations import local_path
 from streamq.engine.conversion import Conversion
 from streamq.engine.stage import Stage
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
-from streamq.forward import check_requirements
 from streamq.importance.matching import some, takes_importance
 from streamq.methods import choose_method
 from streamq.methods.method import Inputs, Method, NothingToRoundError, without_tuning
 from streamq.methods.search import with_searches
 from streamq.methods.tune.stage import TunedRounding, TuningStage
+from streamq.methods.tune.tokens import with_tokens
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import Outline
@@ -49,10 +47,6 @@ class Tune(Method):
         return is_tunable(decision.codec) and not decision.is_repack
 
     def take_options(self, settings: Settings, given: Options) -> Settings:
-        if given.text is None:
-            raise InputError(
-                f"--method {TUNE} runs the model on text. Give --text FILE, or --method {SEARCH}."
-            )
         tuning = settings.tuning or _USUAL  # A manifest that is given as the recipe has its own.
         for recipe in settings.recipes:
             if recipe.iters is not None:
@@ -67,7 +61,9 @@ class Tune(Method):
                 "enable_quanted_input. Give the recipe itself, or --iters."
             )
         if tuning.iters == 0 and given.iters is None:
-            raise InputError("The recipe says iters: 0. Give --iters to tune, or leave out --text.")
+            raise InputError(
+                "The recipe says iters: 0. Give --iters to tune, or leave out --text and --method."
+            )
         iters = tuning.iters if given.iters is None else given.iters
         tokens = tuning.tokens if given.tokens is None else given.tokens
         return replace(without_tuning(settings), tuning=replace(tuning, iters=iters, tokens=tokens))
@@ -82,16 +78,11 @@ class Tune(Method):
         if is_searched:
             untuned = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
             other = choose_method(untuned, Inputs(inputs.imatrix, earlier=inputs.earlier))
-        tokens, warnings = None, list[str]()
+        settings = replace(settings, updates=other.settings.updates)
+        tokens, warnings, of_text = None, list[str](), list[str]()
         if text := inputs.text:  # It is read once all that can be refused without it has been.
-            check_requirements(text.path)
-            from streamq.forward.tokens import text_sequences
-
-            tokens, warnings = text.sequences = text.sequences or text_sequences(
-                model, local_path(text.path), tuning.tokens, defaults.CONTEXT
-            )
-            # The tokens are part of a job's identity; the text's name and its unread rest are not.
-            tuning = replace(tuning, checksum=checksum(tokens.astype("<i8").tobytes()))
+            settings, (tokens, warnings) = with_tokens(settings, model, text, inputs.earlier)
+            of_text = text.notes
         if settings.imatrix and not is_searched:
             warnings = [
                 *warnings,
@@ -100,12 +91,12 @@ class Tune(Method):
         note = f"{len(tuned):,} tensor(s) are tuned, in {tuning.iters:,} steps."
         versions = {name: v for name, v in other.versions.items() if not name.startswith("search")}
         rounding = TunedRounding(
-            replace(settings, tuning=tuning, updates=other.settings.updates),
+            settings,
             other.importance,
             {**versions, "tuning": VERSION},
             driver_bytes=other.driver_bytes,
             tuned=tuned,
-            notes=(note, *_untuned_notes(rest, other)),
+            notes=(note, *of_text, *_untuned_notes(rest, other)),
             warnings=(*warnings, *other.warnings),
             model=model,
             tokens=tokens,
