@@ -73,15 +73,13 @@ _TARGETS = {
     "bnb bitsandbytes nf4": f"streamq does not write bitsandbytes' formats. {_FOR_SERVERS}",
 }
 _SCHEMES = {
-    "fp8 fp8-static w8a8-fp8 fp8-e4m3 fpw8a16": (
-        "Use --recipe FP8_DYNAMIC, which has a scale for each row, or --recipe FP8_BLOCK. "
-        "streamq writes no static scales for activations."
+    "fp8-static w8a8-fp8 fp8-e4m3 fpw8a16": (
+        "Use --recipe FP8, which has static scales, or --recipe FP8_DYNAMIC, which needs no "
+        "calibration."
     ),
-    "nvfp4 fp4": "Use --recipe NVFP4A16, which quantizes only the weights.",
-    "int4 w4 w4a8 w4a4 w4afp8": "Use --recipe W4A16, which quantizes only the weights.",
-    "int8 w8 w8a8 int8-w8a8": (
-        "Use --recipe W8A16, which quantizes only the weights, or --recipe FP8_DYNAMIC."
-    ),
+    "fp4 w4a4": "Use --recipe NVFP4, or --recipe NVFP4A16, which quantizes only the weights.",
+    "int4 w4 w4a8 w4afp8": "Use --recipe W4A16, which quantizes only the weights.",
+    "int8 w8 int8-w8a8": "Use --recipe W8A8, or --recipe W8A16, which quantizes only the weights.",
     "f16 fp16 f32 bf16 float16 bfloat16 copy unquantized": "Use --bits 16 to quantize nothing.",
 }
 _METHODS = {

@@ -13,6 +13,7 @@ from streamq.engine.manifest_records import build_manifest
 from streamq.engine.state.manifest import FileRecord
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.errors import InputError
+from streamq.models.peak_names import KEY_PROJECTIONS
 from streamq.planning.plan import Plan
 from streamq.sizes import format_size, parse_size
 
@@ -107,5 +108,13 @@ def _longest_manifest(plan: Plan) -> int:
     return (
         len(build_manifest(plan, receipts, files))
         + errors * (_LONGEST_ERROR - len("0.0"))
-        + sum(map(len, plan.scale_groups)) * _LONGEST_SCALE
+        + _most_scales(plan) * _LONGEST_SCALE
     )
+
+
+def _most_scales(plan: Plan) -> int:
+    """Those that the manifest gains once they are measured."""
+    inputs = sum(decision.codec.has_input_scale for decision in plan.decisions)
+    names = (d.tensor.name.removesuffix(".weight").rpartition(".")[2] for d in plan.decisions)
+    caches = sum(name in KEY_PROJECTIONS for name in names) if plan.settings.kv_cache else 0
+    return sum(map(len, plan.scale_groups)) + inputs + 2 * caches

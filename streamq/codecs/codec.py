@@ -72,6 +72,7 @@ class Codec(ABC):
     search_is_default = False  # Whether `encode_weighted` was measured to lose less than `encode`.
     row_block = 0  # If not 0, it needs whole rows, in multiples of this but for a matrix's last.
     has_global_scale = False  # One number that follows from the peak of a group of tensors.
+    has_input_scale = False  # The runtime scales its inputs by a number that calibration gives.
     repack_tolerance = 0.0  # The most by which `repack` moves a value.
 
     @property

@@ -8,7 +8,9 @@ from streamq.codecs.codec import Codec
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import KINDS
 from streamq.codecs.packed import Packed
-from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats
+from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, narrow
+
+_VALUES_AT_ONCE = 2**17  # So that the temporary arrays stay small.
 
 
 def unpack_fp8(
@@ -44,6 +46,16 @@ def unpack_fp8(
     decode = catalog.fp8_decoder(KINDS[target])
     decode(codes, scales.ravel().view(np.uint8), out, columns, *block, first_row)
     return out
+
+
+def unpack_int8(codes: Bytes, scales: Floats, out: Bytes, target: str) -> None:
+    """Signed bytes times their scale. `codes` has a row for each of `scales`."""
+    rows = out.reshape(-1, codes.shape[1] * ITEM_SIZES[target])
+    step = max(1, _VALUES_AT_ONCE // codes.shape[1])
+    for run in (slice(start, start + step) for start in range(0, len(codes), step)):
+        with np.errstate(over="ignore", invalid="ignore"):  # The caller finds what is not finite.
+            values = codes[run].view(np.int8) * scales[run, None]
+        rows[run] = narrow(values.ravel(), target).reshape(len(values), -1)
 
 
 def unpack_with(codec: Codec, parts: Sequence[Bytes], dtype: str, target: str = "BF16") -> Bytes:

@@ -17,8 +17,10 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
+from streamq.errors import StreamqError
 from streamq.models.weights import Weight
 from streamq.planning.plan import Plan
+from streamq.planning.settings import GPTQ
 
 
 class Conversion(Work):
@@ -40,8 +42,23 @@ class Conversion(Work):
         self.output_bytes = plan.output_bytes
 
     def take_peaks(self, peaks: Mapping[int, float]) -> None:
-        self.plan = self.plan.with_global_scales(self.plan.global_scales_from(peaks))
-        self.layout, self.weight_files = self.plan.layout, self.plan.files.weights
+        self._take(self.plan.with_global_scales(self.plan.global_scales_from(peaks)))
+
+    def take_activation_peaks(self, found: Mapping[str, float]) -> None:
+        """`found` is what `ActivationPeaks` found in a whole pass. It changes only headers."""
+        if self.plan.needs_activations:
+            self._take(self.plan.with_activation_scales(self.plan.activation_scales_from(found)))
+
+    def _take(self, plan: Plan) -> None:
+        self.plan, self.layout, self.weight_files = plan, plan.layout, plan.files.weights
+
+    def refuse_unmeasured(self) -> None:
+        if self.plan.lacks_activations:
+            raise StreamqError(
+                f"This output has scales for activations or a cache, and --method "
+                f"{self.settings.method} has not measured them. Quantize with --method {GPTQ} "
+                "and --restart."
+            )
 
     def reading_order(self) -> Iterator[int]:
         runs = sorted(

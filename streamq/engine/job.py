@@ -153,6 +153,7 @@ class Job:
     def _complete(self, record: JobRecord, receipts: Receipts, fence: Fence) -> Outcome:
         for stage in self.work.stages:
             self._run_stage(stage, record, receipts, fence)
+        self.work.refuse_unmeasured()
         draft = self.store.draft(record, fence, self.work.weight_files)
         draft.prepare()
         drop_lost_pieces(self.store, draft, receipts, self.runner)

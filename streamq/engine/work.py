@@ -51,6 +51,9 @@ class Work(ABC):
     def changes_since(self, manifest: Manifest, runner: Runner) -> list[str]:
         """How this work differs from that which made a finished output."""
 
+    def refuse_unmeasured(self) -> None:  # noqa: B027
+        """Raise if the stages have run, and the headers still have stand-ins for scales."""
+
     def remember(self, manifest_checksum: str) -> None:  # noqa: B027
         """Note that this work made the manifest, if that spares `changes_since` some reading."""
 

@@ -63,7 +63,7 @@ def make_outline(model: Model, settings: Settings) -> Outline:
     selection = Selection(settings, model, tensors)
     choices = selection.choices
     decisions = [_decide(t, c, target, model) for t, c in zip(tensors, choices, strict=True)]
-    decisions = _settle_groups(decisions, choices, target)
+    decisions = target.with_measurable_inputs(model, _settle_groups(decisions, choices, target))
     return Outline(
         updates.without_idle_vllm(model, decisions, settings), model, selection, decisions
     )

@@ -22,6 +22,8 @@ class OutputTensor(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     piece_shape: Shape
     parts: tuple[StoredTensor, ...]
     global_scale: float | None = None
+    input_scale: float | None = None
+    cache_scales: tuple[float, float] | None = None  # Of keys and values, where it makes the keys.
 
     @property
     def columns(self) -> int:

@@ -28,7 +28,7 @@ from streamq.planning.settings import Settings
 from streamq.planning.unmatched import describe
 from streamq.results import NearbySize
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Decision, Files
+from streamq.targets.target import ActivationScales, Decision, Files
 
 MOVES_INTEGERS = "the repacking of integers"  # A key of the identity.
 
@@ -43,7 +43,7 @@ class Plan:
     runtime_warnings: list[str]
     selection: Selection
     rounding: Rounding
-    unmeasured: "Plan | None" = None  # The same plan before its global scales were known.
+    unmeasured: "Plan | None" = None  # The same plan before any of its scales were known.
 
     @property
     def settings(self) -> Settings:
@@ -93,8 +93,36 @@ class Plan:
         }
 
     def with_global_scales(self, scales: Mapping[str, float]) -> "Plan":
-        files = _files(self.model, self.decisions, self.rounding, scales)
-        tensors = [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
+        return self._with_scales_of(
+            [replace(t, global_scale=scales.get(t.name)) for t in self.layout.tensors]
+        )
+
+    @property
+    def needs_activations(self) -> bool:
+        """Whether the output has scales that only a forward pass can give."""
+        return bool(self.settings.kv_cache) or any(d.codec.has_input_scale for d in self.decisions)
+
+    @property
+    def lacks_activations(self) -> bool:
+        """Whether it has yet to get them, from such a pass or from a manifest."""
+        has_them = any(t.input_scale or t.cache_scales for t in self.layout.tensors)
+        return self.needs_activations and not has_them
+
+    def activation_scales_from(self, found: Mapping[str, float]) -> ActivationScales:
+        target, request = TARGETS[self.settings.to], self.settings.request()
+        return target.activation_scales(self.model, self.decisions, request, found)
+
+    def with_activation_scales(self, scales: ActivationScales) -> "Plan":
+        inputs, caches = scales.inputs, scales.caches
+        return self._with_scales_of(
+            [
+                replace(t, input_scale=inputs.get(t.name), cache_scales=caches.get(t.name))
+                for t in self.layout.tensors
+            ]
+        )
+
+    def _with_scales_of(self, tensors: Sequence[OutputTensor]) -> "Plan":
+        files = _files(self.model, self.decisions, self.rounding, tensors)
         return dataclasses.replace(
             self, files=files, layout=Layout(tensors), unmeasured=self.unmeasured or self
         )
@@ -134,7 +162,7 @@ class FittedPlan(NamedTuple):
 
 def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Plan:
     settings, model, selection, decisions = outline
-    target, files = TARGETS[settings.to], _files(model, decisions, rounding, {})
+    target, files = TARGETS[settings.to], _files(model, decisions, rounding)
     layout = Layout(list(map(_output_tensor, decisions, files.parts)))
     copied = model.checkpoint.side_files if target.copies_side_files else {}
     side_files = {name: entry.size for name, entry in copied.items()}
@@ -146,14 +174,33 @@ def make_plan(outline: Outline, rounding: Rounding, strict: bool = False) -> Pla
 
 
 def _files(
-    model: Model, decisions: Sequence[Decision], rounding: Rounding, scales: Mapping[str, float]
+    model: Model,
+    decisions: Sequence[Decision],
+    rounding: Rounding,
+    measured: Sequence[OutputTensor] = (),
 ) -> Files:
     settings = rounding.settings
-    request = dataclasses.replace(settings.request(), global_scales=scales, tuned=rounding.tuned)
+    request = dataclasses.replace(
+        settings.request(),
+        global_scales=global_scales_of(measured),
+        activation_scales=activation_scales_of(measured),
+        tuned=rounding.tuned,
+    )
     files = TARGETS[settings.to].files(model, decisions, request)
     for name in settings.emit:
         files = EMITTERS[name](files, decisions, request)
     return files
+
+
+def global_scales_of(tensors: Sequence[OutputTensor]) -> dict[str, float]:
+    return {t.name: t.global_scale for t in tensors if t.global_scale is not None}
+
+
+def activation_scales_of(tensors: Sequence[OutputTensor]) -> ActivationScales:
+    return ActivationScales(
+        {t.name: t.input_scale for t in tensors if t.input_scale is not None},
+        {t.name: t.cache_scales for t in tensors if t.cache_scales is not None},
+    )
 
 
 def _output_tensor(decision: Decision, parts: tuple[StoredTensor, ...]) -> OutputTensor:
@@ -182,7 +229,7 @@ def _as_spelled(plan: Plan) -> Plan:
     """Configs and headers are written last, so a job goes on under a truer spelling of them."""
     if (model := TARGETS[plan.settings.to].with_literal_config(plan.model)) is None:
         return plan
-    files = _files(model, plan.decisions, plan.rounding, {})
+    files = _files(model, plan.decisions, plan.rounding)
     return (
         dataclasses.replace(plan, model=model, files=files)
         if files.parts == plan.files.parts

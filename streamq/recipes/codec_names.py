@@ -18,7 +18,7 @@ def codec_named(spelling: object) -> str:
     text = str(spelling).strip().lower()
     if match := _AFFINE.fullmatch(text):
         return codec_of("affine", int(match[1]), match[2] and int(match[2]))
-    if text not in CODECS and text.upper() in SCHEMES:  # MXFP4 and MXFP8 are left to the target.
+    if text not in CODECS and text.upper() in SCHEMES:  # MLX's modes are left to the target.
         return SCHEMES[text.upper()]
     if text not in CODECS and text.upper() in GGML_CODECS:
         return GGML_CODECS[text.upper()].name

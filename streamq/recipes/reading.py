@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -40,6 +41,7 @@ KINDS = (
 )
 _DIALECTS = (axquant, jang_config, compressed_config, auto_round, mlx_block)
 _MOST_KEYS_SHOWN = 3
+_ONCE_FILE_NAMES = ("FP8", "NVFP4", "W8A8")  # Presets that a release took for names of files.
 _WHOLE_NUMBERS = {
     *("bits", "num_bits", "act_bits", "group_size", "act_group_size", "block_size"),
     *("block_structure", "iters", "version", "default", "codec", "layers"),
@@ -57,7 +59,8 @@ class StoredRun(msgspec.Struct):
 
 def read_recipe(location: Location, warnings: list[str] | None = None) -> Recipe | StoredRun:
     """It adds to `warnings` what concerns the file, and so must not be stored with the recipe."""
-    if isinstance(location, str) and (preset := preset_named(location)):
+    preset = preset_named(location) if isinstance(location, str) else None
+    if preset and not (preset.dialect in _ONCE_FILE_NAMES and Path(location).is_file()):
         return preset
     path = local_path(os.fspath(location))
     if not os.path.lexists(path):

@@ -94,6 +94,14 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
+class ActivationScales:
+    """By tensor. Those of a cache's keys and values go by the tensor that makes the keys."""
+
+    inputs: Mapping[str, float] = field(default_factory=dict)
+    caches: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Request:
     """The settings that show in a target's files."""
 
@@ -108,6 +116,7 @@ class Request:
     tuned: frozenset[str] = frozenset()
     runtime: str | None = None
     kv_cache: str | None = None
+    activation_scales: ActivationScales = ActivationScales()  # As `global_scales`.
 
 
 class Target(ABC):
@@ -163,6 +172,20 @@ class Target(ABC):
     def codec_group(self, tensor: TargetTensor) -> str | None:
         """A name that the tensors share which the runtime needs in one codec."""
         return None
+
+    def with_measurable_inputs(self, model: Model, decisions: list[Decision]) -> list[Decision]:
+        """With a fallback for each codec whose input scale no forward pass would give."""
+        return decisions
+
+    def activation_scales(
+        self,
+        model: Model,
+        decisions: Sequence[Decision],
+        request: Request,
+        found: Mapping[str, float],
+    ) -> ActivationScales:
+        """From the peaks that a forward pass found."""
+        return ActivationScales()
 
     def embedded_files(self, model: Model) -> set[str]:
         """Side files that are not copied, because what they hold is in the weight files."""

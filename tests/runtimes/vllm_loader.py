@@ -12,6 +12,7 @@ It prints a line of JSON for each folder, in order. Nothing is computed.
     unbuilt_drafter Why only the drafter could not be built. A source may have that fault too.
     sketches        {parameter: a few random projections of its decoded values}. Those of an output
                     are near those of its source only if each value landed in the same place.
+    scales          {parameter: values}, of the scales that are one number for a matrix or a cache.
 """
 
 import argparse
@@ -29,7 +30,8 @@ from vllm_without_gpu import pretend_h100
 
 _PREDICTION_LAYER = re.compile(r"(^|\.)(mtp|eh_proj)\.")
 _TOWER = re.compile(r"vision|visual|audio|projector")
-_PART_OF_WEIGHT = re.compile(r"weight_(scale|scale_inv|zero_point|shape|global_scale)$")
+_PART_OF_WEIGHT = re.compile(r"(weight|input)_(scale|scale_inv|zero_point|shape|global_scale)$")
+_SINGLE_SCALE = re.compile(r"(_global|input|\.k|\.v)_scale$")
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _SKETCH_SIZE = 64
 _SHARED_WITH_DRAFTER = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
@@ -130,10 +132,17 @@ def decoded(name, parameters, bits):
     else:
         values = _E2M1[_unpacked(codes, 4)] if codes.dtype == torch.uint8 else codes.float()
     scales = 2 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+    if scales.ndim < values.ndim:
+        return values * _of_first_part(scales, values)
     values = values * _spread(scales, values)
     if (whole := parameters.get(f"{stem}_global_scale")) is not None:
-        values /= whole.reshape(*values.shape[:-2], -1, 1)[..., :1, :]
+        values /= _of_first_part(whole, values)
     return values
+
+
+def _of_first_part(scales, values):
+    """The parts of a joined matrix should agree."""
+    return scales.reshape(*values.shape[:-2], -1, 1)[..., :1, :]
 
 
 def _unpacked(words, bits):
@@ -164,11 +173,24 @@ def sketches(model):
     return found
 
 
+def single_scales(model):
+    parameters = dict(model.named_parameters())
+    return {
+        name: values.tolist()
+        for name, values in parameters.items()
+        if _SINGLE_SCALE.search(name)
+        or (
+            name.endswith("weight_scale")
+            and values.ndim < parameters.get(name.removesuffix("_scale"), values).ndim
+        )
+    }
+
+
 def verdict(folder, towers, sketched, scratch):
     from vllm.config import set_current_vllm_config
 
     found = {"folder": str(folder), "model": [], "rejected": {}, "unloaded": []}
-    found |= {"unbuilt": None, "unbuilt_drafter": None, "sketches": {}}
+    found |= {"unbuilt": None, "unbuilt_drafter": None, "sketches": {}, "scales": {}}
     tensors = {}
     for file in sorted(folder.glob("*.safetensors")):
         tensors |= {n: t for n, t in load_file(file).items() if towers or not _TOWER.search(n)}
@@ -191,6 +213,7 @@ def verdict(folder, towers, sketched, scratch):
             and not (drafter and name.endswith(_SHARED_WITH_DRAFTER))
             and is_unfilled(values)
         ]
+        found["scales"] |= {"drafter." * drafter + n: v for n, v in single_scales(model).items()}
         if sketched:
             found["sketches"] |= {
                 "drafter." * drafter + name: sketch

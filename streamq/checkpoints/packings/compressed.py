@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from streamq.checkpoints.name_search import BadRegexError, NameSearch
 from streamq.checkpoints.packings.fp8_blocks import EXPONENT_DTYPES
 from streamq.checkpoints.packings.grouped import Grouped, Nvfp4, SymmetricIntegers
-from streamq.checkpoints.packings.integers import RowIntegers
+from streamq.checkpoints.packings.integers import RowIntegers, SignedBytes
 from streamq.checkpoints.packings.packing import PackedTensor, packed
 from streamq.checkpoints.packings.pairing import (
     Tensors,
@@ -56,6 +56,8 @@ def compressed_tensors(tensors: Tensors, block: dict[str, Any]) -> Iterator[Pack
             yield grouped_tensor(weight, codes.shape, Grouped("mxfp8"), codes, scales)
         elif codes.dtype == "F8_E4M3":
             yield fp8_tensor(codes, scales, _fp8_block(codes, scales, groups), powers_of_two=False)
+        elif codes.dtype == "I8" and weight == name:
+            yield _signed_bytes(codes, scales, groups)
 
 
 def _groups(block: dict[str, Any]) -> list[_Group]:
@@ -79,6 +81,17 @@ def _fp8_block(codes: StoredTensor, scales: StoredTensor, groups: list[_Group]) 
     if blocks.count(blocks[0]) != len(blocks):
         raise UnreadableError("its config_groups do not give one block_structure")
     return blocks[0]
+
+
+def _signed_bytes(codes: StoredTensor, scales: StoredTensor, groups: list[_Group]) -> PackedTensor:
+    schemes = [group.weights for group in groups if group.weights.get("type") == "int"]
+    if len(codes.shape) == 2 and codes.size and scales.dtype in QUANTIZABLE:
+        rows, columns = codes.shape
+        for scheme in filter(lambda scheme: scheme.get("symmetric", True), schemes):
+            size = columns if scheme.get("strategy") == "channel" else scheme.get("group_size")
+            if type(size) is int and size > 0 and scales.shape == (rows, columns / size):
+                return packed(codes.name, codes.shape, SignedBytes(), codes, scales)
+    raise mismatched("symmetric integers by row or group, as in its config_groups", codes, scales)
 
 
 def _integers(

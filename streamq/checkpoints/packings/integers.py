@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamq.checkpoints.packings.packing import PackedTensor, Packing, row_span
+from streamq.codecs.unpacking import unpack_int8
 from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, narrow, widen
 from streamq.containers.folder import Span
 from streamq.errors import InputError
@@ -49,6 +50,15 @@ class RowIntegers(Packing, frozen=True):
             values = codes.reshape(len(codes), groups, -1).astype(np.float32)
             out[run] = _scaled(values, zeros[run], scales[run], tensor.dtype)
         return out.ravel()
+
+
+class SignedBytes(Packing, frozen=True):
+    """compressed-tensors' `int-quantized`, with a scale for each row or for each of its groups."""
+
+    def unpack(self, tensor: PackedTensor, rows: range, data: Sequence[Bytes]) -> Bytes:
+        scales, out = widen(data[1], tensor.parts[1].dtype), _output(tensor, rows).ravel()
+        unpack_int8(data[0].reshape(scales.size, -1), scales, out, tensor.dtype)
+        return out
 
 
 class ColumnIntegers(Packing, frozen=True):

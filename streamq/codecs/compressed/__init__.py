@@ -3,7 +3,9 @@
 from streamq.codecs.affine import GROUP_SIZES
 from streamq.codecs.compressed.codec import CompressedCodec
 from streamq.codecs.compressed.floats import Fp8, Mx, Nvfp4Codec
+from streamq.codecs.compressed.int8_rows import Int8Rows
 from streamq.codecs.compressed.integers import Integers
+from streamq.codecs.compressed.static_fp8 import StaticFp8
 
 __all__ = ["COMPRESSED_CODECS", "CompressedCodec"]
 
@@ -18,7 +20,9 @@ COMPRESSED_CODECS: dict[str, CompressedCodec] = {
         ),
         *(Fp8(kind, inputs) for kind in ("fp8-channel", "fp8-block") for inputs in (None, 8)),
         *(Mx("ct", bits, inputs) for bits in (4, 8) for inputs in (None, bits)),
-        Nvfp4Codec(),
+        *(Nvfp4Codec(inputs) for inputs in (None, 4)),
+        StaticFp8(),
+        Int8Rows(),
         *(Mx("ar", bits, inputs) for bits in (4, 8) for inputs in (None, 4, 8)),
     )
 }

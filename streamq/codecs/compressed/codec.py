@@ -3,6 +3,8 @@
 import copy
 from typing import Self
 
+import numpy as np
+
 from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Shape
 
@@ -11,7 +13,7 @@ class CompressedCodec(Packed):
     """A part's suffix, after `weight_`, is the name of its tensor in a checkpoint."""
 
     version = 1
-    kind: str  # "int", "fp8-channel", "fp8-block", "mx" or "nvfp4".
+    kind: str  # "int", "int8-channel", "fp8-tensor", "fp8-channel", "fp8-block", "mx", "nvfp4".
     rounding = "ct"  # Whose scales these are: compressed-tensors', or AutoRound's ("ar").
     symmetric = True
     activation_bits: int | None = None  # What the runtime does to inputs. It changes no byte.
@@ -22,6 +24,12 @@ class CompressedCodec(Packed):
         bound = copy.copy(self)
         bound._columns, bound._global_scale = columns, global_scale
         return bound
+
+    @property
+    def _bound_scale(self) -> np.float32:
+        if not self._global_scale:
+            raise ValueError(f"{self.name} needs a global scale from for_matrix")
+        return np.float32(self._global_scale)
 
     def _name(self, stem: str) -> str:
         suffix = f"-a{self.activation_bits}" if self.activation_bits else ""

@@ -16,7 +16,7 @@ _SIDE = 128
 _LARGEST = 448.0 * 6.0  # A scale times a code.
 _LARGEST_GLOBAL_SCALE = 2.0**126
 _ROUNDS_TO_ZERO = 2.0**-11  # Over the global scale: half the least code times the least scale.
-_NEGLIGIBLE = 2.0**-12  # Real models have dead rows of smaller values, which are no loss.
+NEGLIGIBLE = 2.0**-12  # Real models have dead rows of smaller values, which are no loss.
 _MAGNITUDES = 0x7777_7777_7777_7777  # Of a group's codes.
 
 
@@ -98,7 +98,6 @@ class Mx(CompressedCodec):
 
 
 class Nvfp4Codec(CompressedCodec):
-    name = "ct-nvfp4"
     kind = "nvfp4"
     bits = 4
     block = 16
@@ -109,6 +108,10 @@ class Nvfp4Codec(CompressedCodec):
         "Parts: packed, scale. Codes are 4-bit E2M1 floats, low nibble first. Scales are E4M3fn "
         "floats. value[i] = code[i] * (scale[i // 16] / global_scale), along the last axis."
     )
+
+    def __init__(self, activation_bits: int | None) -> None:
+        self.activation_bits, self.has_input_scale = activation_bits, bool(activation_bits)
+        self.name = self._name(self.kind)
 
     def parts(self, dtype: str, shape: Shape) -> tuple[Part, ...]:
         *rows, columns = shape
@@ -125,34 +128,28 @@ class Nvfp4Codec(CompressedCodec):
         rounded = _rounded(_rounded(1 / peak, dtype) * _LARGEST, dtype)
         return rounded if abs(rounded - exact) < 0.01 * exact else _rounded(exact, "F32")
 
-    @property
-    def _divisor(self) -> np.float32:
-        if not self._global_scale:
-            raise ValueError(f"{self.name} needs a global scale from for_matrix")
-        return np.float32(self._global_scale)
-
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         """One huge value sets the global scale, and can leave none small enough for the rest."""
         sums = super().encode(data, dtype, parts)
-        if self._divisor * _NEGLIGIBLE < _ROUNDS_TO_ZERO:
+        if self._bound_scale * NEGLIGIBLE < _ROUNDS_TO_ZERO:
             is_zeroed = parts[0].view(np.uint64) & _MAGNITUDES == 0
-            refuse_lost_groups(data, dtype, self.block, is_zeroed, _NEGLIGIBLE)
+            refuse_lost_groups(data, dtype, self.block, is_zeroed, NEGLIGIBLE)
         return sums
 
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         rule = E4M3_OVER_GLOBAL
         kernel = catalog.float_encoder(KINDS[dtype], self.bits, self.block, rule)
-        return ErrorSums(*kernel(data, *parts, self._divisor))
+        return ErrorSums(*kernel(data, *parts, self._bound_scale))
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
     ) -> float:
-        global_scale = float(self._divisor)
+        global_scale = float(self._bound_scale)
         return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         with np.errstate(over="ignore"):
-            steps = E4M3 / self._divisor
+            steps = E4M3 / self._bound_scale
         kernel = catalog.float_decoder(self.bits, self.block, KINDS[target], True)
         kernel(*parts, steps.view(np.uint8), out)
 

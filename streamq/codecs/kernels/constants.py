@@ -9,6 +9,9 @@ RUN = 16  # Values handled at once where a group can be shorter than a step.
 # Grids: MLX's with a bias, and compressed-tensors' with a zero point, in the middle or stored.
 BIASED, SYMMETRIC, ZERO_POINT = range(3)
 
+# A byte for each value: its type, and whether a block's scale follows from its peak or is given.
+E4M3_FROM_PEAK, E4M3_GIVEN, INT8_FROM_PEAK = range(3)
+
 # How a group's peak gives its scale. The powers of two are MLX's, compressed-tensors' and
 # AutoRound's; only the first never clips.
 POWER_ABOVE, POWER_NEAR, POWER_BELOW, E4M3_ALONE, E4M3_OVER_GLOBAL = range(5)

@@ -1,13 +1,22 @@
-"""Kernels for E4M3fn matrices with a scale for each rectangular block."""
+"""Kernels for E4M3fn matrices with a scale for each rectangular block. One also encodes int8."""
 
 from typing import Any
 
-from numba import float32, float64, intp, uint8, uint32
+from numba import float32, float64, int32, intp, uint8, uint32
 
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.constants import BF16, F32, RUN, STEP
+from streamq.codecs.kernels.constants import (
+    BF16,
+    E4M3_FROM_PEAK,
+    E4M3_GIVEN,
+    F32,
+    INT8_FROM_PEAK,
+    RUN,
+    STEP,
+)
 from streamq.codecs.kernels.floats import (
     load_factor,
+    load_one,
     load_run,
     prefetch_step,
     store_one,
@@ -30,6 +39,7 @@ from streamq.codecs.kernels.simd import (
     lane,
     load,
     multiply_add,
+    round_to_even,
     scratch,
     splat,
     store,
@@ -39,6 +49,7 @@ from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _INFINITY = float("inf")
 _LARGEST = 448.0
+_INT8_STEPS = 127.5  # From zero to a peak.
 _RUN_BYTES = 4 * RUN
 
 
@@ -61,10 +72,23 @@ def _encode_run(values: Any, scale: Any, error: Any, energy: Any) -> Any:
     return codes, multiply_add(miss, miss, error), multiply_add(values, values, energy)
 
 
+@inlined
+def _encode_int8_run(values: Any, scale: Any, error: Any, energy: Any) -> Any:
+    kept = round_to_even(maximum(minimum(values / scale, 127.0), -128.0))
+    miss = kept * scale - values
+    codes = convert(convert(kept, int32), uint8)
+    return codes, multiply_add(miss, miss, error), multiply_add(values, values, energy)
+
+
 @specialized(READ, WRITE, WRITE, intp, intp, intp)
-def block_encoder(kind: int) -> Kernel:
-    """`width` divides `columns`. The kernel returns the sums of squared errors and weights."""
+def block_encoder(kind: int, form: int = E4M3_FROM_PEAK) -> Kernel:
+    """`width` divides `columns`. The kernel returns the sums of squared errors and weights.
+
+    With `E4M3_GIVEN`, it reads one float32 from `scales` for all blocks.
+    """
     size = 4 if kind == F32 else 2
+    encode_run = _encode_int8_run if form == INT8_FROM_PEAK else _encode_run
+    largest = _INT8_STEPS if form == INT8_FROM_PEAK else _LARGEST
 
     def encode(
         source: Any, codes: Any, scales: Any, columns: int, height: int, width: int
@@ -77,28 +101,32 @@ def block_encoder(kind: int) -> Kernel:
             first, stop = top * columns + block % across * width, min(top + height, rows) * columns
             ahead = width if (block + 1) % across else (height - 1) * columns + width
 
-            peak = splat(0.0, float32, RUN)
-            for start in range(first, stop, columns):
-                end = start + width - tail
-                for index in range(start, end, RUN):
-                    peak = maximum(absolute(load_run(source, index, kind)), peak)
-                if tail:
-                    peak = maximum(absolute(_load_tail(source, end, tail, spare, kind)), peak)
-            stored, steps = stored_scales(fold_max(peak, 1), _LARGEST, kind)
-            store_one(scales, block, lane(stored, 0), kind)
+            if form == E4M3_GIVEN:
+                scale = load_one(scales, 0, F32)
+            else:
+                peak = splat(0.0, float32, RUN)
+                for start in range(first, stop, columns):
+                    end = start + width - tail
+                    for index in range(start, end, RUN):
+                        peak = maximum(absolute(load_run(source, index, kind)), peak)
+                    if tail:
+                        peak = maximum(absolute(_load_tail(source, end, tail, spare, kind)), peak)
+                stored, steps = stored_scales(fold_max(peak, 1), largest, kind)
+                store_one(scales, block, lane(stored, 0), kind)
+                scale = lane(steps, 0)
 
-            scale, error = lane(steps, 0), splat(0.0, float32, RUN)
+            error = splat(0.0, float32, RUN)
             energy = error
             for start in range(first, stop, columns):
                 end = start + width - tail
                 for index in range(start, end, RUN):
                     prefetch_step(source, index + ahead, kind)  # The next block.
                     values = load_run(source, index, kind)
-                    run, error, energy = _encode_run(values, scale, error, energy)
+                    run, error, energy = encode_run(values, scale, error, energy)
                     store(codes, index, run)
                 if tail:
                     values = _load_tail(source, end, tail, spare, kind)
-                    run, error, energy = _encode_run(values, scale, error, energy)
+                    run, error, energy = encode_run(values, scale, error, energy)
                     store(spare_codes, 0, run)
                     for place in range(tail):
                         store(codes, end + place, load(spare_codes, place, uint8, 1))

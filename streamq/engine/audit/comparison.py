@@ -24,7 +24,7 @@ from streamq.engine.stores.finished import Finished
 from streamq.engine.tasks import read_pieces
 from streamq.errors import InputError
 from streamq.planning.layout import Layout
-from streamq.planning.plan import Plan
+from streamq.planning.plan import Plan, activation_scales_of, global_scales_of
 
 
 class Comparison(NamedTuple):
@@ -59,8 +59,10 @@ def plan_behind(manifest: Manifest, plan: Plan) -> Plan:
             f"{plan.model.checkpoint.source.locate()} is not this output's source: its tensors "
             "have other names, dtypes or shapes. Give the model that was quantized."
         )
-    if scales := {o.name: o.global_scale for o in manifest.outputs if o.global_scale is not None}:
+    if scales := global_scales_of(manifest.outputs):
         plan = plan.with_global_scales(scales)
+    if plan.needs_activations:
+        plan = plan.with_activation_scales(activation_scales_of(manifest.outputs))
     return replace(plan, decisions=ordered, layout=Layout(manifest.outputs))
 
 

@@ -135,6 +135,7 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     if any(stage.unrepeatable for stage in work.stages):
         raise _was_tuned("The manifest")
     _run_stages(work, runner)
+    work.refuse_unmeasured()
 
     def piece(number: int) -> Piece:
         tensor, own = work.layout.find(number)

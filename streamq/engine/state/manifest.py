@@ -224,7 +224,9 @@ def _is_sound_output(output: OutputRecord) -> bool:
         output.dtype in (QUANTIZABLE if codec.quantizes else ITEM_SIZES)
         and _is_possible(output.shape)
         and _is_grid(output.shape, output.piece_shape, codec)
-        and (not codec.has_global_scale or 2.0**-149 <= (output.global_scale or 0) < 2.0**128)
+        and (not codec.has_global_scale or _is_scale(output.global_scale))
+        and (_is_scale(output.input_scale) if codec.has_input_scale else not output.input_scale)
+        and all(map(_is_scale, output.cache_scales or ()))
         and 0 <= min(errors) <= max(errors) <= _LARGEST_ERROR
     ):
         return False
@@ -234,6 +236,10 @@ def _is_sound_output(output: OutputRecord) -> bool:
         and len(output.checksums) == output.grid.count
         and all(len(sums) == len(output.parts) for sums in output.checksums)
     )
+
+
+def _is_scale(scale: float | None) -> bool:
+    return 2.0**-149 <= (scale or 0) < 2.0**128
 
 
 def _is_grid(shape: Shape, piece: Shape, codec: Codec) -> bool:

@@ -52,7 +52,9 @@ def recognizes(content: dict[str, Any]) -> bool:
 
 def read(content: dict[str, Any]) -> Recipe:
     block = quantization_block(content) or content
-    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+    if block.get("kv_cache_scheme"):
+        raise BadRecipeError("a recipe sets no kv_cache_scheme. Remove it, and give --kv-cache fp8")
+    for key in ("sparsity_config", "transform_config"):
         if block.get(key):
             raise BadRecipeError(f"streamq does not write a {key}. Remove it")
     config = msgspec.convert(block, _QuantizationConfig)
@@ -102,11 +104,6 @@ def _codec(group: _ConfigGroup) -> str:
     weights, inputs = group.weights, group.input_activations
     if group.output_activations:
         raise BadRecipeError("streamq does not write output_activations. Remove them")
-    if inputs and inputs.dynamic is not True:
-        raise BadRecipeError(
-            "its input_activations need scales from calibration, which streamq does not run. "
-            "Set them to null, or make them dynamic"
-        )
     if weights is None and inputs is None:
         return COPY.name
     if weights and weights.actorder in (True, "group", "dynamic"):

@@ -16,12 +16,15 @@ DESCRIPTIONS = {
         "W4A16": "4-bit integers in groups of 128",
         "W4A16_ASYM": "4-bit integers in groups of 128, with zero points",
         "W8A16": "8-bit integers in groups of 128",
+        "W8A8": "8-bit integers with a scale for each row; 8-bit integer activations",
+        "FP8": "FP8 with a scale for each matrix; FP8 activations with calibrated scales",
         "FP8_DYNAMIC": "FP8 with a scale for each row; FP8 activations",
         "FP8_BLOCK": "FP8 in blocks of 128 by 128; FP8 activations",
         "MXFP4": "MXFP4 weights and activations; also for --to auto-round",
         "MXFP4A16": "MXFP4 weights",
         "MXFP8": "MXFP8 weights and activations; also for --to auto-round",
         "MXFP8A16": "MXFP8 weights",
+        "NVFP4": "NVFP4 weights and activations, with calibrated scales",
         "NVFP4A16": "NVFP4 weights",
     }.items()
 }

@@ -1,7 +1,7 @@
 """A compressed-tensors checkpoint, with a config that follows from what was written."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from streamq.checkpoints.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from streamq.models.config import model_type_of
 from streamq.models.weights import Model, TargetTensor
 from streamq.recipes import schemes
 from streamq.recipes.dialects.compressed_config import EVERY_LINEAR, REGEX, TARGET
-from streamq.targets.compressed import vllm
+from streamq.targets.compressed import activations, kv_cache, vllm
 from streamq.targets.compressed.module_patterns import Pattern, linear_layers, patterns_of
 from streamq.targets.compressed.modules import ExpertLoading, ModuleModel
 from streamq.targets.compressed.target import (
@@ -27,7 +27,7 @@ from streamq.targets.compressed.target import (
     dense_layers,
     of_renamed_layers,
 )
-from streamq.targets.target import VLLM, Decision, Request
+from streamq.targets.target import VLLM, ActivationScales, Decision, Files, Request
 
 
 class CompressedTensorsTarget(ModuleTarget):
@@ -63,7 +63,8 @@ class CompressedTensorsTarget(ModuleTarget):
     def own_codec(self, codec: Codec, tensor: TargetTensor) -> Codec:
         name = codec.name
         if isinstance(codec, Microscaled):
-            name = schemes.SCHEMES.get(name.upper(), f"ct-{name}")
+            # MLX's nvfp4 meant only weights here before the preset of that name was written.
+            name = schemes.SCHEMES["NVFP4A16" if name == "nvfp4" else name.upper()]
         elif isinstance(codec, Affine):
             name = f"ct-int{codec.bits}-g{codec.block}"
         elif isinstance(codec, CompressedCodec):
@@ -74,6 +75,31 @@ class CompressedTensorsTarget(ModuleTarget):
         if isinstance(codec, CompressedCodec) and codec.kind == "fp8-block":
             return (COMPRESSED_CODECS[codec.name.replace("block", "channel")],)
         return codec.smaller_blocks()
+
+    def with_measurable_inputs(self, model: Model, decisions: list[Decision]) -> list[Decision]:
+        assert isinstance(model, ModuleModel)
+        return activations.with_measurable_inputs(model, decisions, self.fused_group)
+
+    def activation_scales(
+        self,
+        model: Model,
+        decisions: Sequence[Decision],
+        request: Request,
+        found: Mapping[str, float],
+    ) -> ActivationScales:
+        assert isinstance(model, ModuleModel)
+        return ActivationScales(
+            activations.input_scales(model, decisions, self.fused_group, found),
+            activations.cache_scales(model, found) if request.kv_cache else {},
+        )
+
+    def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
+        if request.kv_cache and not any(decision.codec.quantizes for decision in decisions):
+            raise InputError(
+                "--kv-cache goes with quantized weights, and this job has none. Add a preset, "
+                "such as --recipe FP8, or leave out --kv-cache."
+            )
+        return super().files(model, decisions, request)
 
     def quantization_config(
         self, model: Model, decisions: Sequence[Decision], request: Request
@@ -93,6 +119,7 @@ class CompressedTensorsTarget(ModuleTarget):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": [_target(pattern) for pattern in patterns if pattern.codec == COPY],
+            **({"kv_cache_scheme": kv_cache.SCHEME} if request.kv_cache else {}),
         }
 
     def further_patterns(self, model: ModuleModel, decisions: Sequence[Decision]) -> list[Pattern]:
@@ -245,6 +272,8 @@ def _of_experts(decisions: Sequence[Decision], assumed: Codec) -> Iterator[str]:
                 f"{TRANSFORMERS} loads {codec.name} experts without their global scale, and "
                 "computes wrong values with no error."
             )
+        elif codec.kind == "int8-channel":
+            yield f"{TRANSFORMERS} cannot load {codec.name} experts: it expects packed integers."
         elif not codec.symmetric:
             yield f"{TRANSFORMERS} cannot load {codec.name} experts: it drops their zero points."
         elif codec.bits == 8 and codec.kind in ("mx", "fp8-block"):

@@ -13,7 +13,9 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.families.quirks import has_tied_head, quirks
+from streamq.families.recognition import recognize
 from streamq.models.config import model_type_of, text_model
+from streamq.models.peak_names import input_peak_name
 from streamq.models.roles import EXPERT, NUMBERED_NAMES, SPELLED_OUT, Role, module_role, number_in
 from streamq.models.weights import BARE_SPECS, Model, TargetTensor, Weight
 from streamq.targets.target import SourceOptions
@@ -58,6 +60,21 @@ class ModuleModel(Model):
     @property
     def family_name(self) -> str | None:
         return model_type_of(self.checkpoint)
+
+    @functools.cached_property
+    def run_weights(self) -> frozenset[str]:
+        """Those in the layers that a forward pass runs, each by the name of its inputs' peak."""
+        try:
+            run = recognize(self.checkpoint, None)
+        except InputError as error:
+            raise InputError(
+                "Static scales for activations or a cache come from running the model, which "
+                "streamq cannot do. NVFP4A16 and FP8_DYNAMIC, without --kv-cache, need none. "
+                f"The obstacle: {error}"
+            ) from None
+        assert run.config
+        layers = range(run.config.layers)
+        return frozenset(input_peak_name(w) for w in run.weights if w.layer in layers)
 
 
 def read_modules(

@@ -1,7 +1,6 @@
 """What the two targets share: the source's names, the same tensors, and the same fused groups."""
 
 import functools
-import struct
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,10 +17,11 @@ from streamq.models.weights import Model, TargetTensor
 from streamq.recipes.uniform import SPARED_ON_SERVERS
 from streamq.targets.bf16 import as_named
 from streamq.targets.compressed import vllm
+from streamq.targets.compressed.constants import constants_of
 from streamq.targets.compressed.module_patterns import Pattern, linear_layers
 from streamq.targets.compressed.modules import BUILT_PLAIN, ExpertLoading, ModuleModel, read_modules
 from streamq.targets.config_file import as_bfloat16, with_config, without_source_path
-from streamq.targets.shards import Constant, shard
+from streamq.targets.shards import shard
 from streamq.targets.target import VLLM, Decision, Files, Request, SourceOptions, Target
 
 TRANSFORMERS = "transformers 5.27"
@@ -80,13 +80,8 @@ class ModuleTarget(Target):
 
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
         metadata = {"format": "pt", "streamq": request.note}
-        files = shard(
-            decisions,
-            "{}_{}".format,
-            request.shard_size,
-            metadata,
-            lambda d: _constants(d, request),
-        )
+        constants = constants_of(model, request)
+        files = shard(decisions, "{}_{}".format, request.shard_size, metadata, constants)
         config = without_source_path(required_config(model.checkpoint))
         # transformers casts scales to the config's dtype, which would round repacked F16 ones.
         keeps_scales = any(d.is_repack and compressed(d.codec).kind == "int" for d in decisions)
@@ -155,15 +150,6 @@ def _decodes_to_bf16(decision: Decision) -> bool:
         and codec.rounding == "ct"
         and codec.kind in ("mx", "nvfp4")
     )
-
-
-def _constants(decision: Decision, request: Request) -> Iterator[Constant]:
-    codec, name = decision.codec, decision.tensor.name
-    if isinstance(codec, CompressedCodec) and codec.kind == "int":
-        yield Constant(f"{name}_shape", "I64", (2,), struct.pack("<2q", *decision.tensor.shape))
-    if codec.has_global_scale:
-        scale = request.global_scales.get(name, 0.0)  # A stand-in until it is measured.
-        yield Constant(f"{name}_global_scale", "F32", (1,), struct.pack("<f", scale))
 
 
 def of_renamed_layers(model_type: str, decisions: Sequence[Decision]) -> Iterator[str]:
