@@ -36,6 +36,7 @@ class TransformersQuirks(_Table):
     joined_layers: list[str]  # It joins tensors on loading, and fails to in a quantized model.
     needs_weight: list[str]  # It asks linear layers for their `weight`; packed ones have none.
     float32_positions: list[str]  # In a quantized model they stay so, whatever the dtype.
+    uneven_attention: list[str]  # Heads differ by layer, so it cannot quantize their cache.
     failing_wrappers: list[str]  # It can fail to convert their quantized weights.
 
     def merges_experts(self, model_type: str) -> bool:

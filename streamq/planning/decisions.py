@@ -45,6 +45,7 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
         settings.runtime,
         WITH_TOWER in settings.updates,
         updates.suits_vllm(settings),
+        bool(settings.kv_cache),
     )
     model = target.read_model(checkpoint, given)
     if settings.pre_tokenizer is not None and model.config is None:

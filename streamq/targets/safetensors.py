@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
-from streamq.codecs.codec import Codec
 from streamq.models.weights import Model, TargetTensor, as_plain_tensors
 from streamq.targets.shards import shard
 from streamq.targets.target import Decision, Files, Request, SourceOptions, Target
@@ -20,9 +19,6 @@ class SafetensorsTarget(Target):
     def arrange(self, model: Model) -> list[TargetTensor]:
         ordered = sorted(model.weights, key=lambda weight: weight.stored.name)
         return [TargetTensor(weight.stored.name, [weight]) for weight in ordered]
-
-    def holds(self, codec: Codec) -> bool:
-        return not codec.has_input_scale  # Loose tensors have no inputs to measure.
 
     def files(self, model: Model, decisions: Sequence[Decision], request: Request) -> Files:
         return shard(decisions, "{}.{}".format, request.shard_size, {"streamq": request.note})

@@ -91,6 +91,7 @@ class SourceOptions:
     runtime: str | None = None
     keeps_tower: bool = False
     suits_vllm: bool = False  # Whether the output is to be adapted to it.
+    quantizes_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Target(ABC):
         return None
 
     def holds(self, codec: Codec) -> bool:
-        return True
+        return not codec.has_input_scale
 
     def plain_codec(self, bits: int, group_size: int) -> Codec:
         """What --bits and --group-size mean."""

@@ -19,7 +19,7 @@ LAYOUTS = [
     if codec.quantizes
     and not any(mark in name for mark in ("-g32", "-g128", "-a4", "-a8", "f16", "f32"))
     and (name == "affine-4-g64" or not name.startswith("affine"))
-]
+] + ["ct-int8-channel-a8"]  # It has no form without activations.
 UP = "model.layers.0.mlp.up_proj"
 
 

@@ -22,6 +22,8 @@ CASES = [
     ("ct-int8-g64", "F32"),
     ("ct-int8-g128-asym", "F16"),
     ("ct-nvfp4", "F16"),
+    ("ct-fp8-tensor-a8", "F16"),
+    ("ct-int8-channel-a8", "F16"),
 ]
 every_case = pytest.mark.parametrize(("name", "dtype"), CASES)
 # A codebook has no level at zero. test_codebooks.py says what it does with such rows.
@@ -87,7 +89,7 @@ def test_values_beyond_f16_are_kept_or_refused_and_a_spike_spares_other_rows(nam
                 try:
                     decoded = round_trip(name, values, dtype, importance)
                 except UnencodableError as fault:
-                    assert name.startswith("ggml") or "nvfp4" in name
+                    assert name.startswith("ggml") or "nvfp4" in name or "fp8-tensor" in name
                     assert fault.value == values.flat[fault.index]
                 else:
                     assert np.linalg.norm(decoded[:128] - exact) < 0.7 * np.linalg.norm(exact)

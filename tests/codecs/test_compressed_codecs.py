@@ -15,7 +15,7 @@ from test_codecs import digest_in_another_process
 from streamq.codecs import CODECS
 from streamq.codecs.codec import UnencodableError, VanishingError, measure_error
 from streamq.codecs.compressed import COMPRESSED_CODECS
-from streamq.containers.dtypes import QUANTIZABLE, narrow
+from streamq.containers.dtypes import QUANTIZABLE, narrow, widen
 
 # Each case compiles kernels, so the dtypes take turns.
 CASES = [
@@ -30,6 +30,10 @@ CASES = [
     ("ar-mxfp8", "BF16"),
     ("ct-nvfp4", "BF16"),
     ("ct-nvfp4", "F16"),
+    ("ct-fp8-tensor-a8", "BF16"),
+    ("ct-fp8-tensor-a8", "F16"),
+    ("ct-int8-channel-a8", "BF16"),
+    ("ct-int8-channel-a8", "F16"),
 ]
 every_case = pytest.mark.parametrize(("name", "dtype"), CASES)
 
@@ -43,7 +47,7 @@ def test_awkward_rows_stay_finite_and_zeros_stay_zero(name, dtype):
     assert np.isfinite(decoded).all()
     assert not decoded[values.ravel() == 0].any()
     assert sums == pytest.approx(measure_error(values.ravel().view("u1"), dtype, decoded), rel=1e-4)
-    if name in ("ct-int4-g32-asym", "ct-fp8-block", "ct-nvfp4"):  # One for each decoder.
+    if name in ("ct-int4-g32-asym", "ct-fp8-block", "ct-nvfp4", "ct-int8-channel-a8"):
         rounded = codec.decode_to("BF16", parts, dtype)
         np.testing.assert_array_equal(rounded, narrow(decoded, "BF16"))
     zeros = np.zeros_like(values)
@@ -106,15 +110,31 @@ def test_any_peak_has_a_global_scale_that_fits_it(dtype):
         assert peak < 1e-34 or peak * scale == pytest.approx(2688, rel=0.01)
 
 
+def test_a_spike_may_not_zero_the_other_rows_of_static_fp8():
+    values = noise((9, 64), "BF16")
+    values[0, 0] = 1e6
+    with pytest.raises(VanishingError) as caught:
+        encode(bound("ct-fp8-tensor-a8", values, "BF16")[0], values, "BF16")
+    assert 64 <= caught.value.index < 128
+
+
+@pytest.mark.parametrize("dtype", QUANTIZABLE)
+def test_any_peak_has_an_fp8_scale_that_its_dtype_holds(dtype):
+    for peak in (0.0, *2 ** np.linspace(-149, 127.99, 300)):
+        scale = COMPRESSED_CODECS["ct-fp8-tensor-a8"].global_scale(float(peak), dtype)
+        assert 0 < scale == float(widen(narrow(np.float32([scale]), dtype), dtype)[0]) < np.inf
+        assert not 0.1 < peak < 1e7 or peak / scale == pytest.approx(448, rel=2**-8)
+
+
 def test_a_codec_that_lacks_its_matrix_never_reaches_a_kernel():
-    for name in ("ct-int4-g32-asym", "ct-fp8-channel", "ct-nvfp4"):
+    for name in ("ct-int4-g32-asym", "ct-fp8-channel", "ct-nvfp4", "ct-fp8-tensor-a8"):
         with pytest.raises(ValueError, match="for_matrix"):
             encode(CODECS[name], noise((8, 64), "BF16"), "BF16")
 
 
 def test_activation_bits_change_no_byte():
     values = noise((3, 128), "BF16")
-    for name in ("ct-fp8-block-a8", "ct-mxfp4-a4", "ar-mxfp8-a4"):
+    for name in ("ct-fp8-block-a8", "ct-mxfp4-a4", "ct-nvfp4-a4", "ar-mxfp8-a4"):
         codec, plain = (bound(each, values, "BF16")[0] for each in (name, name[:-3]))
         assert (codec.activation_bits, plain.activation_bits) == (int(name[-1]), None)
         assert b"".join(encode(codec, values, "BF16")[0]) == b"".join(
@@ -139,6 +159,8 @@ def digest_of_each_kernel():
         ("ct-fp8-channel", "F16", 77),
         ("ct-fp8-block", "F16", 256),
         ("ct-nvfp4", "F16", 48),
+        ("ct-fp8-tensor-a8", "F16", 77),
+        ("ct-int8-channel-a8", "F16", 77),
     ]:
         values = rows_for(name, dtype, columns)
         codec, _ = bound(name, values, dtype)

@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 
 TOKENS = torch.arange(3, 99, 4)[None]
 _PART = re.compile(r"(.*)\.(weight(?:_packed|_scale|_shape|_zero_point|_global_scale)?)")
+_OF_ACTIVATIONS = re.compile(r"\.(input|input_global|k|v)_scale$")
+_OF_EXPERTS = re.compile(r"\.experts\.\d+\.\w+\.input_(global_)?scale$")
 _SIZES = {
     "vocab_size": 128,
     "hidden_size": 256,
@@ -55,6 +57,8 @@ def load(folder, **options):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True, device_map="cpu", **options
     )
+    # It has no place for them in fused experts, whose inputs it leaves unquantized.
+    report["unexpected_keys"] = [n for n in report["unexpected_keys"] if not _OF_EXPERTS.search(n)]
     assert not any(report.values()), {key: sorted(own)[:3] for key, own in report.items()}
     return model
 
@@ -77,7 +81,9 @@ def decoded_tensors(folder):
         for target in group["targets"]
     }
     for name in list(tensors):
-        if (match := _PART.fullmatch(name)) and f"{match[1]}.weight_scale" in tensors:
+        if _OF_ACTIVATIONS.search(name):
+            del tensors[name]
+        elif (match := _PART.fullmatch(name)) and f"{match[1]}.weight_scale" in tensors:
             modules.setdefault(match[1], {})[match[2]] = tensors[name]
     linear = torch.nn.Linear(1, 1)
     for module, parts in modules.items():

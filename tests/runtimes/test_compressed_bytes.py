@@ -20,6 +20,7 @@ TYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "I32": torch.int32,
+    "I8": torch.int8,
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
 }
@@ -29,6 +30,8 @@ PEERS = {
     "ct-int8-g64": ("W8A16", "pack-quantized", 64),
     "ct-int4-g32-asym": ("W4A16_ASYM", "pack-quantized", 32),
     "ct-int8-g128-asym": ("W8A16", "pack-quantized", None),
+    "ct-int8-channel-a8": ("W8A8", "int-quantized", None),
+    "ct-fp8-tensor-a8": ("FP8", "float-quantized", None),
     "ct-fp8-channel": ("FP8_DYNAMIC", "float-quantized", None),
     "ct-fp8-block": ("FP8_BLOCK", "float-quantized", None),
     "ct-nvfp4": ("NVFP4A16", "nvfp4-pack-quantized", None),
@@ -76,6 +79,9 @@ def by_library(name, weight):
     padded = torch.nn.functional.pad(weight, (0, 0, 0, -rows % height))
     blocks = padded.reshape(-1, height, columns // width, width)
     state = {"weight": weight}
+    if args.strategy == "tensor":
+        state["weight_scale"] = helpers.calculate_qparams(weight.min(), weight.max(), args)[0]
+        return compressor.compress(state, scheme)
     if name == "ct-nvfp4":
         state["weight_global_scale"] = helpers.generate_gparam(weight.min(), weight.max())
     state["weight_scale"], zero_point = helpers.calculate_qparams(
@@ -99,7 +105,9 @@ def by_streamq(name, values, dtype, importance=None):
     }
     if codec.kind == "int":
         state["weight_shape"] = torch.tensor(values.shape)
-    if global_scale:
+    if codec.kind == "fp8-tensor":
+        state["weight_scale"] = torch.tensor([global_scale], dtype=TYPES[dtype])
+    elif global_scale:
         state["weight_global_scale"] = torch.tensor([global_scale])
     return state, torch.from_numpy(codec.decode(parts, dtype).reshape(values.shape))
 

@@ -23,6 +23,8 @@ from compressed_oracle import (
 )
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+from support.activations import quantize_measured
 from support.files import edit_json, edit_tensors
 from support.recipes import codecs_of, recipe_file
 
@@ -36,15 +38,18 @@ PRESETS = {
     "W4A16": 0,
     "W4A16_ASYM": 0,
     "W8A16": 0,
+    "W8A8": 0.1,
+    "FP8": 0.1,
     "FP8_DYNAMIC": 0.1,
     "FP8_BLOCK": 0.1,
     "MXFP4": 0.4,
     "MXFP4A16": 0,
     "MXFP8": 0.1,
     "MXFP8A16": 0,
+    "NVFP4": 0.4,
     "NVFP4A16": 0,
 }
-NOT_FOR_EXPERTS = ("W4A16_ASYM", "MXFP8", "MXFP8A16", "NVFP4A16")
+NOT_FOR_EXPERTS = ("W4A16_ASYM", "MXFP8", "W8A8", "MXFP8A16", "NVFP4", "NVFP4A16")
 FOUR = {"num_experts_per_tok": 4, "moe_intermediate_size": 256}
 
 
@@ -76,6 +81,9 @@ def assert_runs(output, activations=0):
     for group in config["quantization_config"]["config_groups"].values():
         group["input_activations"] = None
     (output / "config.json").write_text(json.dumps(config))
+    if inputs := [name for name in tensors_in(output) if ".input_" in name and "scale" in name]:
+        kept = {name: t for name, t in tensors_in(output).items() if name not in inputs}
+        save_file({n: t.clone() for n, t in kept.items()}, output / "model.safetensors")
     assert distance(logits(output), expected) < 1e-6
 
 
@@ -92,7 +100,7 @@ def assert_decodes_as_streamq(output):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_llama_runs_with_the_librarys_own_scheme(preset, llama, tmp_path):
     output = tmp_path / "out"
-    assert streamq.quantize(llama, output, recipe=preset, strict=True).relative_error < 0.13
+    assert quantize_measured(llama, output, recipe=preset, strict=True).relative_error < 0.13
     (group,) = QuantizationConfig.model_validate(block_of(output)).config_groups.values()
     theirs = preset_name_to_scheme(preset, ["Linear"])
     for key in "weights", "input_activations":
@@ -112,7 +120,7 @@ def test_a_llama_runs_with_the_librarys_own_scheme(preset, llama, tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_256_experts_run_or_decode(preset, moe_256, tmp_path):
     output = tmp_path / "out"
-    result = streamq.quantize(moe_256, output, recipe=preset)
+    result = quantize_measured(moe_256, output, recipe=preset)
     assert len(json.dumps(block_of(output))) < 1000
     assert result.quantized_share > 0.99
     if preset in NOT_FOR_EXPERTS:
@@ -135,13 +143,15 @@ def test_mixtures_run(rule, moe, tmp_path):
     "rule",
     [
         *(f"experts={preset}" for preset in ("W4A16_ASYM", "FP8_BLOCK", "MXFP8A16", "NVFP4A16")),
+        "experts=W8A8",
+        "experts=ct-nvfp4-a4",
         "experts=copy",
         "layers.0.mlp.experts=W8A16",
     ],
 )
 def test_each_warning_about_experts_is_deserved(rule, moe, tmp_path):
     output = tmp_path / "out"
-    (warning,) = streamq.quantize(moe, output, recipe="W4A16", rule=rule).warnings
+    (warning,) = quantize_measured(moe, output, recipe="W4A16", rule=rule).warnings
     assert warning.startswith("transformers 5.27")
     if "wrong values" in warning:
         assert distance(logits(output), logits(decoded(output))) > 0.5
@@ -220,6 +230,14 @@ def test_the_warning_about_step3p7_is_deserved(tmp_path):
         type(source.model).from_pretrained(output)
 
 
+def test_the_warning_about_the_cache_of_gemma4_is_deserved(tmp_path):
+    source, output = server_families.saved(tmp_path / "source", "gemma4_text"), tmp_path / "out"
+    result = quantize_measured(source, output, recipe="FP8", kv_cache="fp8")
+    assert any("cannot load gemma4_text with --kv-cache" in each for each in result.warnings)
+    with pytest.raises(Exception, match="per-layer attribute"):
+        logits(output)
+
+
 def test_the_warning_about_ctrl_is_deserved(tmp_path):
     source, output = tiny(tmp_path / "source", "ctrl", dff=256), tmp_path / "out"
     assert "dtype=torch.float32" in streamq.quantize(source, output, recipe="W8A16").warnings[0]
@@ -244,7 +262,7 @@ def test_mx_codes_are_repacked(llama, tmp_path):
 def test_smollm_runs(preset, tmp_path):
     """Its rows of 576 take groups of 64 in place of 128, and FP8 by rows in place of blocks."""
     output = tmp_path / "out"
-    assert streamq.quantize(SMOL, output, recipe=preset).quantized_share > 0.78
+    assert quantize_measured(SMOL, output, recipe=preset).quantized_share > 0.78
     assert "lm_head" in block_of(output)["ignore"]
     assert (output / "tokenizer.json").exists()
     assert_runs(output, 1 if PRESETS[preset] else 0)

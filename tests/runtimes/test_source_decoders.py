@@ -112,6 +112,8 @@ def test_gpt_oss_agrees_with_transformers(tmp_path):
         ("W4A16", "pack-quantized", {"group_size": 32}, (70, 8), torch.bfloat16),
         ("W4A16", "pack-quantized", {}, (70, 2), torch.float16),
         ("W4A16", "pack-quantized", {"num_bits": 8, "group_size": 64}, (70, 4), torch.bfloat16),
+        ("W8A8", "int-quantized", {}, (70, 1), torch.bfloat16),
+        ("W4A8", "int-quantized", {"group_size": 128}, (70, 2), torch.float32),
         ("FP8", "float-quantized", {}, (1,), torch.float32),
         ("FP8_DYNAMIC", "float-quantized", {}, (70, 1), torch.bfloat16),
         ("FP8_BLOCK", "float-quantized", {"block_structure": [32, 96]}, (3, 3), torch.float32),

@@ -1,18 +1,26 @@
 """vLLM's own loader takes our outputs, and puts each value where it puts the source's."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 from catalogue.stand_ins import published, write_stand_in
+from support.activations import quantize_measured
 from support.vllm_verdicts import value_errors, vllm_verdicts
 
-import streamq
-
 pytest.importorskip("transformers")
-from compressed_oracle import tiny
+from compressed_oracle import tensors_in, tiny
 from server_families import saved
 
 W4A16 = {"recipe": "W4A16"}
 FOR_VLLM = W4A16 | {"runtime": "vllm"}
 MXFP4 = {"to": "auto-round", "bits": 4}
+CACHED = {"kv_cache": "fp8"}
+STATIC = {
+    f"{source}, in {preset}": {"recipe": preset, **CACHED}
+    for source in ("llama", "qwen3_moe")
+    for preset in ("NVFP4", "FP8", "W8A8")
+}
 
 
 def wider(*patterns):
@@ -29,6 +37,8 @@ JOBS = {
     "qwen3_moe, with unlike experts": MXFP4 | {"rule": "layers.1.mlp.experts=MXFP8"},
     "qwen3_moe, with plain experts": MXFP4 | {"rule": "layers.1.mlp.experts=copy"},
     "deepseek_v32, with an indexer": W4A16,
+    "deepseek_v3, in NVFP4": {"recipe": "NVFP4"},
+    **STATIC,
 }
 PUBLISHED_JOBS = {
     "DeepSeek-V3.2, with a drafter": W4A16,
@@ -37,6 +47,7 @@ PUBLISHED_JOBS = {
     "DeepSeek-V4-Flash, with an unlike drafter": W4A16 | wider("mtp"),
     "DeepSeek-V4-Flash, as auto-round": MXFP4,
     "GLM-4.5-Air, as auto-round": MXFP4,
+    "GLM-4.5-Air, with a drafter that is not measured": {"recipe": "NVFP4", **CACHED},
     "Kimi-K3, for both": W4A16,
     "MiMo-V2-Flash, with an unlike drafter": W4A16 | wider("mtp"),
     "Qwen3-VL-30B-A3B, for both": W4A16,
@@ -72,7 +83,9 @@ def verdicts_on(jobs, write_source, folder):
     sources = {name: write_source(folder / name, name) for name in dict.fromkeys(names.values())}
     outputs = {job: folder / f"output-{number}" for number, job in enumerate(jobs)}
     for job, options in jobs.items():
-        streamq.quantize(sources[names[job]], outputs[job], method="rtn", **options)
+        is_static = options.get("recipe") in ("NVFP4", "FP8") or "kv_cache" in options
+        method = None if is_static else "rtn"
+        quantize_measured(sources[names[job]], outputs[job], method=method, **options)
     folders = sources | outputs
     found = dict(zip(folders, vllm_verdicts(folders.values(), "--sketches"), strict=True))
     return {job: (found[job], found[names[job]]) for job in jobs}
@@ -105,6 +118,25 @@ def assert_loads(output, source):
 @pytest.mark.parametrize("job", JOBS)
 def test_values_land_where_those_of_the_source_do(job, verdicts):
     assert_loads(*verdicts[job])
+
+
+@pytest.mark.parametrize("job", STATIC)
+def test_every_scale_is_taken_up_and_joined_layers_agree(job, verdicts):
+    output, _ = verdicts[job]
+    written = {
+        name: float(values)
+        for name, values in tensors_in(Path(output["folder"])).items()
+        if name.endswith("scale") and values.numel() == 1
+    }
+    loaded = {name: np.array(values) for name, values in output["scales"].items()}
+    assert {x for values in loaded.values() for x in values.flat} == set(written.values())
+    for name, values in loaded.items():
+        if name.endswith((".k_scale", ".v_scale")):
+            assert values == written[name.replace(".attn.", ".")]
+        elif "experts" in name and "weight" in name:  # Each expert has its own, for gate and up.
+            assert (values.T[0] == values.T).all() or values.ndim == 1, name
+        else:
+            assert np.ptp(values) == 0, name
 
 
 @pytest.mark.parametrize("job", CONTROLS)

@@ -76,8 +76,14 @@ def stored_parameters(model):
         for path, module in model.named_modules()
         if not isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.numel()
+        if parameter.numel() and not _is_unused(module, name)
     }
+
+
+def _is_unused(module, name):
+    """NVFP4 experts have room for these even where their inputs stay unquantized."""
+    method = getattr(module, "quant_method", None)
+    return name.endswith("input_global_scale") and getattr(method, "use_a16", False)
 
 
 def load(model, tensors):
@@ -174,7 +180,8 @@ def sketches(model):
 
 
 def single_scales(model):
-    parameters = dict(model.named_parameters())
+    of_caches = {n: p for n, p in model.named_parameters() if n.endswith((".k_scale", ".v_scale"))}
+    parameters = stored_parameters(model) | of_caches
     return {
         name: values.tolist()
         for name, values in parameters.items()

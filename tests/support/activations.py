@@ -39,4 +39,4 @@ def quantize_measured(source, output, **options):
         return work
 
     with mock.patch.object(planner, "conversion_of", measured):
-        return streamq.quantize(source, output, **{"method": "rtn"} | options)
+        return streamq.quantize(source, output, **options)

@@ -185,13 +185,13 @@ def test_compressed_tensors_precedence(moe, tmp_path):
         (MX | {"extra_config": []}, "extra_config"),
         (MX | {"block_name_to_quantize": "transformer.h"}, "matches no tensor"),
         (groups(), "no targets"),
-        (groups(W8A8=["Linear"]), "W8A8: streamq does not write"),
+        (groups(W4A8=["Linear"]), "W4A8: streamq does not write"),
         (groups(W4A16=["Embedding"]), "no class but Linear"),
         (groups(W4A16=["re:nothing"]), "matches no tensor"),
         (groups(W4A16=["Linear"]) | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (groups(g={"targets": ["Linear"], "weights": INT4 | {"num_bits": 3}}), "num_bits 3"),
         (groups(g={"targets": ["Linear"], "weights": INT4 | {"actorder": "group"}}), "actorder"),
-        (groups(g={"targets": ["Linear"], "weights": INT4, "input_activations": {}}), "calibr"),
+        (groups(g={"targets": ["Linear"], "weights": INT4, "input_activations": {}}), "input_ac"),
     ],
 )
 def test_what_is_not_written_is_refused_by_name(config, message, moe, tmp_path):

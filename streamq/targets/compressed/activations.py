@@ -19,7 +19,7 @@ from streamq.targets.target import Decision
 _FusedGroup = Callable[[TargetTensor], str]
 
 _WITHOUT_INPUT_SCALE = {"ct-nvfp4-a4": "ct-nvfp4", "ct-fp8-tensor-a8": "ct-fp8-channel-a8"}
-_NOT_RUN = "calibration does not run it, so it can have no scale for its inputs"
+NOT_RUN = "calibration does not run it, so it can have no scale for its inputs"
 _LARGEST_PEAK = float(np.finfo(np.float32).max)
 _LEAST_PEAK = 2.0**-24  # Kernels invert scales and multiply them, which must not overflow.
 
@@ -33,7 +33,7 @@ def with_measurable_inputs(
         if model.run_weights.isdisjoint(_peak_names(decisions, group)):
             for index in group:
                 tensor, codec = decisions[index].tensor, _without_scale(decisions[index].codec)
-                settled[index] = Decision(tensor, codec, _NOT_RUN, is_fallback=True)
+                settled[index] = Decision(tensor, codec, NOT_RUN, is_fallback=True)
     return settled
 
 

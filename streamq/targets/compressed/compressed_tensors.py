@@ -135,9 +135,11 @@ class CompressedTensorsTarget(ModuleTarget):
             )
         if not (groups := _targets(decisions, patterns_of(decisions))):
             return
+        # It loads no prediction layers either.
+        loaded = [d for d in decisions if d.reason != activations.NOT_RUN]
         if merges:
             named = (codec for codec, own in groups.items() if any("experts" in t for t in own))
-            yield from _of_experts(decisions, next(named, next(iter(groups))))
+            yield from _of_experts(loaded, next(named, next(iter(groups))))
         if model_type in known.split_layers:
             yield (
                 f"{TRANSFORMERS} splits linear layers of {model_type} as it loads them, which it "
@@ -148,6 +150,11 @@ class CompressedTensorsTarget(ModuleTarget):
                 f"{user} uses weights that {TRANSFORMERS} has not yet unpacked, and fails. Load it "
                 "with quantization_config=CompressedTensorsConfig(dequantize=True), or use "
                 "--recipe FP8_DYNAMIC."
+            )
+        if model.quantizes_cache and model_type in known.uneven_attention:
+            yield (
+                f"{TRANSFORMERS} cannot load {model_type} with --kv-cache, since its layers differ "
+                "in their heads."
             )
         wrapper = (model.checkpoint.config or {}).get("model_type")
         if wrapper in known.failing_wrappers:
@@ -162,7 +169,7 @@ class CompressedTensorsTarget(ModuleTarget):
                 f"Load this with dtype=torch.float32: {TRANSFORMERS} keeps the positions of a "
                 f"quantized {model_type} in float32, and fails on narrower weights."
             )
-        yield from of_renamed_layers(model_type, decisions)
+        yield from of_renamed_layers(model_type, loaded)
         yield from _of_joined_layers(model) if model.runtime else ()
 
     def doubts(self, model: Model, decisions: Sequence[Decision]) -> list[str]:

@@ -25,8 +25,8 @@ def key_projections(model: ModuleModel) -> list[TargetTensor]:
         if weight.expert is not None or input_peak_name(weight) not in model.run_weights:
             continue
         for pattern, kind in _OTHER_CACHES.items():
-            if pattern.search(tensor.name):
-                raise _refusal(model, f"the attention of {tensor.name} {kind}")
+            if len(weight.shape) > 1 and pattern.search(tensor.name):
+                raise _refusal(model, f"the layer with {tensor.name} {kind}")
         parent, _, last = tensor.name.removesuffix(".weight").rpartition(".")
         modules[parent][last] = tensor
     found = []

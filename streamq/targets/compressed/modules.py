@@ -54,6 +54,7 @@ class ModuleModel(Model):
     has_cut_experts: bool = False
     runtime: str | None = None  # The only one that has to load the output.
     suits_vllm: bool = False
+    quantizes_cache: bool = False
     # Patterns of what vLLM builds unquantized, of those that this model has.
     plain_layers: tuple[str, ...] = ()
 
@@ -102,6 +103,7 @@ def read_modules(
         has_cut_experts=has_cut,
         runtime=given.runtime,
         suits_vllm=given.suits_vllm,
+        quantizes_cache=given.quantizes_cache,
         plain_layers=tuple(dict.fromkeys(plain.values())),
     )
 

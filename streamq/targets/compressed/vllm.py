@@ -152,7 +152,18 @@ def loading_faults(model: ModuleModel, decisions: Sequence[Decision]) -> Iterato
         )
     if model_type in known.plain_head and any(d.tensor.role is Role.HEAD for d in quantized):
         yield f"{VLLM_VERSION} does not load a quantized head of {model_type}. Leave it as it is."
+    if model.quantizes_cache and _has_unlike_values(decisions):
+        yield (
+            f"The keys and values of {model_type} differ in width, and {VLLM_VERSION} can refuse "
+            "an FP8 cache for that. Leave out --kv-cache if it does."
+        )
     yield from _refused_shapes(quantized)
+
+
+def _has_unlike_values(decisions: Sequence[Decision]) -> bool:
+    shapes = {d.tensor.name: d.tensor.shape for d in decisions}
+    keys = (d.tensor for d in decisions if d.tensor.role is Role.ATTENTION_K)
+    return any(shapes.get(k.name.replace(".k_proj.", ".v_proj."), k.shape) != k.shape for k in keys)
 
 
 def _refused_shapes(quantized: Sequence[Decision]) -> Iterator[str]:
