@@ -19,23 +19,20 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tables import print_table
-
-# transformers would take our kernels.py for the package of that name.
-sys.modules["kernels"] = None
-
 import torch
-import transformers
+from tables import print_table
 
 from streamq.api.planner import Planner
 from streamq.engine.runners.resources import Resources
 from streamq.families.recognition import recognize
-from streamq.forward.activation_peaks import ActivationPeaks
-from streamq.forward.forward_pass import ForwardPass, Tokens
 from streamq.models.weights import read_values
 from streamq.planning.options import Options
 from streamq.planning.plan import Plan
 
+# transformers would take our kernels.py for the package of that name, so it is imported later.
+sys.modules["kernels"] = None
+
+Tokens = np.ndarray
 SEQUENCES, LENGTH = 4, 256
 PRESETS = ("FP8", "NVFP4")
 _SIZES = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
@@ -68,6 +65,8 @@ json.dump(found, open(sys.argv[1], "w"))
 
 
 def source_of(name: str, folder: Path) -> str:
+    import transformers
+
     if name not in TINY:
         return name
     torch.manual_seed(0)
@@ -79,6 +78,8 @@ def source_of(name: str, folder: Path) -> str:
 
 
 def tokens_for(name: str, text: Path) -> Tokens:
+    import transformers
+
     if name in TINY:
         return np.random.default_rng(0).integers(3, _SIZES["vocab_size"], (SEQUENCES, LENGTH))
     ids = transformers.AutoTokenizer.from_pretrained(name)(text.read_text("utf-8")).input_ids
@@ -86,6 +87,9 @@ def tokens_for(name: str, text: Path) -> Tokens:
 
 
 def peaks_of(plan: Plan, tokens: Tokens) -> dict[str, float]:
+    from streamq.forward.activation_peaks import ActivationPeaks
+    from streamq.forward.forward_pass import ForwardPass
+
     checkpoint = plan.model.checkpoint
     forward, peaks = ForwardPass(recognize(checkpoint, None), tokens), ActivationPeaks()
     values = partial(read_values, checkpoint.source.folder)

@@ -128,6 +128,19 @@ def test_fused_experts_get_the_scales_of_separate_ones(moe, tmp_path):
     assert scales_from(tmp_path, found_in(tmp_path)).inputs == expected
 
 
+@pytest.mark.parametrize("preset", ["FP8", "NVFP4"])
+def test_an_identity_passes_the_inputs_of_kv_b_proj_exactly(preset, tmp_path):
+    source = server_families.saved(tmp_path, "deepseek_v3")
+    names = peaks_of(opened(source)[0].checkpoint, with_cache=False)
+    for peak in 0.0, 0.3, 1.8, 37.0, 448.0:
+        scales = scales_from(source, dict.fromkeys(names, peak), recipe=preset).inputs
+        scale = scales[f"{LAYER}.self_attn.kv_b_proj.weight"]
+        # In NVFP4, 1 is the code 6 times its group's scale.
+        one = 1 / scale if preset == "FP8" else scale / 6
+        assert float(torch.tensor(one).to(torch.float8_e4m3fn)) == one
+        assert max(peak, 1) <= 448 / one < 2 * max(peak, 1)
+
+
 def test_peaks_of_both_kinds_compose_and_move_nothing(llama):
     found, works = found_in(llama), [work_for(llama, recipe="NVFP4", **CACHED) for _ in range(2)]
     plan = works[0].plan

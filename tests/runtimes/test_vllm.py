@@ -37,7 +37,7 @@ JOBS = {
     "qwen3_moe, with unlike experts": MXFP4 | {"rule": "layers.1.mlp.experts=MXFP8"},
     "qwen3_moe, with plain experts": MXFP4 | {"rule": "layers.1.mlp.experts=copy"},
     "deepseek_v32, with an indexer": W4A16,
-    "deepseek_v3, in NVFP4": {"recipe": "NVFP4"},
+    "deepseek_v32, in NVFP4": {"recipe": "NVFP4"},
     **STATIC,
 }
 PUBLISHED_JOBS = {

@@ -35,8 +35,8 @@ def rows_for(name, dtype, columns=384, seed=0):
     """The awkward rows that this codec has scales for."""
     rows = awkward_rows(dtype, columns, seed)
     peaks = np.abs(rows.astype(np.float32)).max(axis=1)
-    usual = 0, 1000 if CODECS[name].has_global_scale else np.inf
-    least, most = (0.1, 2688) if name == "nvfp4" else usual
+    ranges = {"nvfp4": (0.1, 2688), "ct-nvfp4": (0, 1000), "ct-fp8-tensor-a8": (0.01, 1000)}
+    least, most = ranges.get(name.removesuffix("-a4"), (0, np.inf))
     most = 60000 if name.startswith("ggml") else most
     return rows[(peaks == 0) | (peaks > least) & (peaks < most)]
 

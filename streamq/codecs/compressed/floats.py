@@ -125,8 +125,8 @@ class Nvfp4Codec(CompressedCodec):
         if not peak:
             return 1.0
         exact = min(_LARGEST / peak, _LARGEST_GLOBAL_SCALE)
-        rounded = _rounded(_rounded(1 / peak, dtype) * _LARGEST, dtype)
-        return rounded if abs(rounded - exact) < 0.01 * exact else _rounded(exact, "F32")
+        rounded = rounded_to(dtype, rounded_to(dtype, 1 / peak) * _LARGEST)
+        return rounded if abs(rounded - exact) < 0.01 * exact else rounded_to("F32", exact)
 
     def encode(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         """One huge value sets the global scale, and can leave none small enough for the rest."""
@@ -154,6 +154,6 @@ class Nvfp4Codec(CompressedCodec):
         kernel(*parts, steps.view(np.uint8), out)
 
 
-def _rounded(value: float, dtype: str) -> float:
+def rounded_to(dtype: str, value: float) -> float:
     with np.errstate(over="ignore"):
         return float(widen(narrow(np.array([value], np.float32), dtype), dtype)[0])

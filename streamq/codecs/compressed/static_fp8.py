@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from streamq.codecs.codec import ErrorSums, Part, refuse_lost_groups
 from streamq.codecs.compressed.codec import CompressedCodec
-from streamq.codecs.compressed.floats import NEGLIGIBLE
+from streamq.codecs.compressed.floats import NEGLIGIBLE, rounded_to
 from streamq.codecs.kernels import catalog
 from streamq.codecs.kernels.constants import E4M3_GIVEN, KINDS
-from streamq.containers.dtypes import Bytes, Shape, numpy_dtype
+from streamq.containers.dtypes import Bytes, Shape
 
-_LARGEST_CODE = 448.0
+LARGEST_E4M3 = 448.0
 _ROUNDS_TO_ZERO = 2.0**-10  # Times the scale: half the least code.
+_SCALE_RANGES = {
+    "BF16": (2.0**-133, 2.0**127),
+    "F16": (2.0**-24, 65504.0),
+    "F32": (2.0**-149, 2.0**127),
+}
 
 
 def fp8_scale(peak: float, dtype: str) -> float:
     """compressed-tensors' own, kept within the range of `dtype`. With no peak it is 1."""
-    limits = ml_dtypes.finfo(numpy_dtype(dtype))
-    scale = min(max(peak / _LARGEST_CODE, float(limits.smallest_subnormal)), float(limits.max))
-    return float(np.float32(scale).astype(limits.dtype)) if peak else 1.0
+    least, most = _SCALE_RANGES[dtype]
+    return rounded_to(dtype, min(max(peak / LARGEST_E4M3, least), most)) if peak else 1.0
 
 
 class StaticFp8(CompressedCodec):

@@ -1,5 +1,6 @@
 """Static scales of activations: which tensors can have one, and what the peaks make it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from streamq.codecs.codec import Codec
 from streamq.codecs.compressed import COMPRESSED_CODECS
-from streamq.codecs.compressed.static_fp8 import fp8_scale
+from streamq.codecs.compressed.static_fp8 import LARGEST_E4M3, fp8_scale
 from streamq.errors import InputError
 from streamq.models.peak_names import cache_peak_names, input_peak_name
 from streamq.models.roles import EXPERT
@@ -43,12 +44,14 @@ def input_scales(
     fused_group: _FusedGroup,
     found: Mapping[str, float],
 ) -> dict[str, float]:
-    scales = {}
+    scales: dict[str, float] = {}
     for group in _groups(decisions, fused_group):
         first = decisions[group[0]]
         what = f"the inputs of {first.tensor.name}"
         cure = f"With --rule, give it {_without_scale(first.codec).name}"
         peak = _peak(model, found, _peak_names(decisions, group), what, cure)
+        if first.tensor.name.endswith(".kv_b_proj.weight"):
+            peak = _with_exact_one(peak)
         # Inputs are scaled to the same codes as the weights, and so by the same rule.
         scale = first.codec.global_scale(peak, first.dtype)
         scales |= {decisions[index].tensor.name: scale for index in group}
@@ -81,6 +84,11 @@ def _groups(decisions: Sequence[Decision], fused_group: _FusedGroup) -> Iterable
                 name = f"{expert[1]}.*.{name.rpartition('.')[2]}"
             groups[name].append(index)
     return groups.values()
+
+
+def _with_exact_one(peak: float) -> float:
+    """The next range in which 1 has a code. vLLM reads this matrix by multiplying an identity."""
+    return math.ldexp(LARGEST_E4M3, math.ceil(math.log2(max(peak, 1.0) / LARGEST_E4M3)))
 
 
 def _peak_names(decisions: Sequence[Decision], group: list[int]) -> set[str]:
