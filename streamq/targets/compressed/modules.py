@@ -13,7 +13,9 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.families.quirks import has_tied_head, quirks
+from streamq.families.recognition import recognize
 from streamq.models.config import model_type_of, text_model
+from streamq.models.peak_names import input_peak_name
 from streamq.models.roles import EXPERT, NUMBERED_NAMES, SPELLED_OUT, Role, module_role, number_in
 from streamq.models.weights import BARE_SPECS, Model, TargetTensor, Weight
 from streamq.targets.target import SourceOptions
@@ -52,12 +54,28 @@ class ModuleModel(Model):
     has_cut_experts: bool = False
     runtime: str | None = None  # The only one that has to load the output.
     suits_vllm: bool = False
+    quantizes_cache: bool = False
     # Patterns of what vLLM builds unquantized, of those that this model has.
     plain_layers: tuple[str, ...] = ()
 
     @property
     def family_name(self) -> str | None:
         return model_type_of(self.checkpoint)
+
+    @functools.cached_property
+    def run_weights(self) -> frozenset[str]:
+        """Those in the layers that a forward pass runs, each by the name of its inputs' peak."""
+        try:
+            run = recognize(self.checkpoint, None)
+        except InputError as error:
+            raise InputError(
+                "Static scales for activations or a cache come from running the model, which "
+                "streamq cannot do. NVFP4A16 and FP8_DYNAMIC, without --kv-cache, need none. "
+                f"The obstacle: {error}"
+            ) from None
+        assert run.config
+        layers = range(run.config.layers)
+        return frozenset(input_peak_name(w) for w in run.weights if w.layer in layers)
 
 
 def read_modules(
@@ -85,6 +103,7 @@ def read_modules(
         has_cut_experts=has_cut,
         runtime=given.runtime,
         suits_vllm=given.suits_vllm,
+        quantizes_cache=given.quantizes_cache,
         plain_layers=tuple(dict.fromkeys(plain.values())),
     )
 
