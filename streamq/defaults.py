@@ -7,10 +7,12 @@ METHOD = "auto"
 METHODS = {  # Each is the name of a module in methods/.
     "rtn": "the format's reference rounding, fastest",
     "search": "less loss at the same size",
-    "tune": "least loss, slowest, needs --text",
+    "gptq": "error feedback, from a pass over text",
+    "tune": "gradient descent on text, slowest",
 }
 SHARD_SIZE = "5GiB"
 ITERS = 200
 CONTEXT = 512
 CALIBRATION_TOKENS = 16384
+FEEDBACK_TOKENS = 65536
 EVALUATION_TOKENS = 8192

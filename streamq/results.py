@@ -92,6 +92,17 @@ class PlanSummary:
     explanations: list[Explanation]
     family_file: str | None = None  # To start from, for a model type that has no family.
     nearby_sizes: list[NearbySize] = field(default_factory=list)  # Of a budget.
+    core_seconds: float | None = None  # Expected of a pass with error feedback.
+
+
+@dataclass(frozen=True)
+class ExpertCoverage:
+    experts: int  # In all layers.
+    reached: int  # By at least one token.
+    fewest_tokens: int
+    median_tokens: int
+    unreached: dict[int, list[int]]  # By layer.
+    tokens: dict[int, list[int]] = field(default_factory=dict)  # Of each expert, by layer.
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,7 @@ class JobResult:
     warnings: list[str]
     notes: list[str]
     method: str = "rtn"
+    coverage: ExpertCoverage | None = None  # Where the job ran the model for error feedback.
 
 
 @dataclass(frozen=True)
@@ -151,15 +163,6 @@ class Inspection:
     relative_error: float | None
     files: list[str]
     groups: list[TensorGroup]
-
-
-@dataclass(frozen=True)
-class ExpertCoverage:
-    experts: int  # In all layers.
-    reached: int  # By at least one token.
-    fewest_tokens: int
-    median_tokens: int
-    unreached: dict[int, list[int]]  # By layer.
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,8 @@ def quantize(
     notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]
     later = (warning for stage in work.stages for warning in stage.warnings)
     warnings = [*dict.fromkeys([*warnings, *later]), *runner.warnings]
-    return _job_result(folder, work.layout, outcome, started, warnings, notes)
+    result = _job_result(folder, work.layout, outcome, started, warnings, notes)
+    return replace(result, coverage=next(filter(None, (s.coverage for s in work.stages)), None))
 
 
 def dequantize(
@@ -249,6 +250,7 @@ def plan(
             found, notes=[*found.notes, start[0]], family_file="\n".join([*start[1], ""])
         )
     notes, warnings = [*notes, *found.notes], [*found.warnings, *warnings]
+    found = replace(found, core_seconds=sum(stage.core_seconds for stage in work.stages) or None)
     return replace(found, files=files, notes=notes, warnings=warnings, nearby_sizes=list(nearby))
 
 

@@ -81,8 +81,8 @@ class Units:
     def usual_outline(self) -> Outline:
         """What the method of measuring is chosen on: about 4.5 bits, and no sample can be tuned."""
         settings = self._settings
-        if settings.tuning:
-            settings = replace(settings, method=AUTO, tuning=None)
+        if settings.tuning or settings.calibration:
+            settings = replace(settings, method=AUTO, tuning=None, calibration=None)
         decisions = [
             Decision(tensor, codec, "")
             for unit in self.free

@@ -42,7 +42,7 @@ def read_scales(codec: Packed, parts: Sequence[Bytes], dtype: str) -> Scales:
 
 def pack(codec: Packed, codes: Bytes, chosen: Scales, dtype: str, parts: Sequence[Bytes]) -> None:
     """`codes` has a byte for each value. The scales must be ones that the codec can store."""
-    parts[0][:] = _bit_stream(codes, codec.bits)
+    parts[0][:] = bit_stream(codes, codec.bits)
     if is_mx(codec):
         parts[1][:] = np.searchsorted(E8M0[:-1], chosen.scales)
         return
@@ -56,8 +56,13 @@ def pack(codec: Packed, codes: Bytes, chosen: Scales, dtype: str, parts: Sequenc
         codec.pack_zero_points(zeros, parts[2])
 
 
-def _bit_stream(codes: Bytes, bits: int) -> Bytes:
+def bit_stream(codes: Bytes, bits: int) -> Bytes:
     """Eight codes fill `bits` bytes."""
+    if bits == 8:
+        return codes
+    if bits == 4:
+        pairs = codes.view("<u2")
+        return np.asarray(pairs | pairs >> 4).astype(np.uint8)
     eights = codes.reshape(-1, 8)
     words = np.zeros(len(eights), "<u8")
     for place in range(8):

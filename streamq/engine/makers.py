@@ -77,13 +77,16 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
             parts[0][:], tally = self.cut.values(own), Tally()
         else:
             tally = Tally(*self.on_values(source, own, lambda v: self._encode(codec, v, parts)))
+        self.refuse_other_twin(source, data)
+        return tally
+
+    def refuse_other_twin(self, source: Folder, data: Sequence[Bytes]) -> None:
         if self.twin and not self.equals_twin(data):
             raise InputError(
                 f"{source.locate(self.twin.stored.file)}: {self.twin.stored.name} differs from "
                 f"{self.name}, but the config ties them. Set tie_word_embeddings to false in "
                 "config.json to keep both, and add --restart."
             )
-        return tally
 
     def on_values(
         self, source: Folder, own: Sequence[Bytes], use: Callable[[Bytes], _Result]

@@ -22,6 +22,7 @@ from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.tasks import Made
 from streamq.errors import InputError, StreamqError, explained_os_errors
 from streamq.planning.memory import MemoryNeeds
+from streamq.results import ExpertCoverage
 
 
 class Stage(ABC):
@@ -29,6 +30,8 @@ class Stage(ABC):
 
     name: str  # Of its folder among a job's files, so it is part of the stored format.
     disk_bytes = 0
+    core_seconds = 0.0  # Expected, where that is far more than encoding takes.
+    coverage: ExpertCoverage | None = None  # Once it has run the model.
     warnings: Sequence[str] = ()
     # Pieces that a second run might make otherwise. A repair cannot mend those.
     unrepeatable: Collection[int] = ()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
+from streamq.containers.checksums import checksum
 from streamq.containers.folder import FileStat, Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.errors import InputError, explained_os_errors
@@ -25,6 +26,10 @@ _UNSETTLED = 64  # The last tokens of a part of a text may change with what foll
 class Sequences(NamedTuple):
     tokens: NDArray[np.int64]  # [sequences, length]
     warnings: list[str]
+
+    @property
+    def checksum(self) -> str:
+        return checksum(self.tokens.astype("<i8").tobytes())
 
 
 class NoTokenizerError(InputError):

@@ -15,11 +15,11 @@ from streamq.errors import InputError
 from streamq.families.matching import Spelling, place
 from streamq.forward.forward_pass import ForwardPass, PassProgress, Tokens
 from streamq.importance.calibration_work import CalibrationWork, stage_name
+from streamq.importance.coverage import coverage_of
 from streamq.importance.imatrix_formats import MeasuredEntry, write_imatrix
 from streamq.importance.imatrix_names import ImatrixNames
 from streamq.models.roles import Role
 from streamq.models.weights import Model, Weight, WeightValues
-from streamq.results import ExpertCoverage
 
 _OUTER = "outer"
 
@@ -86,7 +86,6 @@ class CalibrationStage(Stage):
     """It resumes by layer, and ends by publishing the imatrix as its workspace's output."""
 
     layers_resumed = entries = 0
-    coverage: ExpertCoverage | None = None
 
     def __init__(
         self, forward: ForwardPass, values: WeightValues, dataset: str, restart: bool
@@ -150,7 +149,7 @@ class CalibrationStage(Stage):
         routed = {
             w.layer or 0: slot for w, slot in names.weights if w.spec.role is Role.EXPERT_DOWN
         }
-        self.coverage = _coverage({layer: counts[slot.name] for layer, slot in routed.items()})
+        self.coverage = coverage_of({n: counts[slot.name].tolist() for n, slot in routed.items()})
         if self.coverage and self.coverage.unreached:
             idle = self.coverage.experts - self.coverage.reached
             self.warnings.append(
@@ -167,17 +166,3 @@ class CalibrationStage(Stage):
                 f"{len(unmeasured):,} tensor(s), such as {next(iter(unmeasured))}, have no entry: "
                 "transformers does not multiply by them in that form."
             )
-
-
-def _coverage(by_layer: dict[int, np.ndarray]) -> ExpertCoverage | None:
-    if not by_layer:
-        return None
-    counts = np.concatenate(list(by_layer.values()))
-    idle = {layer: np.flatnonzero(own == 0).tolist() for layer, own in by_layer.items()}
-    return ExpertCoverage(
-        experts=len(counts),
-        reached=int(np.count_nonzero(counts)),
-        fewest_tokens=int(counts.min()),
-        median_tokens=int(np.median(counts)),
-        unreached={layer: experts for layer, experts in idle.items() if experts},
-    )

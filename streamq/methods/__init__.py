@@ -3,18 +3,31 @@
 import dataclasses
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from streamq import defaults
+from streamq.codecs import CODECS
 from streamq.errors import InputError
+from streamq.importance.matching import some, takes_importance
 from streamq.methods.method import Inputs, Method, NoImportanceError
 from streamq.models.roles import Role
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding
-from streamq.planning.settings import AUTO, RTN, SEARCH, TUNE, Settings, method_asked_by
+from streamq.planning.settings import (
+    AUTO,
+    GPTQ,
+    RTN,
+    SEARCH,
+    SHARED_IMPORTANCE,
+    TUNE,
+    Settings,
+    method_asked_by,
+)
+from streamq.planning.updates import without
+from streamq.recipes.schemes import SCHEMES
 from streamq.targets.target import Decision
 
 
@@ -25,10 +38,27 @@ def method_named(name: str) -> Method:
 
 def with_method_options(settings: Settings, given: Options) -> Settings:
     """Refuses, before the source is read, the options that the method has no use for."""
-    if given.text is not None and given.method in (None, AUTO):
+    if static := _asks_for_activation_scales(settings):
+        if given.method not in (None, AUTO, GPTQ) and given.method in tuple(defaults.METHODS):
+            raise InputError(
+                f"{static} needs scales for activations, which only --method {GPTQ} measures. "
+                "Leave out --method, or choose FP8_DYNAMIC or NVFP4A16 with no --kv-cache."
+            )
+        settings = replace(settings, method=GPTQ if given.method in (None, AUTO) else given.method)
+    elif given.text is not None and given.method in (None, AUTO) and settings.method != GPTQ:
         settings = replace(settings, method=TUNE)
     is_named = settings.method in tuple(defaults.METHODS)
     return method_named(settings.method if is_named else RTN).take_options(settings, given)
+
+
+def _asks_for_activation_scales(settings: Settings) -> str | None:
+    """What does, in the user's words."""
+    for recipe in settings.recipes:
+        names = [recipe.default, *(rule.codec for rule in recipe.rules)]
+        for name in [recipe.preset.name] if recipe.preset else filter(None, names):
+            if (codec := CODECS.get(SCHEMES.get(name, name))) and codec.has_input_scale:
+                return name
+    return settings.kv_cache and "--kv-cache"
 
 
 def choose_method(
@@ -67,6 +97,35 @@ def choose_method(
     return rounding
 
 
+def round_the_rest(
+    outline: Outline, chosen: Container[str], inputs: Inputs
+) -> tuple[Rounding, list[str]]:
+    """With warnings. Tensors whose codes no stage chooses are rounded as in a job of their own."""
+    settings, rest = outline.settings, [d for d in outline.decisions if d.tensor.name not in chosen]
+    if not any(map(takes_importance, rest)):
+        own = "tuning" if settings.tuning else "error feedback"
+        idle = [f"--imatrix guides nothing, since {own} measures importance itself."]
+        return Rounding(without(settings, SHARED_IMPORTANCE)), idle * bool(settings.imatrix)
+    alone = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
+    found = choose_method(alone, Inputs(inputs.imatrix, earlier=inputs.earlier))
+    versions = {name: v for name, v in found.versions.items() if not name.startswith("search")}
+    return dataclasses.replace(found, versions=versions), list(found.warnings)
+
+
+def notes_on_the_rest(
+    outline: Outline, chosen: Container[str], rounding: Rounding, fate: str
+) -> Iterator[str]:
+    encoded = [
+        d.tensor
+        for d in outline.decisions
+        if d.tensor.name not in chosen and d.codec.quantizes and not d.is_repack
+    ]
+    for method, is_guided in ((SEARCH, True), (RTN, False)):
+        names = [t.name for t in encoded if rounding.importance.covers(t.weights[0]) == is_guided]
+        if names:
+            yield f"{len(names):,} tensor(s) {fate} {method}: {some(names)}."
+
+
 def _needy(outline: Outline) -> list[Decision]:
     """Those that need importance. As in llama-quantize, an embedding or a head may go without."""
     return [
@@ -79,12 +138,13 @@ def _needy(outline: Outline) -> list[Decision]:
 
 def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -> None:
     settings = outline.settings
-    unguided = [d for d in _needy(outline) if not rounding.importance.covers(d.tensor.weights[0])]
+    needy = (d for d in _needy(outline) if d.tensor.name not in rounding.tuned)
+    unguided = [d for d in needy if not rounding.importance.covers(d.tensor.weights[0])]
     if not unguided or (settings.imatrix and not rounding.importance.tables):  # Only to compare.
         return
     if settings.imatrix:
         cause, cure = "the imatrix has no entry for them", "Give an imatrix that has"
-    elif settings.method == SEARCH:
+    elif settings.method in (SEARCH, GPTQ):
         cause, cure = "the estimate does not cover them", "Give --imatrix"
     elif outline.model.checkpoint.config is None:
         cause, cure = "the source has no config.json to estimate it by", "Give --imatrix"
@@ -100,8 +160,8 @@ def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -
 
 
 def _default_of(identity: Mapping[str, str]) -> str | None:
-    """The method of an earlier job; if it tuned, that of the tensors which it did not tune."""
-    if (method := identity.get("--method")) != TUNE:
+    """The method of an earlier job; if a stage chose its codes, that of its other tensors."""
+    if (method := identity.get("--method")) not in (TUNE, GPTQ):
         return method
     return SEARCH if {"the importance data", "the version of the estimate"} & {*identity} else RTN
 

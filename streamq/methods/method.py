@@ -73,4 +73,4 @@ class Method(ABC):
 def without_tuning(settings: Settings) -> Settings:
     """What recipes ask of tuning is stored with it, so it has no bearing on other jobs."""
     recipes = tuple(replace(r, iters=None, quantized_inputs=None) for r in settings.recipes)
-    return replace(settings, recipes=recipes, tuning=None)
+    return replace(settings, recipes=recipes, tuning=None, calibration=None)

@@ -23,7 +23,7 @@ from streamq.engine.state.job_record import RECORD, WORK
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.stores.finished import open_finished
-from streamq.methods.tune.parts import TunedParts
+from streamq.engine.chosen_parts import ChosenParts
 
 STORED = Path(__file__).parents[1] / "stored/version-1"
 SOURCE = STORED / "source"
@@ -201,14 +201,14 @@ def test_the_record_of_a_tuned_layer(tmp_path):
         ThreadRunner(1, None), output, {}, fence=Fence(output, "fence"), subfolder="tuning"
     )
     tuned = [finished.store.folder.read(slot) for slot in finished.store.slots(0)]
-    parts = TunedParts(place, layout, {0: [matrix]}, "source")
+    parts = ChosenParts(place, layout, {0: [matrix]}, "source")
     parts.write(matrix, tuned)
     parts.commit(0)
     path = tmp_path / "tuning/layer-0"
 
     def attempt(data):
         path.write_bytes(data)
-        again = TunedParts(place, layout, {0: [matrix]}, "source")
+        again = ChosenParts(place, layout, {0: [matrix]}, "source")
         if again.remaining:
             raise streamq.InputError("The layer would be tuned again.")
         assert list(map(bytes, again.read(matrix))) == list(map(bytes, tuned))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamq.codecs.ggml.blocks import TiledCodec
 from streamq.codecs.ggml.codebooks import CODEBOOKS, bits_of, candidates, indices, points
@@ -38,12 +39,16 @@ SEARCHES = {
 
 
 @functools.cache
-def _form(type_name: str, packing: bool) -> tuple[object, ...]:
+def _moves(type_name: str, packing: bool) -> NDArray[np.uint32]:
     book = CODEBOOKS[type_name]
     size = book.geometry.block_bytes
     pieces = ((field, word_and_bit(*divmod(place, 8), size), 1) for field, place in bits_of(book))
-    table = indices(type_name) if packing else points(type_name)
-    return book.geometry, book.levels, moves_of(pieces, packing), table
+    return moves_of(pieces, packing)
+
+
+def _form(type_name: str, packing: bool) -> tuple[object, ...]:
+    book, table = CODEBOOKS[type_name], indices(type_name) if packing else points(type_name)
+    return book.geometry, book.levels, _moves(type_name, packing), table
 
 
 class CodebookCodec(TiledCodec):
@@ -51,18 +56,31 @@ class CodebookCodec(TiledCodec):
     takes_importance = search_is_default = overfits_imatrix = True
 
     def __init__(self, type_name: str) -> None:
-        book = CODEBOOKS[type_name]
+        book = self.book = CODEBOOKS[type_name]
         super().__init__(type_name, LANES, book.geometry.group)
-        self._shape = book.dimensions, book.geometry.signs >= SHIFT_BY_GROUP
+        self.kernel_constants = book.dimensions, book.geometry.signs >= SHIFT_BY_GROUP
         self.needs_importance = type_name != "IQ3_S"
+
+    def moves(self, packing: bool) -> NDArray[np.uint32]:
+        return _moves(self.type_name, packing)
+
+    @property
+    def indices(self) -> NDArray[np.uint16]:
+        return indices(self.type_name)
+
+    @property
+    def search_form(self) -> tuple[object, ...]:
+        """What a kernel needs to search one group. The last are the cells and their candidates."""
+        own = SEARCHES[self.type_name]
+        table = candidates(self.type_name, own.centres, _CANDIDATES)
+        return self.book.geometry, self.book.levels, own.cells, table
 
     def _encoder(self, weighted: bool) -> tuple[Kernel, Sequence[object]]:
         own = SEARCHES[self.type_name]
-        table = candidates(self.type_name, own.centres, _CANDIDATES)
-        settings = own.plan, own.cells, table, np.array(own.scouts, np.int64)
-        kernel = catalog.codebook_encoder(*self._shape)
+        settings = own.plan, *self.search_form[-2:], np.array(own.scouts, np.int64)
+        kernel = catalog.codebook_encoder(*self.kernel_constants)
         return kernel, (_form(self.type_name, packing=True), settings)
 
     def _decoder(self) -> tuple[Kernel, Sequence[object]]:
-        kernel = catalog.codebook_decoder(*self._shape)
+        kernel = catalog.codebook_decoder(*self.kernel_constants)
         return kernel, (_form(self.type_name, packing=False),)

@@ -22,6 +22,7 @@ from streamq.codecs.kernels.ggml.geometry import (
     SUB_SCALES,
     Geometry,
 )
+from streamq.containers.dtypes import Bytes
 
 _Bit = tuple[int, int]  # A row, and a bit in it.
 
@@ -206,3 +207,41 @@ def moves_of(pieces: Iterable[tuple[_Bit, _Bit, int]], packing: bool) -> NDArray
         earlier = 2**32 - 1 if moves and moves[-1][-1] == target else 0
         moves.append((source, max(-shift, 0), max(shift, 0), mask, earlier, target))
     return np.array(moves, np.uint32)
+
+
+def put_codes(layout: BlockLayout, codes: Bytes, packed: Bytes) -> None:
+    """`codes` has a byte for each value. The blocks keep their scales."""
+    blocks = packed.reshape(-1, layout.geometry.block_bytes)
+    for plane in (plane for plane in layout.planes if plane.first == CODES):
+        bits = codes >> plane.shift & 2**plane.bits - 1
+        runs = bits.reshape(len(blocks), -1, 8 // plane.bits, plane.stride)
+        shifted = (runs[:, :, n] << n * plane.bits for n in range(8 // plane.bits))
+        filled = functools.reduce(np.bitwise_or, shifted).reshape(len(blocks), -1)
+        blocks[:, plane.byte : plane.byte + filled.shape[1]] = filled
+
+
+def fields_of(packed: Bytes, block_bytes: int, moves: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """A row for each field, with an entry for each block."""
+    blocks = packed.reshape(-1, block_bytes)
+    words = np.zeros((len(blocks), block_bytes + -block_bytes % CHUNK), np.uint8)
+    words[:, _places(block_bytes)] = blocks
+    return _moved(np.ascontiguousarray(words.view("<u4").T), moves)
+
+
+def put_fields(fields: NDArray[np.uint32], moves: NDArray[np.uint32], packed: Bytes) -> None:
+    blocks = packed.reshape(fields.shape[1], -1)
+    words = np.ascontiguousarray(_moved(fields, moves).T).view(np.uint8)
+    blocks[:] = words[:, _places(blocks.shape[1])]
+
+
+def _places(block_bytes: int) -> list[int]:
+    found = (word_and_bit(byte, 0, block_bytes) for byte in range(block_bytes))
+    return [4 * word + bit // 8 for word, bit in found]
+
+
+def _moved(rows: NDArray[np.uint32], moves: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """What the kernels do to a tile, for any number of blocks."""
+    moved = np.zeros((moves[:, -1].max() + 1, rows.shape[1]), np.uint32)
+    for source, right, left, mask, _, target in moves:
+        moved[target] |= rows[source] >> right << left & mask
+    return moved

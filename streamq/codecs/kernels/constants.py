@@ -15,3 +15,6 @@ E4M3_FROM_PEAK, E4M3_GIVEN, INT8_FROM_PEAK = range(3)
 # How a group's peak gives its scale. The powers of two are MLX's, compressed-tensors' and
 # AutoRound's; only the first never clips.
 POWER_ABOVE, POWER_NEAR, POWER_BELOW, E4M3_ALONE, E4M3_OVER_GLOBAL = range(5)
+
+E4M3_LEVELS = 4  # Beside the families in ggml/geometry.py, for error feedback.
+FEEDBACK_RUN = 256  # The most columns that its kernels round in one call.

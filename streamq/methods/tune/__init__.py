@@ -3,8 +3,6 @@
 This file and tokens.py plan it, and stage.py keeps its results. The others do the arithmetic.
 """
 
-from collections.abc import Iterator, Sequence
-
 from msgspec.structs import replace
 
 from streamq import defaults
@@ -13,8 +11,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.stage import Stage
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
-from streamq.importance.matching import some, takes_importance
-from streamq.methods import choose_method
+from streamq.methods import notes_on_the_rest, round_the_rest
 from streamq.methods.method import Inputs, Method, NothingToRoundError, without_tuning
 from streamq.methods.search import with_searches
 from streamq.methods.tune.stage import TunedRounding, TuningStage
@@ -24,17 +21,7 @@ from streamq.models.weights import Model, Weight
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
 from streamq.planning.rounding import Rounding, key_of
-from streamq.planning.settings import (
-    AUTO,
-    RTN,
-    SEARCH,
-    SHARED_IMPORTANCE,
-    TUNE,
-    WITH_ITERS,
-    Settings,
-    Tuning,
-)
-from streamq.planning.updates import without
+from streamq.planning.settings import SEARCH, TUNE, WITH_ITERS, Settings, Tuning
 from streamq.recipes.uniform import is_never_a_matrix
 from streamq.targets.target import Decision
 
@@ -70,34 +57,27 @@ class Tune(Method):
 
     def plan(self, outline: Outline, inputs: Inputs) -> Rounding:
         settings, (model, tuned) = outline.settings, self._tuned_tensors(outline)
-        tuning, rest = settings.tuning, [d for d in outline.decisions if d.tensor.name not in tuned]
+        tuning = settings.tuning
         assert tuning
-        # What is not tuned is rounded as it would be in a job of its own.
-        other = Rounding(without(settings, SHARED_IMPORTANCE))
-        is_searched = any(map(takes_importance, rest))
-        if is_searched:
-            untuned = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
-            other = choose_method(untuned, Inputs(inputs.imatrix, earlier=inputs.earlier))
+        other, of_rest = round_the_rest(outline, tuned, inputs)
         settings = replace(settings, updates=other.settings.updates)
         tokens, warnings, of_text = None, list[str](), list[str]()
         if text := inputs.text:  # It is read once all that can be refused without it has been.
             settings, (tokens, warnings) = with_tokens(settings, model, text, inputs.earlier)
             of_text = text.notes
-        if settings.imatrix and not is_searched:
-            warnings = [
-                *warnings,
-                "--imatrix guides nothing, since tuning measures importance itself.",
-            ]
         note = f"{len(tuned):,} tensor(s) are tuned, in {tuning.iters:,} steps."
-        versions = {name: v for name, v in other.versions.items() if not name.startswith("search")}
         rounding = TunedRounding(
             settings,
             other.importance,
-            {**versions, "tuning": VERSION},
+            {**other.versions, "tuning": VERSION},
             driver_bytes=other.driver_bytes,
             tuned=tuned,
-            notes=(note, *of_text, *_untuned_notes(rest, other)),
-            warnings=(*warnings, *other.warnings),
+            notes=(
+                note,
+                *of_text,
+                *notes_on_the_rest(outline, tuned, other, "are not tuned, and get"),
+            ),
+            warnings=(*warnings, *of_rest),
             model=model,
             tokens=tokens,
         )
@@ -137,14 +117,6 @@ def _is_linear_in_a_layer(weight: Weight) -> bool:
         and not (weight.spec.view or is_never_a_matrix(role))
         and role not in (Role.ROUTER, Role.EMBEDDING)
     )
-
-
-def _untuned_notes(rest: Sequence[Decision], rounding: Rounding) -> Iterator[str]:
-    encoded = [d.tensor for d in rest if d.codec.quantizes and not d.is_repack]
-    for method, is_guided in ((SEARCH, True), (RTN, False)):
-        names = [t.name for t in encoded if rounding.importance.covers(t.weights[0]) == is_guided]
-        if names:
-            yield f"{len(names):,} tensor(s) are not tuned, and get {method}: {some(names)}."
 
 
 METHOD = Tune()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from streamq.engine.chosen_parts import ChosenMatrix
 from streamq.forward.experts import Experts
 from streamq.forward.parameters import WeightTensors, tensors_of
 from streamq.forward.states import States
 from streamq.methods.tune.matrices import InputSquares, Matrices
-from streamq.methods.tune.parts import TunedMatrix
 
 BATCH_TOKENS = 512
 MOST_TOKENS = 8 * BATCH_TOKENS
@@ -31,7 +31,11 @@ class Routing:
 
 
 def tune_experts(
-    experts: Experts, own: Sequence[TunedMatrix], routing: Routing, care: Tensor, matrices: Matrices
+    experts: Experts,
+    own: Sequence[ChosenMatrix],
+    routing: Routing,
+    care: Tensor,
+    matrices: Matrices,
 ) -> None:
     """`care` says how much each token's squared error counts."""
     chosen, shares = torch.cat(routing.chosen), torch.cat(routing.shares).square()
@@ -63,7 +67,7 @@ def _gather(states: States, tokens: Tensor) -> Tensor:
 def _tune_expert(
     experts: Experts,
     number: int,
-    own: Sequence[TunedMatrix],
+    own: Sequence[ChosenMatrix],
     routing: Routing,
     tokens: Tensor,
     counts: Tensor,

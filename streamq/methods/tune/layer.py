@@ -1,24 +1,24 @@
 """Tunes one layer to give the source's outputs: all but its routed experts together, then those."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from streamq.engine.chosen_parts import ChosenMatrix
 from streamq.errors import InputError
+from streamq.forward.devices import buffers_on, moved
 from streamq.forward.experts import Observer
 from streamq.forward.forward_pass import Calls, ForwardPass
 from streamq.forward.layer import Call, Layer
 from streamq.forward.parameters import WeightTensors, tensors_of
-from streamq.forward.patches import filled, forwarding, holding
+from streamq.forward.patches import filled, forwarding
 from streamq.forward.states import States
 from streamq.methods.tune.experts import Routing, tune_experts
 from streamq.methods.tune.matrices import InputSquares, Matrices
-from streamq.methods.tune.parts import TunedMatrix
 
 # From a batch's number, then the experts' inputs, the chosen experts and their shares.
 _RunExperts = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -37,7 +37,7 @@ class LayerTuner:
     reference: Stream  # The source's own. Tuning takes it through the layer.
     inputs: Stream
 
-    def tune(self, own: Sequence[TunedMatrix]) -> None:
+    def tune(self, own: Sequence[ChosenMatrix]) -> None:
         new_states = self.forward.new_states
         routing = Routing(new_states(), new_states(), new_states())
         squares = self._advance_reference(routing)
@@ -75,7 +75,7 @@ class LayerTuner:
         return torch.where(energy > 1e-30, 1 / energy, 0)
 
     def _tune_together(
-        self, own: list[TunedMatrix], squares: InputSquares, routing: Routing, care: list[Tensor]
+        self, own: list[ChosenMatrix], squares: InputSquares, routing: Routing, care: list[Tensor]
     ) -> None:
         """The routed experts give what they give in the source, so none of them is in memory."""
         device, (states, calls) = self.matrices.device, self.inputs
@@ -85,17 +85,12 @@ class LayerTuner:
 
         def loss(batch: int, tensors: WeightTensors) -> Tensor:
             call = calls[batch][self.layer.index]
-            moved = Call(*tree_map_only(Tensor, lambda t: t.to(device), (call.args, call.kwargs)))
             with self._loaded(tensors, as_in_source) as run:
-                outputs = run(batch, states[batch].to(device), moved)
+                outputs = run(batch, states[batch].to(device), moved(call, device))
             errors = _by_token(outputs - self.reference.states[batch].to(device))
             return (errors.square().sum(1) * care[batch].to(device)).sum()
 
-        with ExitStack() as stack:
-            for module in self.layer.module.modules():
-                for name, buffer in module.named_buffers(recurse=False):
-                    if not buffer.is_meta:
-                        stack.enter_context(holding(module, name, buffer.to(device)))
+        with buffers_on(self.layer.module, device):
             self.matrices.tune(own, squares, loss, len(calls))
 
     def _route(self, tensors: WeightTensors, routing: Routing) -> None:

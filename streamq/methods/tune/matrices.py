@@ -8,13 +8,16 @@ from torch import Tensor
 
 from streamq.codecs.chosen_codes import pack, read_scales
 from streamq.codecs.codec import UnencodableError
+from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Bytes, Floats, widen
 from streamq.containers.folder import Folder
+from streamq.engine.chosen_parts import ChosenMatrix, ChosenParts
+from streamq.engine.runners.runner import Meter
 from streamq.errors import InputError
+from streamq.forward.devices import multiplies_bf16
 from streamq.forward.parameters import WeightTensors, as_tensor
 from streamq.methods.tune.descent import descend
 from streamq.methods.tune.grids import Grid, grid_for
-from streamq.methods.tune.parts import TunedMatrix, TunedParts
 from streamq.models.weights import Weight, read_stored, read_values
 from streamq.planning.rounding import WeightKey, key_of
 
@@ -37,14 +40,15 @@ class InputSquares:
 @dataclass(frozen=True)
 class Matrices:
     source: Folder
-    results: TunedParts
+    results: ChosenParts
+    meter: Meter
     iters: int
     device: torch.device
 
     def original(self, weight: Weight, rows: range | None = None) -> Floats:
         return read_values(self.source, weight, rows)
 
-    def as_tuned(self, matrices: Sequence[TunedMatrix]) -> WeightTensors:
+    def as_tuned(self, matrices: Sequence[ChosenMatrix]) -> WeightTensors:
         """These decoded from their stored bytes, and all other weights from the source."""
         by_key = {key_of(matrix.weight): matrix for matrix in matrices}
 
@@ -58,7 +62,7 @@ class Matrices:
 
     def tune(
         self,
-        matrices: Sequence[TunedMatrix],
+        matrices: Sequence[ChosenMatrix],
         squares: InputSquares,
         loss: Callable[[int, WeightTensors], Tensor],
         batches: int,
@@ -67,8 +71,9 @@ class Matrices:
         keys = [key_of(matrix.weight) for matrix in matrices]
         fixed: dict[WeightKey, Tensor] = {}
         # Products in BF16 take half the time, but their rounding would drown that of wide codes.
-        in_bf16 = _multiplies_bf16(self.device) and all(
-            matrix.codec.bits <= 4 and matrix.weight.stored.dtype == "BF16" for matrix in matrices
+        in_bf16 = multiplies_bf16(self.device) and all(
+            _packed(matrix).bits <= 4 and matrix.weight.stored.dtype == "BF16"
+            for matrix in matrices
         )
 
         def loss_of_values(batch: int, values: Sequence[Tensor]) -> Tensor:
@@ -88,11 +93,12 @@ class Matrices:
         descend(grids, loss_of_values, batches, self.iters)
         for matrix, grid in zip(matrices, grids, strict=True):
             parts = _empty_parts(matrix)
-            pack(matrix.codec, *grid.kept(), matrix.weight.stored.dtype, parts)
+            pack(_packed(matrix), *grid.kept(), matrix.weight.stored.dtype, parts)
             self.results.write(matrix, parts)
+            self.meter.advance(matrix.weight.source_bytes)
 
-    def _start(self, matrix: TunedMatrix, importance: Floats | None) -> Grid:
-        weight, codec, dtype = matrix.weight, matrix.codec, matrix.weight.stored.dtype
+    def _start(self, matrix: ChosenMatrix, importance: Floats | None) -> Grid:
+        weight, codec, dtype = matrix.weight, _packed(matrix), matrix.weight.stored.dtype
         data, parts = read_stored(self.source, weight), _empty_parts(matrix)
         try:
             if importance is None:
@@ -109,11 +115,10 @@ class Matrices:
         return grid_for(codec, dtype, values, read_scales(codec, parts, dtype))
 
 
-def _multiplies_bf16(device: torch.device) -> bool:
-    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def _packed(matrix: ChosenMatrix) -> Packed:
+    assert isinstance(matrix.codec, Packed)
+    return matrix.codec
 
 
-def _empty_parts(matrix: TunedMatrix) -> list[Bytes]:
+def _empty_parts(matrix: ChosenMatrix) -> list[Bytes]:
     return matrix.codec.empty_parts(matrix.weight.stored.dtype, matrix.weight.shape)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from streamq.containers.dtypes import Floats
+from streamq.engine.chosen_parts import ChosenMatrix
+from streamq.forward.devices import GPU_LIBRARIES
 from streamq.forward.forward_pass import ForwardPass
 from streamq.forward.memory import Batching, choose_batching, measure_activations, weight_bytes
 from streamq.methods.tune.experts import BATCH_TOKENS, MOST_TOKENS
-from streamq.methods.tune.parts import TunedMatrix
 from streamq.models.weights import Weight
 from streamq.sizes import MiB
 
@@ -20,26 +21,25 @@ from streamq.sizes import MiB
 _EACH_TUNED_WEIGHT = 18
 _EACH_OF_THE_LARGEST = 16  # Temporary copies, of one matrix at a time.
 _BACKWARD_KERNELS = 48 * MiB
-_GPU_LIBRARIES = 1024 * MiB  # What the driver and its kernels take of the host's memory.
 
 
 def tuning_batching(
     forward: ForwardPass,
-    layers: Mapping[int, Sequence[TunedMatrix]],
+    layers: Mapping[int, Sequence[ChosenMatrix]],
     device: torch.device,
     cap: int,
     reserve: int,
 ) -> Batching:
     fixed = reserve + _BACKWARD_KERNELS + weight_bytes(forward.layers, forward.ends)
     fixed += max(map(_matrix_bytes, layers.values()))
-    fixed += 0 if device.type == "cpu" else _GPU_LIBRARIES
+    fixed += 0 if device.type == "cpu" else GPU_LIBRARIES
     # Both streams have arguments of their own, and gradients double the saved activations.
     needs = replace(forward.needs, working=2 * _saved_bytes(forward), kept=2 * forward.needs.kept)
     state_sets = 5 if any(layer.experts for layer in forward.layers) else 2
     return choose_batching(cap, fixed, needs, len(forward.tokens), state_sets, largest_batch=1)
 
 
-def _matrix_bytes(matrices: Sequence[TunedMatrix]) -> int:
+def _matrix_bytes(matrices: Sequence[ChosenMatrix]) -> int:
     """The most for one expert, or for the rest of the layer."""
     units: Counter[int | None] = Counter()
     for weight in (matrix.weight for matrix in matrices):

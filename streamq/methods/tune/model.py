@@ -5,17 +5,18 @@ from pathlib import Path
 
 import torch
 
+from streamq.engine.chosen_parts import ChosenMatrix, ChosenParts
+from streamq.engine.runners.runner import Meter
+from streamq.forward.devices import CPU, best_device
 from streamq.forward.forward_pass import ForwardPass, Tokens
 from streamq.forward.memory import SmallCapError
 from streamq.methods.tune.layer import LayerTuner, Stream
 from streamq.methods.tune.matrices import Matrices
 from streamq.methods.tune.memory import tuning_batching
-from streamq.methods.tune.parts import TunedMatrix, TunedParts
 from streamq.models.weights import Model
 from streamq.planning.settings import Tuning
 
 _UNLIMITED = 2**62
-_CPU = torch.device("cpu")
 
 
 class ModelTuner:
@@ -24,7 +25,7 @@ class ModelTuner:
         model: Model,
         tokens: Tokens,
         settings: Tuning,
-        layers: Mapping[int, Sequence[TunedMatrix]],
+        layers: Mapping[int, Sequence[ChosenMatrix]],
         cap: int,
         reserve: int,
         threads: int | None,
@@ -36,17 +37,17 @@ class ModelTuner:
         self._forward = ForwardPass(
             model, tokens, _UNLIMITED, largest_batch=1, spill_folder=spill_folder
         )
-        self._device = _best_device()
+        self._device = best_device()
         self.warnings: list[str] = []
         try:
             self._forward.batching = tuning_batching(
                 self._forward, layers, self._device, cap, reserve
             )
         except SmallCapError as refusal:
-            if self._device == _CPU:
+            if self._device == CPU:
                 raise
-            self._device = _CPU
-            self._forward.batching = tuning_batching(self._forward, layers, _CPU, cap, reserve)
+            self._device = CPU
+            self._forward.batching = tuning_batching(self._forward, layers, CPU, cap, reserve)
             self.warnings.append(
                 "Tuning runs on the CPU, since the GPU's libraries do not fit under the memory "
                 f"cap. To use the GPU, give --memory {refusal.smallest_mib}MiB."
@@ -54,12 +55,12 @@ class ModelTuner:
         self.peak = cap - self._forward.batching.spare
 
     @torch.no_grad()
-    def __call__(self, results: TunedParts) -> None:
+    def __call__(self, results: ChosenParts, meter: Meter) -> None:
         """Layers that an earlier run tuned are only run, which brings both streams up to date."""
         if self._threads:
             torch.set_num_threads(self._threads)
         forward, source = self._forward, self._forward.model.checkpoint.source.folder
-        matrices = Matrices(source, results, self._settings.iters, self._device)
+        matrices = Matrices(source, results, meter, self._settings.iters, self._device)
         reference, inputs = (Stream(*forward.start(matrices.original)) for _ in range(2))
         for layer in forward.layers:
             own = results.layers.get(layer.index, [])
@@ -73,8 +74,3 @@ class ModelTuner:
             with layer.loaded(matrices.as_tuned(own if self._settings.quantized_inputs else [])):
                 for batch, calls in enumerate(inputs.calls):
                     inputs.states[batch] = layer(inputs.states[batch], calls[layer.index])
-
-
-def _best_device() -> torch.device:
-    gpu = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    return gpu or _CPU

@@ -1,24 +1,20 @@
 """The stage that tunes, and resumes by layer. It imports torch only for a job that has a text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from streamq.codecs.packed import Packed
-from streamq.containers.checksums import combined_checksum
-from streamq.containers.dtypes import Bytes
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.chosen_parts import ChosenMatrix, ChosenParts, checked_source
 from streamq.engine.conversion import Conversion
-from streamq.engine.makers import Encode, Maker, Piece, Tally
+from streamq.engine.makers import Encode, Maker
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stage import KeptWorkspace, Stage, Workspace
 from streamq.engine.state.receipt import Receipt
-from streamq.methods.tune.parts import TunedMatrix, TunedParts
 from streamq.models.weights import Model
 from streamq.planning.memory import PROGRAM, MemoryNeeds
 from streamq.planning.rounding import Rounding, key_of
@@ -30,19 +26,9 @@ class TunedRounding(Rounding):
     tokens: NDArray[np.int64] | None
 
 
-class _CheckValues(msgspec.Struct, frozen=True, gc=False):
-    """Makes no bytes. Hours of tuning should not end at a NaN."""
-
-    encode: Encode
-
-    def make(self, source: Folder, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Tally:
-        self.encode.checked_values(source, self.encode.own(data))
-        return Tally()
-
-
 class TuningStage(Stage):
     name = "tuning"
-    _parts: TunedParts | None = None
+    _parts: ChosenParts | None = None
 
     def __init__(self, work: Conversion) -> None:
         rounding = work.plan.rounding
@@ -55,7 +41,7 @@ class TuningStage(Stage):
                 own = known[key_of(weight)]
                 codec = decision.codec.for_matrix(own.shape[-1], None)
                 assert own.layer is not None and isinstance(codec, Packed)
-                layers[own.layer].append(TunedMatrix(own, codec, numbers))
+                layers[own.layer].append(ChosenMatrix(own, codec, numbers))
         self._layers = dict(sorted(layers.items()))
         self.unrepeatable = {n for own in layers.values() for m in own for n in m.numbers}
         self.disk_bytes = sum(t.size for t in work.layout.tensors if t.name in rounding.tuned)
@@ -86,23 +72,15 @@ class TuningStage(Stage):
 
     def run(self, workspace: Workspace) -> None:
         assert isinstance(workspace, KeptWorkspace)
-
-        def piece(number: int) -> Piece:
-            reads, encode = self._work.recipe_for(number)
-            return Piece(number, reads, _CheckValues(encode), ())
-
-        # Any weight may bear on the result, so the journal has receipts for all of the source.
-        receipts = workspace.scan("checking the weights", self._work.reading_order(), piece)
-        source = combined_checksum(each for n in sorted(receipts) for each in receipts[n].read)
-        self._parts = TunedParts(workspace, self._work.layout, self._layers, source)
+        source = checked_source(self._work, workspace)
+        self._parts = ChosenParts(workspace, self._work.layout, self._layers, source)
+        meter = self._parts.meter(self.name)
         if self._parts.remaining:
-            self._tuner(self._parts)
+            self._tuner(self._parts, meter)
         assert self._parts.pieces.keys() == self.unrepeatable
 
     def maker(self, number: int, encode: Encode) -> Maker | None:
         return self._parts.maker(number, encode) if self._parts else None
 
     def outdates(self, receipt: Receipt) -> bool:
-        """A layer that was lost and tuned again may have come out otherwise."""
-        piece = self._parts.pieces.get(receipt.piece) if self._parts else None
-        return piece is not None and piece.checksums != receipt.wrote
+        return self._parts is not None and self._parts.outdates(receipt)

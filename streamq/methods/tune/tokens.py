@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from streamq.containers.checksums import checksum
 from streamq.forward.texts.text import BUILT_IN, Text
 from streamq.models.weights import Model
 from streamq.planning.settings import DRAWN_TEXT, TUNING_TEXT, Settings
@@ -24,17 +23,13 @@ def with_tokens(
     known = earlier.get(TUNING_TEXT, tuning.checksum)  # The second is a manifest's, as a recipe.
     if known and DRAWN_TEXT not in earlier:
         first = text.first_sequences(model, tuning.tokens)
-        if first and _checksum(first) == known:
+        if first and first.checksum == known:
             return replace(settings, tuning=replace(tuning, checksum=known)), first
     drawn = text.sequences(model, tuning.tokens)
-    if text.is_built_in and tuning.checksum not in ("", _checksum(drawn)):
+    if text.is_built_in and tuning.checksum not in ("", drawn.checksum):
         drawn.warnings.append(
             f"The manifest's job was tuned on other tokens than these, which are of {BUILT_IN}. "
             "To repeat that job, give its --text."
         )
-    settings = replace(settings, tuning=replace(tuning, checksum=_checksum(drawn)))
+    settings = replace(settings, tuning=replace(tuning, checksum=drawn.checksum))
     return with_drawn_text(settings, not text.is_drawn_from_start(model, tuning.tokens)), drawn
-
-
-def _checksum(sequences: "Sequences") -> str:
-    return checksum(sequences.tokens.astype("<i8").tobytes())

@@ -54,16 +54,16 @@ from streamq.codecs.kernels.vector_type import maximum, minimum
 
 _VALUE_BYTES, _FIELD_BYTES, _SMALL_BYTES = BOOK_BLOCK * ROW, FIELD_ROWS * ROW, 16 * ROW
 _SUM_BYTES = MOST_CANDIDATES * SUM_ROWS * ROW
-_GEOMETRY = types.NamedUniTuple(types.int64, len(BookGeometry._fields), BookGeometry)
-_LEVELS, _CELLS, _PLAN = (
+GEOMETRY = types.NamedUniTuple(types.int64, len(BookGeometry._fields), BookGeometry)
+LEVELS, CELLS, _PLAN = (
     types.NamedUniTuple(types.float64, len(kind._fields), kind)
     for kind in (Levels, Cells, BookPlan)
 )
-_LIST, _TABLE = (types.Array(types.uint16, n, "C", readonly=True) for n in (1, 2))
+_LIST, TABLE = (types.Array(types.uint16, n, "C", readonly=True) for n in (1, 2))
 _SCOUTS = types.Array(types.int64, 1, "C", readonly=True)
 
 
-def _level_reader(dimensions: int, shifts: bool) -> Any:
+def level_reader(dimensions: int, shifts: bool) -> Any:
     bits, highest = (2, 2) if dimensions == 8 else (3, 7)
     mask = 2**bits - 1
 
@@ -90,12 +90,12 @@ def _multiple(fields: Any, group: int) -> Any:
     types.int64,
     READ,
     types.int64,
-    types.Tuple((_GEOMETRY, _LEVELS, MOVES, _LIST)),
-    types.Tuple((_PLAN, _CELLS, _TABLE, _SCOUTS)),
+    types.Tuple((GEOMETRY, LEVELS, MOVES, _LIST)),
+    types.Tuple((_PLAN, CELLS, TABLE, _SCOUTS)),
 )
 def encoder(dimensions: int, shifts: bool) -> Kernel:
     """The first five arguments, and the result, are those of `block_encoder`."""
-    search, level_at = group_search(dimensions, shifts), _level_reader(dimensions, shifts)
+    search, level_at = group_search(dimensions, shifts), level_reader(dimensions, shifts)
 
     @inlined
     def fit(run: Any, fields: Any, levels: Any) -> Any:
@@ -218,10 +218,10 @@ def encoder(dimensions: int, shifts: bool) -> Kernel:
     return encode
 
 
-@specialized(READ, WRITE, types.Tuple((_GEOMETRY, _LEVELS, MOVES, _LIST)))
+@specialized(READ, WRITE, types.Tuple((GEOMETRY, LEVELS, MOVES, _LIST)))
 def decoder(dimensions: int, shifts: bool) -> Kernel:
     """The kernel writes float32."""
-    level_at = _level_reader(dimensions, shifts)
+    level_at = level_reader(dimensions, shifts)
 
     def decode(packed: Any, out: Any, form: Any) -> None:
         geometry, levels, moves, points = form
