@@ -12,6 +12,7 @@ import budgets
 import cluster_costs
 import codebooks
 import compressed_jobs
+import feedback
 import ggml_kernels
 import gguf_jobs
 import hub_requests
@@ -43,21 +44,26 @@ BENCHMARKS = {
     "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,
     "hub": hub_requests.run,
+    "feedback-layer": feedback.run_layer,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join([*BENCHMARKS, "quality", "tuning", "codebooks"])
+    names = ", ".join([*BENCHMARKS, "quality", "tuning", "codebooks", "feedback", "feedback-peer"])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}")
     parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
-    parser.add_argument("--keep", type=Path, help="a folder in which the last three resume")
+    parser.add_argument("--keep", type=Path, help="a folder in which the last five resume")
     quality.add_arguments(parser)
     arguments = parser.parse_args()
     benchmarks = BENCHMARKS | {
         "quality": lambda folder: quality.run(folder, arguments),
         "tuning": lambda folder: tuning.run((arguments.keep or folder).absolute() / "tuning"),
         "codebooks": lambda folder: codebooks.run((arguments.keep or folder).absolute() / "iq"),
+        "feedback": lambda folder: feedback.run((arguments.keep or folder).absolute() / "gptq"),
+        "feedback-peer": lambda folder: feedback.run_peer(
+            (arguments.keep or folder).absolute() / "gptq-peer"
+        ),
     }
     if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")

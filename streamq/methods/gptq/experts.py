@@ -6,7 +6,7 @@ Tokens come and go through files in the job's work folder, so a task can run on 
 import functools
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,11 +81,9 @@ class RoundExpert:
         output, peaks = self.fence.folder, ActivationPeaks()
         outputs, hessians = self._run(peaks if self.finds_peaks else None)
         down, rounded = key_of(self.expert.each[0].down.weight), {}
-        for is_down in (False, True):
+        for is_down, hessian in enumerate(hessians):
             own = [matrix for matrix in self.matrices if (matrix.runs_as == down) == is_down]
-            for task in pieces_to_round(self.source, own, hessians.pop(0)) if own else ():
-                rounded[task.piece.number] = task()
-            hessians = hessians[-1:]
+            rounded |= {t.piece.number: t() for t in pieces_to_round(self.source, own, hessian)}
         places: dict[int, ChosenPiece] = {}
         if rounded:
             file, data, places = in_one_file(rounded)
@@ -131,7 +129,8 @@ class RoundExpert:
             of_inner = of_inner.borrowing_from(sums.popitem()[1].finish())
         tensors.clear()
         lent = as_tensor(output.read(self.layer.hessian).view(np.float32)).view(width, width)
-        return files, [of_inputs.borrowing_from(Hessian(lent, self.layer.tokens)), of_inner]
+        of_inputs = of_inputs.borrowing_from(Hessian(lent, self.layer.tokens))
+        return files, [of_inputs, replace(of_inner, is_of_inner_values=True)]
 
     def on_a_worker(self) -> RoundedExpert:
         """Dask's threads are its parallelism."""

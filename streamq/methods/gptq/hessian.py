@@ -11,8 +11,11 @@ from streamq.containers.dtypes import Floats
 _PANEL = 256  # Columns, at least. Only panels that reach the lower triangle are multiplied.
 _MOST_PANELS = 16
 # Another text has other correlations, so each column gains these shares of its own mean square
-# and of the median one. With few tokens for its columns, it gains more of its own.
-_OWN_DAMPING, _MEDIAN_DAMPING, _DAMPING_BY_COLUMNS = 0.1, 0.01, 0.25
+# and of the median one; the latter more, with few tokens for its columns.
+_OWN_DAMPING, _MEDIAN_DAMPING, _DAMPING_BY_COLUMNS = 0.1, 0.2, 0.5
+# An expert's inner values are sparse, and another text wakes others. With no more damping,
+# feedback measured worse there than none.
+_INNER_DAMPING = 0.6
 # What a layer's statistics count for beside an expert's own: in tokens for each column, and in
 # tokens for the diagonal.
 _PRIOR_BY_COLUMNS, _PRIOR_FOR_DIAGONAL = 1.0, 64
@@ -26,6 +29,7 @@ class NotFiniteError(ArithmeticError):
 class Hessian:
     mean: Tensor  # Of x x^T, on the CPU.
     tokens: float  # How many independent ones it is worth.
+    is_of_inner_values: bool = False  # Of a routed expert.
 
     def borrowing_from(self, layer: "Hessian") -> "Hessian":
         """Correlations need many more tokens than sizes do, so the layer's get this one's sizes."""
@@ -44,9 +48,10 @@ class Hessian:
             raise NotFiniteError
         if not (live := diagonal[diagonal > 0]).numel():
             return torch.ones_like(diagonal)
-        own = _OWN_DAMPING + _DAMPING_BY_COLUMNS * len(diagonal) / max(self.tokens, 1)
-        floor = max(_MEDIAN_DAMPING * float(live.median()), 1e-12 * float(live.max()), 1e-30)
-        return diagonal * (1 + own) + floor
+        share = _MEDIAN_DAMPING + _INNER_DAMPING * self.is_of_inner_values
+        share += _DAMPING_BY_COLUMNS * len(diagonal) / max(self.tokens, 1)
+        floor = max(share * float(live.median()), 1e-12 * float(live.max()), 1e-30)
+        return diagonal * (1 + _OWN_DAMPING) + floor
 
 
 class HessianSum:
