@@ -10,7 +10,7 @@ _SOURCE = "The source is the first argument, SRC."
 _OUTPUT = "The output is the second argument, OUT."
 _OWN_DTYPE = "What is not quantized keeps its dtype, and `streamq dequantize` writes BF16."
 _FOR_SERVERS = "Use --to compressed-tensors, or a preset such as --recipe W4A16."
-_BY_CALIBRATION = "--recipe W4A16 --text FILE tunes 4-bit weights on a text"
+_BY_CALIBRATION = "--recipe W4A16 --method gptq calibrates 4-bit weights on a text"
 
 # Of llama-quantize, llama.cpp's converter, mlx_lm.convert, auto-round, llm-compressor and vLLM.
 _OPTIONS = {
@@ -67,8 +67,8 @@ _TARGETS = {
     "lmstudio lm-studio": "LM Studio loads both --to gguf and --to mlx.",
     "autoround auto-round": "Use --to auto-round.",
     "awq auto-awq autoawq gptq auto-gptq autogptq gptqmodel marlin": (
-        f"streamq writes neither AWQ nor GPTQ. For vLLM and transformers, {_BY_CALIBRATION}, and "
-        "--recipe W4A16 alone needs no text."
+        f"streamq writes neither AWQ's files nor GPTQ's. For vLLM and transformers, "
+        f"{_BY_CALIBRATION}, and --recipe W4A16 alone needs no text."
     ),
     "bnb bitsandbytes nf4": f"streamq does not write bitsandbytes' formats. {_FOR_SERVERS}",
 }
@@ -83,7 +83,8 @@ _SCHEMES = {
     "f16 fp16 f32 bf16 float16 bfloat16 copy unquantized": "Use --bits 16 to quantize nothing.",
 }
 _METHODS = {
-    "gptq awq dwq autoround auto-round signround": "The nearest is --method tune --text FILE.",
+    "awq gptq-act gptaq ldlq": "The nearest is --method gptq.",
+    "dwq autoround auto-round signround": "The nearest is --method tune.",
     "imatrix mse hqq": "The nearest is --method search.",
 }
 

@@ -133,7 +133,13 @@ settings = _together(
     imatrix,
     text("What gptq or tune runs the model on; with no --method, it means tune."),
     _optional("--iters", defaults.ITERS, "N", "Steps of tuning for each layer."),
-    _optional("--tokens", defaults.CALIBRATION_TOKENS, "N", "How much of the text to run."),
+    click.option(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help=f"How much of the text to run.  [default: {defaults.FEEDBACK_TOKENS} for gptq, "
+        f"{defaults.CALIBRATION_TOKENS} for tune]",
+    ),
     click.option(
         "--kv-cache", metavar="fp8", help="compressed-tensors: add scales for an FP8 KV cache."
     ),

@@ -7,7 +7,7 @@ import click
 
 from streamq import defaults
 from streamq.cli import options, usage
-from streamq.cli.rendering import duration, table
+from streamq.cli.rendering import coverage, duration, table
 from streamq.cli.reporting import reporting
 from streamq.sizes import format_size
 
@@ -79,11 +79,7 @@ def _calibration(result: "Calibration") -> Iterator[str]:
     yield f"Measured on {result.tokens:,} {origin}, in {result.sequences:,} sequence(s)."
     if result.layers_resumed:
         yield f"An earlier run had done {result.layers_resumed} of {result.layers} layers."
-    if found := result.coverage:
-        yield (
-            f"Reached {found.reached:,} of {found.experts:,} experts. The median one saw "
-            f"{found.median_tokens:,} tokens, and the least used {found.fewest_tokens:,}."
-        )
+    yield from coverage(result.coverage)
     yield from (f"warning: {warning}" for warning in result.warnings)
 
 

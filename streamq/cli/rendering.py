@@ -6,6 +6,7 @@ from functools import singledispatch
 from streamq.errors import printable
 from streamq.results import (
     Damage,
+    ExpertCoverage,
     Explanation,
     Inspection,
     JobResult,
@@ -36,6 +37,14 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {rest} s"
+
+
+def coverage(found: ExpertCoverage | None) -> Iterator[str]:
+    if found:
+        yield (
+            f"Reached {found.reached:,} of {found.experts:,} experts. The median one saw "
+            f"{found.median_tokens:,} tokens, and the least used {found.fewest_tokens:,}."
+        )
 
 
 @singledispatch
@@ -110,6 +119,8 @@ def _plan(plan: PlanSummary) -> Iterator[str]:
         "fallbacks": str(sum(group.count for group in plan.fallbacks) or "none"),
         "left out": ", ".join(_capped(plan.ignored_files)) or "no files",
     }
+    if plan.core_seconds:
+        facts["time"] = f"about {duration(plan.core_seconds)} of one core; cores share it"
     yield from table(list(facts.items()))
     yield from _nearby(plan)
     yield from _notes_and_warnings(plan)
@@ -130,6 +141,7 @@ def _presets(found: Presets) -> Iterator[str]:
 @render.register
 def _job(result: JobResult) -> Iterator[str]:
     yield from _notes_and_warnings(result)
+    yield from coverage(result.coverage)
     if result.already_finished:
         yield f"{result.output} is finished already; nothing to do."
     else:

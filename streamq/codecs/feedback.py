@@ -33,6 +33,7 @@ from streamq.codecs.packed import Packed
 from streamq.containers.dtypes import Bytes, Floats
 
 Columns = NDArray[np.int64]
+_COLUMNS_IN_CACHE = 64  # While they are transposed.
 
 
 def takes_feedback(codec: Codec) -> bool:
@@ -113,7 +114,7 @@ class _ScalarRounder(Rounder):
 
         # However a codec stores its scales, what two codes decode to gives each group's grid.
         def decoded(level: _Level) -> NDArray[np.float64]:
-            self._put(np.full(rows * columns, level.code, np.uint8))
+            self._fill(level.code)
             return codec.decode(parts, dtype)[:: self._geometry.group].astype(np.float64)
 
         with np.errstate(over="ignore", invalid="ignore"):  # Errors then are not finite either.
@@ -128,8 +129,21 @@ class _ScalarRounder(Rounder):
         self._kernel(*run, *self._grid, _flat(self._codes), self._geometry)
 
     def pack(self) -> None:
-        mask = np.uint8(self._geometry.high - self._geometry.low)
-        self._put(np.bitwise_and(self._codes.T[: self._rows], mask, order="C").ravel())
+        codes = np.empty((self._rows, self._columns), np.uint8)
+        for start in range(0, self._columns, _COLUMNS_IN_CACHE):
+            some = slice(start, start + _COLUMNS_IN_CACHE)
+            codes[:, some] = self._codes[some, : self._rows].T
+        codes &= self._geometry.high - self._geometry.low
+        self._put(codes.ravel())
+
+    def _fill(self, code: int) -> None:
+        codec, count = self._codec, self._rows * self._columns
+        if isinstance(codec, Packed) and codec.bits < 8:
+            self._parts[0][:] = np.tile(
+                bit_stream(np.full(8, code, np.uint8), codec.bits), count // 8
+            )
+        else:
+            self._put(np.full(count, code, np.uint8))
 
     def _put(self, codes: Bytes) -> None:
         if isinstance(self._codec, Packed):

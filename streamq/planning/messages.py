@@ -14,7 +14,7 @@ from streamq.models.roles import Role
 from streamq.models.weights import TargetTensor
 from streamq.planning.decisions import obstacle_to_quantizing
 from streamq.planning.plan import Plan
-from streamq.planning.settings import TUNE, WITH_ITERS, method_asked_by
+from streamq.planning.settings import GPTQ, TUNE, WITH_ITERS, method_asked_by
 from streamq.planning.unmatched import describe
 from streamq.recipes.dialects import jang_config
 from streamq.recipes.uniform import is_never_a_matrix
@@ -29,6 +29,14 @@ def recipe_warnings(plan: Plan) -> Iterator[str]:
     for recipe in settings.recipes:
         yield from recipe.notes
         asked = [word for word in recipe.methods if method_asked_by(word) != settings.method]
+        if feedback := [word for word in asked if word.startswith(GPTQ)]:
+            asked = [word for word in asked if word not in feedback]
+            if settings.method != GPTQ:  # It takes hours, so no word alone selects it.
+                yield (
+                    f"The {recipe.dialect} recipe asks for {' and '.join(feedback)}, but this job "
+                    f"runs as {settings.method}, and the output says so. For error feedback, give "
+                    f"--method {GPTQ}."
+                )
         if not settings.tuning and (tuning := next(filter(_asks_for_tuning, asked), None)):
             yield (
                 f"The {recipe.dialect} recipe asks for {tuning}, but this job does not tune: it "

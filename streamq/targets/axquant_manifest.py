@@ -76,6 +76,7 @@ def _record(module: str, decision: Decision, request: Request) -> _Record:
             "out --emit."
         )
     is_left = request.tuned and decision.tensor.name not in request.tuned
-    how = "repacked" if decision.is_repack else "not tuned" if is_left else request.method
+    left = "not tuned" if request.iters else "no feedback"
+    how = "repacked" if decision.is_repack else left if is_left else request.method
     note = decision.reason if decision.is_fallback else f"streamq, {how}"
     return _Record(codec.bits, decision.is_fallback, codec.block, {}, method, module, note)

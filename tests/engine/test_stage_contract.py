@@ -25,6 +25,7 @@ STAGES = {
     "a budget's estimate": ("Estimate", "estimating importance", {"method": "search", "bpw": 5}),
     "samples": ("Measurements", "measuring errors", {"method": "rtn", "bpw": 5}),
     "tuning": ("TuningStage", "tuning", {"method": "tune"}),
+    "feedback": ("FeedbackStage", "gptq", {"method": "gptq"}),
     "calibration": ("CalibrationStage", "calibrate", None),
     "trial": (None, "measuring norms", {"method": TRIAL}),
 }

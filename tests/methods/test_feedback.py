@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch")
 from streamq.codecs import CODECS  # noqa: E402
 from streamq.codecs.feedback import joint_columns, rounder_for, takes_feedback  # noqa: E402
 from streamq.containers.dtypes import narrow, widen  # noqa: E402
-from streamq.methods.gptq.hessian import Hessian, HessianSum, feedback_from  # noqa: E402
+from streamq.methods.gptq.hessian import Hessian, HessianSum, feedback_from, times_inverse  # noqa: E402
 from streamq.methods.gptq.rounding import round_with_feedback  # noqa: E402
 
 ROWS, COLUMNS = 21, 512
@@ -161,3 +161,12 @@ def test_inputs_of_any_size_give_a_sound_matrix(size):
     data, codec = weights(), CODECS["affine-4-g64"]
     parts = round_with_feedback(codec, data, "BF16", feedback_from(hessian_of(tokens), 1))
     assert np.linalg.norm(errors_of(codec, data, parts)) < 0.2 * np.linalg.norm(widen(data, "BF16"))
+
+
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+def test_solving_by_panels_or_at_once(precision, monkeypatch):
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
+    hessian, rows = hessian_of(inputs(8, 1000, 600)), inputs(9, 7, 600)
+    damped = hessian.mean.clone()
+    damped.diagonal().copy_(hessian.damped_diagonal())
+    torch.testing.assert_close(times_inverse(rows, hessian) @ damped, rows, atol=1e-3, rtol=1e-3)

@@ -257,13 +257,13 @@ def test_a_gpu_s_libraries_count_against_the_cap(source, quick, monkeypatch):
     """On an H100 they took 583 MiB of the host's memory."""
     peaks = []
     for kind in ("cpu", "cuda"):
-        monkeypatch.setattr(tuning_model, "_best_device", partial(torch.device, kind))
+        monkeypatch.setattr(tuning_model, "best_device", partial(torch.device, kind))
         peaks.append(streamq.plan(source, memory="64GiB", **quick).memory_bytes)
     assert peaks[1] - peaks[0] > 600 * MiB
 
 
 def test_a_cap_with_no_room_for_the_gpu_tunes_on_the_cpu(source, quick, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning_model, "_best_device", partial(torch.device, "cuda"))
+    monkeypatch.setattr(tuning_model, "best_device", partial(torch.device, "cuda"))
     cap = psutil.Process().memory_info().rss + 900 * MiB
     result = streamq.quantize(source, tmp_path / "out", memory=cap, **quick)
     assert result.method == "tune"

@@ -27,5 +27,5 @@ def text_in(folder):
 
 
 def options_of(method, folder):
-    own = {"text": text_in(folder), "iters": 2, "tokens": 32} if method == "tune" else {}
-    return {"method": method, **own}
+    own = {"text": text_in(folder), "tokens": 32} if method in ("gptq", "tune") else {}
+    return {"method": method, **own} | ({"iters": 2} if method == "tune" else {})

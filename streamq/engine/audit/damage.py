@@ -25,6 +25,8 @@ class Findings:
             parts, problem = tensor.parts, "its bytes are changed or missing"
             if finished.manifest.settings.tuning and tensor.is_quantized:
                 problem += "; the job was tuned, and --repair cannot make tuned weights again"
+            if finished.manifest.settings.calibration and tensor.is_quantized:
+                problem += "; --repair cannot make weights again that got error feedback"
             for part in bad_parts:
                 name, file = parts[part].name, store.folder.shown(store.slots(number)[part].file)
                 in_tensors.setdefault(name, Damage(file, name, problem))

@@ -38,9 +38,10 @@ def _cannot(what: str) -> StreamqError:
     )
 
 
-def _was_tuned(what: str) -> StreamqError:
+def _unrepeatable(what: str, settings: Settings) -> StreamqError:
+    how = "were tuned" if settings.tuning else "got error feedback"
     return StreamqError(
-        f"{what} cannot be made again from the source: the weights were tuned, and a finished job "
+        f"{what} cannot be made again from the source: the weights {how}, and a finished job "
         "keeps no second copy. Nothing was changed. Restore the file from a backup, or run "
         "`streamq quantize` with --restart."
     )
@@ -63,7 +64,7 @@ def repair(
 ) -> None:
     store, folder = finished.store, finished.store.folder
     if any(number in stage.unrepeatable for stage in work.stages for number in findings.pieces):
-        raise _was_tuned(f"The damaged weights of {folder.locate()}")
+        raise _unrepeatable(f"The damaged weights of {folder.locate()}", work.settings)
     if findings.pieces:
         _run_stages(work, runner)
     pieces = [work.piece(n, store.slots(n)) for n in sorted(findings.pieces)]
@@ -133,7 +134,7 @@ def _good_bytes(finished: Finished, file: FileRecord, work: Conversion) -> bytes
 def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
     if any(stage.unrepeatable for stage in work.stages):
-        raise _was_tuned("The manifest")
+        raise _unrepeatable("The manifest", work.settings)
     _run_stages(work, runner)
     work.refuse_unmeasured()
 

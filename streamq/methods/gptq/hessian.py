@@ -96,13 +96,7 @@ def feedback_from(hessian: Hessian, joint: int, places: Columns | None = None) -
     importance = diagonal[source]
     ranks = importance.view(-1, joint).sum(1).argsort(descending=True, stable=True)
     order = (joint * ranks[:, None] + torch.arange(joint)).flatten()
-    # With the last column first, Cholesky's factor gives the shares with no inverse.
-    backwards = source[order.flip(0)]
-    factor = hessian.mean[backwards[:, None], backwards]
-    factor.diagonal().copy_(diagonal[backwards])
-    factor = torch.linalg.cholesky(factor)
-    shares = factor.T.flip(0, 1).contiguous()
-    del factor
+    shares = _factor(hessian.mean, diagonal, source[order])
     if joint == 1:
         shares /= shares.diagonal().clone()[:, None]
     for start in range(joint, len(shares) if joint > 1 else 0, joint):
@@ -115,7 +109,28 @@ def feedback_from(hessian: Hessian, joint: int, places: Columns | None = None) -
 
 def times_inverse(rows: Tensor, hessian: Hessian) -> Tensor:
     """`rows` times the inverse of the damped Hessian."""
-    factor = hessian.mean.clone()
-    factor.diagonal().copy_(hessian.damped_diagonal())
-    factor = torch.linalg.cholesky(factor)
-    return torch.cholesky_solve(rows.T, factor).T
+    factor = _factor(hessian.mean, hessian.damped_diagonal(), torch.arange(len(hessian.mean)))
+    rows = torch.linalg.solve_triangular(factor, rows, upper=False, left=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor.T, rows, upper=True, left=False)
+    return solved
+
+
+def _factor(mean: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
+    """The lower triangular M with M^T M = H in that order. Its rows give shares, with no inverse.
+
+    It is Cholesky's method from the last column up. By panels, most of it is products, which are
+    twice as fast as LAPACK; but in BF16 they would not be exact enough.
+    """
+    size = len(order)
+    step = _PANEL if torch.get_float32_matmul_precision() == "highest" else size
+    factor = torch.zeros(size, size)
+    for stop in range(size, 0, -step):
+        own = slice(max(0, stop - step), stop)
+        panel = torch.from_numpy(mean[order[own]].numpy().take(order[:stop].numpy(), axis=1))
+        panel[:, own].diagonal().copy_(diagonal[order[own]])
+        panel.addmm_(factor[stop:, own].T, factor[stop:, :stop], alpha=-1)
+        corner, panel = panel[:, own].flip(0, 1), panel[:, : own.start].clone()
+        corner = torch.linalg.cholesky(corner)
+        factor[own, own] = corner = corner.T.flip(0, 1)
+        factor[own, : own.start] = torch.linalg.solve_triangular(corner.T, panel, upper=True)
+    return factor
