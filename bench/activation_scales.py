@@ -15,25 +15,24 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from tables import print_table
 
+import streamq
 from streamq.api.planner import Planner
 from streamq.engine.runners.resources import Resources
-from streamq.families.recognition import recognize
-from streamq.models.weights import read_values
 from streamq.planning.options import Options
-from streamq.planning.plan import Plan
 
 # transformers would take our kernels.py for the package of that name, so it is imported later.
 sys.modules["kernels"] = None
 
 Tokens = np.ndarray
-SEQUENCES, LENGTH = 4, 256
+TOKENS = 1024
+ENDINGS = ".input_scale", ".input_global_scale", ".k_scale", ".v_scale"
 PRESETS = ("FP8", "NVFP4")
 _SIZES = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 _SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -58,13 +57,14 @@ for preset in job["presets"]:
     )
     loader = torch.utils.data.DataLoader(rows, batch_size=None)
     oneshot(model=model, recipe=recipe, dataset=loader, processor=object(), **job["options"])
-    endings = ".input_scale", ".input_global_scale", ".k_scale", ".v_scale"
+    endings = tuple(job["endings"])
     found[preset] = {n: float(t) for n, t in model.state_dict().items() if n.endswith(endings)}
 json.dump(found, open(sys.argv[1], "w"))
 """
 
 
 def source_of(name: str, folder: Path) -> str:
+    import tokenizers
     import transformers
 
     if name not in TINY:
@@ -74,45 +74,32 @@ def source_of(name: str, folder: Path) -> str:
     config = transformers.AutoConfig.for_model(model_type, **_SIZES, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder / name)
+    words = {f"w{number}": number for number in range(_SIZES["vocab_size"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / name)
     return str(folder / name)
 
 
-def tokens_for(name: str, text: Path) -> Tokens:
-    import transformers
-
-    if name in TINY:
-        return np.random.default_rng(0).integers(3, _SIZES["vocab_size"], (SEQUENCES, LENGTH))
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text.read_text("utf-8")).input_ids
-    return np.array(ids[: SEQUENCES * LENGTH]).reshape(SEQUENCES, LENGTH)
+def random_text(folder: Path) -> Path:
+    numbers = np.random.default_rng(0).integers(3, _SIZES["vocab_size"], TOKENS)
+    (text := folder / "text.txt").write_text(" ".join(f"w{number}" for number in numbers))
+    return text
 
 
-def peaks_of(plan: Plan, tokens: Tokens) -> dict[str, float]:
-    from streamq.forward.activation_peaks import ActivationPeaks
-    from streamq.forward.forward_pass import ForwardPass
-
-    checkpoint = plan.model.checkpoint
-    forward, peaks = ForwardPass(recognize(checkpoint, None), tokens), ActivationPeaks()
-    values = partial(read_values, checkpoint.source.folder)
-    states, calls = forward.start(values)
-    for layer in forward.layers:
-        with peaks.of_cache(layer):
-            forward.advance(layer, values, states, calls, peaks)
-    return peaks.found
+def tokens_for(source: str, text: Path) -> Tokens:
+    """Those that our jobs draw."""
+    options = Options(source, recipe=PRESETS[0], text=text, tokens=TOKENS)
+    return Planner(options, Resources(None, None)).as_ordered().rounding.tokens
 
 
-def our_scales(source: str, tokens: Tokens) -> dict[str, dict[str, float]]:
-    """By preset, and by the name in a checkpoint."""
-    scales, found = {}, None
-    for preset in PRESETS:
-        options = Options(source, recipe=preset, kv_cache="fp8")
-        plan = Planner(options, Resources(None, None)).as_ordered()
-        found = found or peaks_of(plan, tokens)
-        own = plan.activation_scales_from(found)
-        ending = "input_global_scale" if preset == "NVFP4" else "input_scale"
-        scales[preset] = {n.removesuffix("weight") + ending: s for n, s in own.inputs.items()}
-        for name, both in own.caches.items():
-            attention = name.rsplit(".", 2)[0]
-            scales[preset] |= {f"{attention}.{x}_scale": s for x, s in zip("kv", both, strict=True)}
+def our_scales(source: str, text: Path, preset: str, output: Path) -> dict[str, float]:
+    streamq.quantize(source, output, recipe=preset, kv_cache="fp8", text=text, tokens=TOKENS)
+    scales = {}
+    for path in output.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            scales |= {n: float(file.get_tensor(n)) for n in names if n.endswith(ENDINGS)}
     return scales
 
 
@@ -154,11 +141,15 @@ def main() -> None:
     given, rows = parser.parse_args(), []
     for name in given.models:
         with tempfile.TemporaryDirectory() as scratch:
-            source, tokens = source_of(name, Path(scratch)), tokens_for(name, given.text)
-            job = {"source": source, "tokens": tokens.tolist(), "presets": PRESETS}
+            folder = Path(scratch)
+            source = source_of(name, folder)
+            text = random_text(folder) if name in TINY else given.text
+            tokens = tokens_for(source, text).tolist()
+            job = {"source": source, "tokens": tokens, "presets": PRESETS, "endings": ENDINGS}
             job |= {"dtype": given.dtype, "observer": given.observer, "options": given.options}
-            theirs = peer_scales(given.peer.absolute(), job, Path(scratch))
-            for preset, ours in our_scales(source, tokens).items():
+            theirs = peer_scales(given.peer.absolute(), job, folder)
+            for preset in PRESETS:
+                ours = our_scales(source, text, preset, folder / preset)
                 for kind, own in ratios(ours, theirs[preset]).items():
                     figures = (f"{pick(own):.3f}" for pick in (min, statistics.median, max))
                     rows.append((name, preset, kind, len(own), *figures))

@@ -24,7 +24,7 @@ from compressed_oracle import (
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
-from support.activations import quantize_measured
+from support.activations import STATIC_PRESETS, quantize_on_text
 from support.files import edit_json, edit_tensors
 from support.recipes import codecs_of, recipe_file
 
@@ -69,6 +69,11 @@ def moe_256(tmp_path_factory):
     return tiny(tmp_path_factory.mktemp("moe_256"), "qwen3_moe", num_experts=256, **sizes)
 
 
+def quantize_in(preset, source, output, **options):
+    quantize = quantize_on_text if preset in STATIC_PRESETS else streamq.quantize
+    return quantize(source, output, recipe=preset, **options)
+
+
 def assert_runs(output, activations=0):
     """Activations are rounded only where the scheme says so, and the weights are exact anyway."""
     expected = logits(decoded(output))
@@ -100,7 +105,7 @@ def assert_decodes_as_streamq(output):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_llama_runs_with_the_librarys_own_scheme(preset, llama, tmp_path):
     output = tmp_path / "out"
-    assert quantize_measured(llama, output, recipe=preset, strict=True).relative_error < 0.13
+    assert quantize_in(preset, llama, output, strict=True).relative_error < 0.13
     (group,) = QuantizationConfig.model_validate(block_of(output)).config_groups.values()
     theirs = preset_name_to_scheme(preset, ["Linear"])
     for key in "weights", "input_activations":
@@ -120,14 +125,15 @@ def test_a_llama_runs_with_the_librarys_own_scheme(preset, llama, tmp_path):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_256_experts_run_or_decode(preset, moe_256, tmp_path):
     output = tmp_path / "out"
-    result = quantize_measured(moe_256, output, recipe=preset)
+    result = quantize_in(preset, moe_256, output)
     assert len(json.dumps(block_of(output))) < 1000
     assert result.quantized_share > 0.99
     if preset in NOT_FOR_EXPERTS:
         assert any("transformers 5.27" in warning for warning in result.warnings)
         assert_decodes_as_streamq(output)
     else:
-        assert not result.warnings
+        # So short a text cannot reach every expert.
+        assert not [warning for warning in result.warnings if "got no token" not in warning]
         assert_runs(output, PRESETS[preset])
 
 
@@ -151,7 +157,8 @@ def test_mixtures_run(rule, moe, tmp_path):
 )
 def test_each_warning_about_experts_is_deserved(rule, moe, tmp_path):
     output = tmp_path / "out"
-    (warning,) = quantize_measured(moe, output, recipe="W4A16", rule=rule).warnings
+    quantize = quantize_on_text if rule.endswith("nvfp4-a4") else streamq.quantize
+    (warning,) = quantize(moe, output, recipe="W4A16", rule=rule).warnings
     assert warning.startswith("transformers 5.27")
     if "wrong values" in warning:
         assert distance(logits(output), logits(decoded(output))) > 0.5
@@ -232,7 +239,7 @@ def test_the_warning_about_step3p7_is_deserved(tmp_path):
 
 def test_the_warning_about_the_cache_of_gemma4_is_deserved(tmp_path):
     source, output = server_families.saved(tmp_path / "source", "gemma4_text"), tmp_path / "out"
-    result = quantize_measured(source, output, recipe="FP8", kv_cache="fp8")
+    result = quantize_on_text(source, output, recipe="FP8", kv_cache="fp8")
     assert any("cannot load gemma4_text with --kv-cache" in each for each in result.warnings)
     with pytest.raises(Exception, match="per-layer attribute"):
         logits(output)
@@ -262,7 +269,8 @@ def test_mx_codes_are_repacked(llama, tmp_path):
 def test_smollm_runs(preset, tmp_path):
     """Its rows of 576 take groups of 64 in place of 128, and FP8 by rows in place of blocks."""
     output = tmp_path / "out"
-    assert quantize_measured(SMOL, output, recipe=preset).quantized_share > 0.78
+    options = {"tokens": 512} if preset in STATIC_PRESETS else {}
+    assert streamq.quantize(SMOL, output, recipe=preset, **options).quantized_share > 0.78
     assert "lm_head" in block_of(output)["ignore"]
     assert (output / "tokenizer.json").exists()
     assert_runs(output, 1 if PRESETS[preset] else 0)

@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from catalogue.stand_ins import published, write_stand_in
-from support.activations import quantize_measured
+from support.activations import STATIC_PRESETS, quantize_on_text
 from support.vllm_verdicts import value_errors, vllm_verdicts
+
+import streamq
 
 pytest.importorskip("transformers")
 from compressed_oracle import tensors_in, tiny
@@ -83,9 +85,10 @@ def verdicts_on(jobs, write_source, folder):
     sources = {name: write_source(folder / name, name) for name in dict.fromkeys(names.values())}
     outputs = {job: folder / f"output-{number}" for number, job in enumerate(jobs)}
     for job, options in jobs.items():
-        is_static = options.get("recipe") in ("NVFP4", "FP8") or "kv_cache" in options
-        method = None if is_static else "rtn"
-        quantize_measured(sources[names[job]], outputs[job], method=method, **options)
+        if options.get("recipe") in STATIC_PRESETS or "kv_cache" in options:
+            quantize_on_text(sources[names[job]], outputs[job], **options)
+        else:
+            streamq.quantize(sources[names[job]], outputs[job], method="rtn", **options)
     folders = sources | outputs
     found = dict(zip(folders, vllm_verdicts(folders.values(), "--sketches"), strict=True))
     return {job: (found[job], found[names[job]]) for job in jobs}

@@ -1,42 +1,29 @@
 """Jobs whose outputs have scales that only running the model can give."""
 
-from contextlib import nullcontext
-from functools import partial
-from unittest import mock
-
 import numpy as np
+from generate_checkpoint import write_tokenizer
 
 import streamq
-from streamq.api import planner
-from streamq.families.recognition import recognize
-from streamq.models.weights import read_values
+from support.files import edit_json
 
-TOKENS = np.random.default_rng(0).integers(3, 120, (3, 24))
-
-
-def peaks_of(checkpoint, tokens=TOKENS, with_cache=True):
-    from streamq.forward.activation_peaks import ActivationPeaks
-    from streamq.forward.forward_pass import ForwardPass
-
-    forward, peaks = ForwardPass(recognize(checkpoint, None), tokens), ActivationPeaks()
-    values = partial(read_values, checkpoint.source.folder)
-    states, calls = forward.start(values)
-    for layer in forward.layers:
-        with peaks.of_cache(layer) if with_cache else nullcontext():
-            forward.advance(layer, values, states, calls, peaks)
-    return peaks.found
+TOKENS = np.random.default_rng(0).integers(3, 97, (3, 24))
+# One character each, since transformers reads any vocabulary of some Qwen models as bytes.
+_WORDS = {number: chr(30 + number) for number in range(3, 97)}
+STATIC_PRESETS = ("FP8", "NVFP4")
 
 
-def quantize_measured(source, output, **options):
-    """`streamq.quantize`, with a forward pass where the plan needs one."""
-    conversion_of = planner.conversion_of
+def calibration_for(source, folder, tokens=TOKENS):
+    """Options that run `tokens` as one sequence. A tiny source with no tokenizer gets one."""
+    if not (source / "tokenizer.json").exists():
+        write_tokenizer(source, 3)
+        words = {word: number for number, word in _WORDS.items()}
+        edit_json(source / "tokenizer.json", lambda own: own["model"]["vocab"].update(words))
+    text = folder / "text.txt"
+    text.write_text(" ".join(_WORDS[number] for number in tokens.flat))
+    return {"text": text, "tokens": tokens.size}
 
-    def measured(plan):
-        work = conversion_of(plan)
-        if plan.needs_activations:
-            with_cache = bool(plan.settings.kv_cache)
-            work.take_activation_peaks(peaks_of(plan.model.checkpoint, TOKENS, with_cache))
-        return work
 
-    with mock.patch.object(planner, "conversion_of", measured):
-        return streamq.quantize(source, output, **options)
+def quantize_on_text(source, output, tokens=TOKENS, **options):
+    """It names no method, so the options must be such as choose gptq."""
+    calibration = calibration_for(source, output.parent, tokens)
+    return streamq.quantize(source, output, **calibration, **options)
