@@ -1,8 +1,8 @@
 """Error feedback: beside the search, beside llmcompressor's GPTQ, and on a layer of real size.
 
 All calibrate on the built-in text. KL divergence is measured on the second half of
-STREAMQ_BENCH_TEXT, and on Python's manual. STREAMQ_BENCH_LLMCOMPRESSOR names a folder that holds
-llmcompressor and the versions that it pins, from `pip install --target`.
+STREAMQ_BENCH_TEXT, and on Python's manual. STREAMQ_BENCH_LLMCOMPRESSOR names a Python that has
+llmcompressor.
 """
 
 import json
@@ -56,12 +56,11 @@ CASES = [
 ]
 _PEER = """
 import json, sys, torch
-sys.path.insert(0, sys.argv[1])
 from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM
-source, tokens, output, dtype = sys.argv[2:]
+source, tokens, output, dtype = sys.argv[1:]
 rows = [{"input_ids": torch.tensor([row]), "attention_mask": torch.ones(1, len(row), dtype=int)}
         for row in json.load(open(tokens))]
 scheme = preset_name_to_scheme("W4A16", ["Linear"])
@@ -134,7 +133,7 @@ def peer_commands(folder: Path) -> dict[Path, list[object]]:
         for name, own in ours.items()
     }
     peer, output = os.environ["STREAMQ_BENCH_LLMCOMPRESSOR"], folder / "llmcompressor"
-    return found | {output: [sys.executable, "-c", _PEER, peer, SMALL, file, output, "float32"]}
+    return found | {output: [peer, "-c", _PEER, SMALL, file, output, "float32"]}
 
 
 def run_peer(folder: Path) -> None:

@@ -133,12 +133,11 @@ settings = _together(
     imatrix,
     text("What gptq or tune runs the model on; with no --method, it means tune."),
     _optional("--iters", defaults.ITERS, "N", "Steps of tuning for each layer."),
-    click.option(
+    _optional(
         "--tokens",
-        type=int,
-        metavar="N",
-        help=f"How much of the text to run.  [default: {defaults.FEEDBACK_TOKENS} for gptq, "
-        f"{defaults.CALIBRATION_TOKENS} for tune]",
+        defaults.CALIBRATION_TOKENS,
+        "N",
+        f"How much of the text to run. gptq takes {defaults.FEEDBACK_TOKENS} unless told.",
     ),
     click.option(
         "--kv-cache", metavar="fp8", help="compressed-tensors: add scales for an FP8 KV cache."

@@ -52,7 +52,7 @@ def with_method_options(settings: Settings, given: Options) -> Settings:
 
 
 def _asks_for_activation_scales(settings: Settings) -> str | None:
-    """What does, in the user's words."""
+    """The preset, codec or option that does."""
     for recipe in settings.recipes:
         names = [recipe.default, *(rule.codec for rule in recipe.rules)]
         for name in [recipe.preset.name] if recipe.preset else filter(None, names):

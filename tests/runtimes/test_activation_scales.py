@@ -296,7 +296,7 @@ def test_a_job_that_repacks_every_weight_only_measures(kind, request, tmp_path):
     assert len(scales) == 4
     assert scales == pytest.approx({name: expected[name] for name in scales}, rel=2**-7)
     (second / "streamq-manifest.json").unlink()
-    with pytest.raises(streamq.StreamqError, match="--restart"):
+    with pytest.raises(streamq.StreamqError, match="it held scales"):
         streamq.verify(second, source=first, repair=True)
     assert not (second / "streamq-manifest.json").exists()
 

@@ -135,8 +135,12 @@ def remake_manifest(work: Conversion, runner: Runner) -> bytes | bytearray:
     """Encode everything again, only for the receipts."""
     if any(stage.unrepeatable for stage in work.stages):
         raise _unrepeatable("The manifest", work.settings)
+    if work.plan.lacks_activations:
+        raise StreamqError(
+            "The manifest cannot be made again from the source: it held scales that a pass over "
+            "text had measured. Restore it from a backup, or run `streamq quantize` with --restart."
+        )
     _run_stages(work, runner)
-    work.refuse_unmeasured()
 
     def piece(number: int) -> Piece:
         tensor, own = work.layout.find(number)
