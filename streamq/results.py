@@ -149,6 +149,7 @@ class Status:
     pieces_done: int
     source_bytes: int
     source_bytes_done: int
+    layers_done: int = 0  # Of error feedback or tuning, while the job is unfinished.
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,9 @@ def quantize(
     planner, folder = Planner(options, resources), writable_folder(output)
     with _explained_for(folder), undone_if_refused(folder):
         work, needs, resources, notes, warnings, _ = planner.for_job(folder, restart)
-        for warning in growth_warnings(work.plan):
+        is_long = any(stage.core_seconds for stage in work.stages)  # Then the end is too late.
+        early = [*work.plan.rounding.warnings, *warnings] if is_long else []
+        for warning in [*growth_warnings(work.plan), *early]:
             notices.tell(warning)
         with resources.runner(needs) as runner:
             outcome = Job(work, new_store(folder, work), runner, restart).run()

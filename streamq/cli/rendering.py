@@ -188,6 +188,8 @@ def _status(status: Status) -> Iterator[str]:
         f"{status.state}: {status.pieces_done:,} of {status.pieces:,} pieces, "
         f"{format_size(status.source_bytes_done)} of {format_size(status.source_bytes)} read"
     )
+    if status.layers_done and not status.pieces_done:
+        yield f"{status.layers_done:,} layer(s) are rounded. Pieces are written once all are."
     if status.state == "interrupted":
         yield "Run the same command again to continue."
 

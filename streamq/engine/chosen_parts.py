@@ -7,6 +7,7 @@ it counts only while they are the same.
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, NamedTuple
 
@@ -97,6 +98,12 @@ def in_one_file(pieces: Mapping[int, Sequence[Bytes]]) -> tuple[str, Bytes, dict
         places[number] = ChosenPiece(file, offset, tuple(map(checksum, parts)))
         offset += sum(part.size for part in parts)
     return file, data, places
+
+
+def layers_chosen(output: Folder, job_folder: str) -> int:
+    stages = (name for name, entry in output.list(job_folder).items() if entry.is_folder)
+    names = (name for stage in stages for name in output.list(f"{job_folder}/{stage}"))
+    return sum(bool(re.fullmatch("layer-[0-9]+", name)) for name in names)
 
 
 class _LostPartsError(StreamqError):

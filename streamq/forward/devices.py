@@ -26,12 +26,16 @@ def multiplies_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-@contextmanager
-def fast_products(device: torch.device) -> Iterator[None]:
-    """Factors are rounded to BF16, or TF32 on a GPU. Tensors and sums stay float32."""
-    before = torch.get_float32_matmul_precision()
+def use_fast_products(device: torch.device) -> None:
+    """In all threads, factors are rounded to BF16, or TF32 on a GPU. Sums stay float32."""
     if multiplies_bf16(device):
         torch.set_float32_matmul_precision("medium" if device == CPU else "high")
+
+
+@contextmanager
+def fast_products(device: torch.device) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    use_fast_products(device)
     try:
         yield
     finally:

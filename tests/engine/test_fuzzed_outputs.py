@@ -17,13 +17,13 @@ import streamq
 from streamq import api
 from streamq.api.report import report
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.chosen_parts import ChosenParts
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import RECORD, WORK
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.stores.finished import open_finished
-from streamq.engine.chosen_parts import ChosenParts
 
 STORED = Path(__file__).parents[1] / "stored/version-1"
 SOURCE = STORED / "source"

@@ -164,7 +164,7 @@ def test_inputs_of_any_size_give_a_sound_matrix(size):
 
 
 @pytest.mark.parametrize("precision", ["highest", "medium"])
-def test_solving_by_panels_or_at_once(precision, monkeypatch):
+def test_solving_by_panels(precision, monkeypatch):
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
     hessian, rows = hessian_of(inputs(8, 1000, 600)), inputs(9, 7, 600)
     damped = hessian.mean.clone()

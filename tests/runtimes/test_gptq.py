@@ -31,6 +31,7 @@ from support.files import contents, edit_json, edit_tensors, flip_bit, looks_fin
 from support.plans import plan_of
 
 import streamq
+from streamq import notices
 from streamq.api.quality import evaluate
 from streamq.evaluation.outputs import open_output
 from streamq.forward import devices
@@ -45,6 +46,8 @@ UNDER_THE_SMALLEST_CAP = """
 import pathlib, re, sys, streamq
 source, text, folder = map(pathlib.Path, sys.argv[1:])
 options = {"method": "gptq", "text": text, "tokens": 2048}
+from streamq.forward import devices
+devices.multiplies_bf16 = lambda _: True  # It takes more memory.
 try:
     streamq.plan(source, memory="300MiB", **options)
 except streamq.InputError as refusal:
@@ -248,6 +251,7 @@ def test_it_resumes_after_its_last_whole_layer(kind, quick, streams, request, tm
     streams.clear()
     stop_after(0.7, folder, tmp_path / "out", **quick)
     assert len(streams) == 2
+    assert commands.run_json("status", tmp_path / "out")["layers_done"] == 2
     streamq.quantize(folder, tmp_path / "out", **quick)
     assert len(streams) == 3
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
@@ -338,9 +342,48 @@ def test_a_recipes_word_alone_does_not_choose_it(source, quick, tmp_path):
     assert "asks for" not in " ".join(streamq.plan(source, recipe=recipe, **quick).warnings)
 
 
-def test_the_smallest_cap_that_is_named_is_kept(text, tmp_path):
-    sizes = {"layers": 1, "experts": 4, "hidden": 2048, "width": 512}
-    source = generate(tmp_path / "model", **sizes, num_experts_per_tok=2)
+def test_plain_safetensors_get_it_for_experts_unless_they_are_fused(source, quick, tmp_path):
+    streamq.quantize(source, tmp_path / "out", to="safetensors", **quick)
+    plan = plan_of(source, to="safetensors", method="gptq", text=quick["text"], tokens=96)
+    assert "model.layers.1.mlp.experts.3.down_proj.weight" in plan.rounding.tuned
+    assert streamq.verify(tmp_path / "out", source=source).relative_error < 0.15
+    fused, heard = generate(tmp_path / "fused", experts=16, fused=True), []
+    with notices.heard_by(heard.append):
+        stop_after(-1, fused, tmp_path / "other", to="safetensors", **quick)
+    assert "Most weights get no error feedback" in " ".join(heard)
+
+
+@pytest.mark.parametrize(("kind", "has_head"), [("LlamaForCausalLM", True), ("LlamaModel", False)])
+def test_an_embedding_gets_it_only_as_a_head(kind, has_head, text, tmp_path):
+    folder = generate(tmp_path / "model", "llama", tie_word_embeddings=True, architectures=[kind])
+    tuned = plan_of(folder, method="gptq", text=text, tokens=96).rounding.tuned
+    assert ("model.embed_tokens.weight" in tuned) == has_head
+
+
+@pytest.mark.parametrize("method", ["gptq", "tune"])
+def test_a_manifest_as_the_recipe_needs_its_text(method, source, quick, tmp_path):
+    own = {"method": method} | ({"iters": 1} if method == "tune" else {})
+    streamq.quantize(source, tmp_path / "out", **quick | own)
+    with pytest.raises(streamq.InputError, match="other tokens"):
+        streamq.plan(source, recipe=tmp_path / "out/streamq-manifest.json")
+
+
+def test_a_full_gpu_is_explained(source, quick, tmp_path, monkeypatch):
+    def overflow(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(experts.RoundExpert, "_run", overflow)
+    with pytest.raises(streamq.StreamqError, match="CUDA_VISIBLE_DEVICES"):
+        streamq.quantize(source, tmp_path / "out", **quick)
+
+
+@pytest.mark.slow_except("experts")
+@pytest.mark.parametrize("kind", ["experts", "wide"])
+def test_the_smallest_cap_that_is_named_is_kept(kind, text, tmp_path):
+    sizes = {"experts": 4, "hidden": 2048, "width": 512, "num_experts_per_tok": 2}
+    if kind == "wide":
+        sizes = {"family": "llama", "hidden": 256, "width": 12288}
+    source = generate(tmp_path / "model", layers=1, **sizes)
     command = [sys.executable, "-c", UNDER_THE_SMALLEST_CAP, source, text, tmp_path]
     peak = measure(command, {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}).peak_bytes
     assert peak <= int((tmp_path / "cap").read_text()) * MiB

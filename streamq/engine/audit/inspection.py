@@ -6,6 +6,7 @@ from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.gguf import stored_type
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Folder, MissingBytesError
+from streamq.engine.chosen_parts import layers_chosen
 from streamq.engine.state.job_record import read_record
 from streamq.engine.state.journal import read_journal
 from streamq.engine.state.lock import is_locked
@@ -71,6 +72,7 @@ def _look(output: Folder) -> Status:
             pieces_done=len(receipts),
             source_bytes=record.source_bytes,
             source_bytes_done=sum(receipt.source_bytes for receipt in receipts),
+            layers_done=layers_chosen(output, record.folder),
         )
     if manifest := read_manifest(output):
         with_manifest(output, manifest).refuse_replaced()

@@ -4,6 +4,8 @@ This file plans it, and stage.py runs model.py's pass, which hands each layer to
 routing.py. The arithmetic is in hessian.py and rounding.py.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from streamq import defaults
@@ -12,6 +14,7 @@ from streamq.engine.conversion import Conversion
 from streamq.engine.stage import Stage
 from streamq.errors import InputError
 from streamq.families.recognition import recognize
+from streamq.importance.matching import some
 from streamq.methods import notes_on_the_rest, round_the_rest
 from streamq.methods.gptq.matrices import RunWeights
 from streamq.methods.gptq.stage import FeedbackRounding, FeedbackStage
@@ -65,6 +68,7 @@ class Gptq(Method):
                 "leave out --method."
             )
         other, warnings = round_the_rest(outline, chosen, inputs)
+        warnings += _of_few_weights(outline, chosen)
         settings, tokens, notes = replace(settings, updates=other.settings.updates), None, []
         if text := inputs.text:  # It is read once all that can be refused without it has been.
             own = settings.calibration
@@ -72,9 +76,9 @@ class Gptq(Method):
             drawn = text.sequences(model, own.tokens, least=_FEWEST_TOKENS)
             tokens, warnings = drawn.tokens, [*drawn.warnings, *warnings]
             if text.is_built_in and own.checksum not in ("", drawn.checksum):
-                warnings.append(
-                    f"The manifest's job ran on other tokens than these, which are of {text.name}. "
-                    "To repeat that job, give its --text."
+                raise InputError(
+                    f"The manifest's job ran on other tokens than those of {text.name}. To repeat "
+                    "that job, give its --text; to run on this text, give --tokens."
                 )
             settings = replace(settings, calibration=replace(own, checksum=drawn.checksum))
             note = f"{len(chosen):,} tensor(s) get error feedback, from {tokens.size:,} tokens"
@@ -95,6 +99,18 @@ class Gptq(Method):
 
     def stages(self, work: Conversion) -> list[Stage]:
         return [*super().stages(work), FeedbackStage(work)]
+
+
+def _of_few_weights(outline: Outline, chosen: frozenset[str]) -> list[str]:
+    """The pass takes as long all the same."""
+    encoded = [d.tensor for d in outline.decisions if METHOD.serves(d)]
+    left = [t for t in encoded if t.name not in chosen and t.role is not Role.EMBEDDING]
+    if 2 * sum(math.prod(t.shape) for t in left) <= sum(math.prod(t.shape) for t in encoded):
+        return []
+    return [
+        f"Most weights get no error feedback, since --to {outline.settings.to} holds them in "
+        f"another form than the model runs them in: {some([t.name for t in left])}."
+    ]
 
 
 METHOD = Gptq()

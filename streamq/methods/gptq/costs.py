@@ -63,7 +63,7 @@ def _of_layer(forward: "ForwardPass", layer: "Layer", rounded: Sequence[Weight])
     (inner, width), picks = expert.up.weight.shape, tokens * _experts_for_a_token(layer)
     own = [weight for weight in rounded if weight.expert == 0]
     each = _running_seconds(expert.weights, picks / count) + _rounding_seconds(own, picks / count)
-    longest = EXPERT_RUN_BYTES // (2 * width) + forward.batches[0].numel()
+    longest = min(EXPERT_RUN_BYTES // (2 * width) + forward.batches[0].numel(), tokens)
     squares = 4 * (width**2 + inner**2)
     running_bytes = 6 * sum(map(_size, expert.weights)) + 4 * longest * (3 * width + 5 * inner)
     task = squares + max(running_bytes, 2 * 4 * max(width, inner) ** 2 + _piece_bytes(own))

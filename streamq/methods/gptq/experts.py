@@ -19,7 +19,7 @@ from streamq.engine.chosen_parts import ChosenPiece, in_one_file
 from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import Fence
 from streamq.forward.activation_peaks import ActivationPeaks
-from streamq.forward.devices import fast_products
+from streamq.forward.devices import use_fast_products
 from streamq.forward.experts import Experts
 from streamq.forward.parameters import as_tensor
 from streamq.methods.gptq.hessian import Hessian, HessianSum
@@ -133,8 +133,8 @@ class RoundExpert:
         return files, [of_inputs, replace(of_inner, is_of_inner_values=True)]
 
     def on_a_worker(self) -> RoundedExpert:
-        """Dask's threads are its parallelism."""
+        """Dask's threads are its parallelism. They share these settings, so none restores them."""
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
-        with fast_products(self.device):
-            return self()
+        use_fast_products(self.device)
+        return self()

@@ -119,18 +119,17 @@ def _factor(mean: Tensor, diagonal: Tensor, order: Tensor) -> Tensor:
     """The lower triangular M with M^T M = H in that order. Its rows give shares, with no inverse.
 
     It is Cholesky's method from the last column up. By panels, most of it is products, which are
-    twice as fast as LAPACK; but in BF16 they would not be exact enough.
+    twice as fast as LAPACK. Where float32 would be multiplied in BF16, they are in float64.
     """
     size = len(order)
-    step = _PANEL if torch.get_float32_matmul_precision() == "highest" else size
+    exact = torch.float32 if torch.get_float32_matmul_precision() == "highest" else torch.float64
     factor = torch.zeros(size, size)
-    for stop in range(size, 0, -step):
-        own = slice(max(0, stop - step), stop)
+    for stop in range(size, 0, -_PANEL):
+        own = slice(max(0, stop - _PANEL), stop)
         panel = torch.from_numpy(mean[order[own]].numpy().take(order[:stop].numpy(), axis=1))
         panel[:, own].diagonal().copy_(diagonal[order[own]])
-        panel.addmm_(factor[stop:, own].T, factor[stop:, :stop], alpha=-1)
-        corner, panel = panel[:, own].flip(0, 1), panel[:, : own.start].clone()
-        corner = torch.linalg.cholesky(corner)
-        factor[own, own] = corner = corner.T.flip(0, 1)
-        factor[own, : own.start] = torch.linalg.solve_triangular(corner.T, panel, upper=True)
+        panel -= factor[stop:, own].T.to(exact) @ factor[stop:, :stop].to(exact)
+        factor[own, own] = corner = torch.linalg.cholesky(panel[:, own].flip(0, 1)).T.flip(0, 1)
+        rest = panel[:, : own.start]
+        factor[own, : own.start] = torch.linalg.solve_triangular(corner.T, rest, upper=True)
     return factor

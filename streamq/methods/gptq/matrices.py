@@ -1,6 +1,7 @@
 """Ties each matrix of the output to the weight that the model runs, whose inputs are its own."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,17 +43,20 @@ class RunWeights:
     """A target may reorder a weight's rows, cut it in blocks, or keep it joined with others."""
 
     def __init__(self, model: Model, has_own_head: bool) -> None:
-        """Without a head of its own, the output's embedding serves as one."""
+        """Without a head of its own, the output's embedding serves as one, if any is needed."""
         assert model.config
         self.head_layer = model.config.layers
         outer = [weight for weight in model.weights if weight.layer is None]
         self._head = next(
             (w for role in (Role.HEAD, Role.EMBEDDING) for w in outer if w.spec.role is role), None
         )
-        self._head_roles = (Role.HEAD,) if has_own_head else (Role.HEAD, Role.EMBEDDING)
+        is_only_looked_up = has_own_head or _has_no_head(model)
+        self._head_roles = (Role.HEAD,) if is_only_looked_up else (Role.HEAD, Role.EMBEDDING)
         self._by_tensor: dict[tuple[str, int | None], list[Weight]] = defaultdict(list)
         for weight in filter(self._is_multiplied, model.weights):
             self._by_tensor[weight.stored.name, weight.expert].append(weight)
+            if weight.expert is not None and weight.shape == weight.stored.shape:
+                self._by_tensor[weight.stored.name, None].append(weight)  # For plain tensors.
 
     def _is_multiplied(self, weight: Weight) -> bool:
         role = weight.spec.role
@@ -77,6 +81,12 @@ class RunWeights:
 
     def layer_of(self, runs_as: Weight) -> int:
         return self.head_layer if runs_as.layer is None else runs_as.layer
+
+
+def _has_no_head(model: Model) -> bool:
+    """As a model for embeddings, or one that classifies."""
+    classes = str((model.checkpoint.config or {}).get("architectures"))
+    return bool(re.search(r"(?<!LMHead)Model'|Classification'", classes))
 
 
 def _has_whole_rows(weight: Weight) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from streamq.engine.chosen_parts import ChosenMatrix, ChosenParts
 from streamq.engine.stage import KeptWorkspace
-from streamq.errors import InputError
+from streamq.errors import InputError, StreamqError
 from streamq.forward.activation_peaks import ActivationPeaks
 from streamq.forward.devices import CPU, GPU_LIBRARIES, best_device, fast_products, torch_threads
 from streamq.forward.forward_pass import ForwardPass, Tokens
@@ -48,7 +48,8 @@ class ModelRounder:
         forward.batches = torch.split(torch.from_numpy(tokens), batch)
         forward.batching = replace(forward.batching, batch=batch, spills=True)
         self.costs, self._cores = costs_of(forward, layers), cores
-        self._device = best_device()
+        # Other GPUs share the host's memory, and cannot be driven from several threads.
+        self._device = gpu if (gpu := best_device()).type == "cuda" else CPU
         self.warnings: list[str] = []
         try:
             self._fit(cap, reserve + GPU_LIBRARIES * (self._device != CPU))
@@ -112,6 +113,12 @@ class ModelRounder:
                 raise InputError(
                     f"Layer {progress.layer} of {workspace.source.locate()} gets values that are "
                     "NaN or infinite. Check its weights and its config."
+                ) from None
+            except torch.OutOfMemoryError:
+                raise StreamqError(
+                    f"Layer {progress.layer} does not fit the GPU's memory. Set "
+                    "CUDA_VISIBLE_DEVICES to nothing, and run the same command again: the CPU "
+                    "then takes over."
                 ) from None
         return progress, parts
 

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+from msgspec.structs import replace as changed
 from numpy.typing import NDArray
 
 from streamq.containers.folder import Folder
@@ -47,8 +48,10 @@ class FeedbackStage(Stage):
         layers = defaultdict(list)
         for decision, weight, numbers in work.plan.pieces_by_weight():
             if decision.tensor.name in rounding.tuned:
-                layer = rounding.run_weights.layer_of(self._runs_as(weight))
-                layers[layer].append(ChosenMatrix(weight, decision.codec, numbers))
+                runs_as = self._runs_as(weight)
+                own = changed(weight, expert=runs_as.expert)  # Not every target knows of experts.
+                layer = rounding.run_weights.layer_of(runs_as)
+                layers[layer].append(ChosenMatrix(own, decision.codec, numbers))
         self._layers = dict(sorted(layers.items()))
         self.unrepeatable = {n for own in layers.values() for m in own for n in m.numbers}
         self.disk_bytes = sum(t.size for t in work.layout.tensors if t.name in rounding.tuned)
@@ -92,7 +95,8 @@ class FeedbackStage(Stage):
             return
         assert isinstance(workspace, KeptWorkspace)
         work, source = self._work, checked_source(self._work, workspace)
-        parts_before = partial(ChosenParts, workspace, work.layout, self._layers, source)
+        # Taking up parts reads them all, so it is done once.
+        parts_before = cache(partial(ChosenParts, workspace, work.layout, self._layers, source))
         progress = load_progress(workspace)
         self._parts = parts_before(progress.layer)
         if self._parts.last_record != progress.below:
@@ -117,7 +121,8 @@ class FeedbackStage(Stage):
     def _report(self, progress: Progress) -> None:
         found = self.coverage = coverage_of(progress.tokens)
         self.warnings = list(self.warnings)
-        if found and found.unreached:
+        has_experts = any(m.weight.expert is not None for own in self._layers.values() for m in own)
+        if found and found.unreached and has_experts:
             self.warnings.append(
                 f"{found.experts - found.reached:,} expert(s) got no token, so their layers' "
                 "tokens stood in. More --tokens, or a more varied text, may reach them."

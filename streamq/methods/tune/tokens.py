@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from streamq.errors import InputError
 from streamq.forward.texts.text import BUILT_IN, Text
 from streamq.models.weights import Model
 from streamq.planning.settings import DRAWN_TEXT, TUNING_TEXT, Settings
@@ -27,9 +28,9 @@ def with_tokens(
             return replace(settings, tuning=replace(tuning, checksum=known)), first
     drawn = text.sequences(model, tuning.tokens)
     if text.is_built_in and tuning.checksum not in ("", drawn.checksum):
-        drawn.warnings.append(
-            f"The manifest's job was tuned on other tokens than these, which are of {BUILT_IN}. "
-            "To repeat that job, give its --text."
+        raise InputError(
+            f"The manifest's job was tuned on other tokens than those of {BUILT_IN}. Give its "
+            "--text, or another --method."
         )
     settings = replace(settings, tuning=replace(tuning, checksum=drawn.checksum))
     return with_drawn_text(settings, not text.is_drawn_from_start(model, tuning.tokens)), drawn

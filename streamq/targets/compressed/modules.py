@@ -55,6 +55,7 @@ class ModuleModel(Model):
     runtime: str | None = None  # The only one that has to load the output.
     suits_vllm: bool = False
     quantizes_cache: bool = False
+    family_file: str | None = None  # By which the pass reads the model.
     # Patterns of what vLLM builds unquantized, of those that this model has.
     plain_layers: tuple[str, ...] = ()
 
@@ -66,7 +67,7 @@ class ModuleModel(Model):
     def run_weights(self) -> frozenset[str]:
         """Those in the layers that a forward pass runs, each by the name of its inputs' peak."""
         try:
-            run = recognize(self.checkpoint, None)
+            run = recognize(self.checkpoint, self.family_file)
         except InputError as error:
             raise InputError(
                 "Static scales for activations or a cache come from running the model, which "
@@ -104,6 +105,7 @@ def read_modules(
         runtime=given.runtime,
         suits_vllm=given.suits_vllm,
         quantizes_cache=given.quantizes_cache,
+        family_file=given.family,
         plain_layers=tuple(dict.fromkeys(plain.values())),
     )
 
