@@ -41,9 +41,9 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case(SMALL, "135m-4-bit", ("--bits", 4), 65536),
+    Case(SMALL, "135m-4-bit", ("--bits", 4), 32768),
     Case(SMALL, "135m-3-bit", ("--bits", 3), 65536),
-    Case(UNTUNED, "360m-3-bit", ("--bits", 3), 32768),
+    Case(UNTUNED, "360m-3-bit", ("--bits", 3), 16384),
     Case(GRANITE, "granite-3-bit", ("--bits", 3), 32768),
     Case(GRANITE, "granite-Q3_K_M.gguf", ("--recipe", "Q3_K_M"), 32768),
     Case(GRANITE, "granite-IQ2_M.gguf", ("--recipe", "IQ2_M"), 32768),

@@ -1,5 +1,6 @@
 """What a forward pass needs of memory, and so its batch size and whether its states go to disk."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,6 +29,12 @@ _LIBRARIES = 96 * MiB  # The code and buffers that torch's kernels touch once th
 _FRAGMENTATION = 1.5  # The allocator does not return all that is freed.
 _BYTES_FOR_EACH_GROUP = 12  # A float32 scale, and a zero as single bits and as a byte.
 _DRIFT = 16 * MiB  # Between runs, in the size of the program.
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what is freed between small tensors that live on, which doubles a long pass's."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @dataclass(frozen=True)

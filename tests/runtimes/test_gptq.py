@@ -1,6 +1,7 @@
 """Jobs with --method gptq: their pass, what they gain, what they refuse, and how they resume."""
 
 import json
+import platform
 import re
 import shutil
 import sys
@@ -387,6 +388,16 @@ def test_the_smallest_cap_that_is_named_is_kept(kind, text, tmp_path):
     command = [sys.executable, "-c", UNDER_THE_SMALLEST_CAP, source, text, tmp_path]
     peak = measure(command, {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}).peak_bytes
     assert peak <= int((tmp_path / "cap").read_text()) * MiB
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="others return it by themselves")
+def test_memory_freed_between_small_tensors_is_returned(source, quick, unbroken, tmp_path):
+    """Over Granite's 24 layers, such holes took twice the memory that was planned."""
+    pairs = [(np.ones(2**16, np.uint8), np.ones(2**11, np.uint8)) for _ in range(4000)]
+    pairs = [small for _, small in pairs]
+    before = psutil.Process().memory_info().rss
+    streamq.quantize(source, tmp_path / "out", **quick)
+    assert psutil.Process().memory_info().rss < before - 50 * MiB
 
 
 def test_a_cap_with_no_room_for_the_gpu_runs_on_the_cpu(source, quick, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from streamq.forward.devices import buffers_on, moved, torch_threads
 from streamq.forward.experts import Observer
 from streamq.forward.forward_pass import Calls
 from streamq.forward.layer import Layer
+from streamq.forward.memory import release_freed_memory
 from streamq.forward.parameters import WeightTensors, as_tensor
 from streamq.forward.patches import filled
 from streamq.forward.states import States
@@ -74,6 +75,7 @@ class Context:
                 observe(weight, inputs)
 
         def run(batch: int, hidden: Tensor) -> Tensor:
+            release_freed_memory()
             call = moved(self.calls[batch][layer.index], self.device)
             return layer(hidden.to(self.device), call)
 
@@ -125,4 +127,5 @@ class Context:
 
 def _in_a_thread(task: Callable[[], Result]) -> Result:
     torch.get_num_threads()  # A new thread takes up the count only now, and BLAS would not wait.
+    release_freed_memory()
     return task()

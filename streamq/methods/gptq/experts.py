@@ -21,6 +21,7 @@ from streamq.engine.state.lock import Fence
 from streamq.forward.activation_peaks import ActivationPeaks
 from streamq.forward.devices import use_fast_products
 from streamq.forward.experts import Experts
+from streamq.forward.memory import release_freed_memory
 from streamq.forward.parameters import as_tensor
 from streamq.methods.gptq.hessian import Hessian, HessianSum
 from streamq.methods.gptq.matrices import Matrix
@@ -137,4 +138,5 @@ class RoundExpert:
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
         use_fast_products(self.device)
+        release_freed_memory()
         return self()
