@@ -5,7 +5,7 @@ import pytest
 from oracles import torch
 
 from streamq.codecs import CODECS
-from streamq.codecs.chosen_codes import _bit_stream, pack, read_scales
+from streamq.codecs.chosen_codes import bit_stream, pack, read_scales
 from streamq.containers.dtypes import byte_size, narrow, widen
 from streamq.methods.tune.descent import _draws, descend
 from streamq.methods.tune.grids import grid_for
@@ -53,7 +53,7 @@ def test_tuned_values_are_the_stored_ones(name, dtype):
 def test_codes_are_one_little_endian_stream(bits):
     codes = np.random.default_rng(bits).integers(2**bits, size=96, dtype=np.uint8)
     number = sum(int(code) << place * bits for place, code in enumerate(codes))
-    assert _bit_stream(codes, bits).tobytes() == number.to_bytes(12 * bits, "little")
+    assert bit_stream(codes, bits).tobytes() == number.to_bytes(12 * bits, "little")
 
 
 @pytest.mark.parametrize("slope", [-1.0, torch.nan])
