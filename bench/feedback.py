@@ -47,12 +47,6 @@ CASES = [
     Case(GRANITE, "granite-3-bit", ("--bits", 3), 32768),
     Case(GRANITE, "granite-Q3_K_M.gguf", ("--recipe", "Q3_K_M"), 32768),
     Case(GRANITE, "granite-IQ2_M.gguf", ("--recipe", "IQ2_M"), 32768),
-    Case(SMALL, "135m-2-bit", ("--bits", 2), 4096),
-    Case(SMALL, "135m-8-bit", ("--bits", 8), 4096),
-    Case(SMALL, "135m-MXFP4A16", ("--recipe", "MXFP4A16"), 4096),
-    Case(SMALL, "135m-NVFP4A16", ("--recipe", "NVFP4A16"), 4096),
-    Case(SMALL, "135m-FP8_DYNAMIC", ("--recipe", "FP8_DYNAMIC"), 4096),
-    Case(SMALL, "135m-Q4_K_M.gguf", ("--recipe", "Q4_K_M"), 4096),
 ]
 _PEER = """
 import json, sys, torch

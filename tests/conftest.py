@@ -37,6 +37,7 @@ def pytest_pycollect_makeitem():
 
 def pytest_sessionstart():
     gc.set_threshold(50_000)  # As the command does.
+    os.environ["STREAMQ_FLOAT32_PRODUCTS"] = "1"  # So that a tolerance holds on every CPU.
     current_llama_cpp.put_on_path()
 
 

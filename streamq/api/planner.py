@@ -25,7 +25,6 @@ from streamq.engine.stores.finished import new_store
 from streamq.errors import NEW_LINE, InputError
 from streamq.families.matching import NoFamilyError
 from streamq.families.nearest import family_file, nearest_family
-from streamq.forward.texts.text import Text
 from streamq.importance.imatrix import Imatrix, read_imatrix
 from streamq.methods import choose_method, method_named, with_method_options
 from streamq.methods.method import Inputs, NothingToRoundError
@@ -67,7 +66,11 @@ class Planner:
         self.settings = with_method_options(settings, options)
         self.settings.check()
         _require_imatrix(self.settings, imatrix)
-        text = Text(options.text, has_count=options.tokens is not None)
+        text = None
+        if self.settings.tuning or self.settings.calibration:
+            from streamq.forward.texts.text import Text  # Other jobs start sooner without it.
+
+            text = Text(options.text, has_count=options.tokens is not None)
         self._inputs = Inputs(imatrix, text, tuple(warnings))
         if options.budget:
             from streamq.budget.limits import limit_from  # Other jobs start sooner without it.

@@ -1,5 +1,6 @@
 """Runs a layer on a GPU where torch has one, and multiplies in BF16 where that is faster."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,6 +13,7 @@ from streamq.forward.patches import holding
 from streamq.sizes import MiB
 
 CPU = torch.device("cpu")
+FLOAT32_PRODUCTS = "STREAMQ_FLOAT32_PRODUCTS"
 GPU_LIBRARIES = 1024 * MiB  # What the driver and its kernels take of the host's memory.
 
 
@@ -28,7 +30,7 @@ def multiplies_bf16(device: torch.device) -> bool:
 
 def use_fast_products(device: torch.device) -> None:
     """In all threads, factors are rounded to BF16, or TF32 on a GPU. Sums stay float32."""
-    if multiplies_bf16(device):
+    if multiplies_bf16(device) and not os.environ.get(FLOAT32_PRODUCTS):
         torch.set_float32_matmul_precision("medium" if device == CPU else "high")
 
 

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     """The data of which settings hold only checksums. A plan without it serves only to compare."""
 
     imatrix: Imatrix | None = None
-    text: "Text | None" = None  # None only where a finished job is planned again.
+    text: "Text | None" = None  # For a method that runs one, unless a finished job is replanned.
     warnings: tuple[str, ...] = ()  # From reading the options.
     earlier: Mapping[str, str] = {}  # The identity of the job that the output holds.
 

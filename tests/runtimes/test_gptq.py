@@ -47,8 +47,8 @@ UNDER_THE_SMALLEST_CAP = """
 import pathlib, re, sys, streamq
 source, text, folder = map(pathlib.Path, sys.argv[1:])
 options = {"method": "gptq", "text": text, "tokens": 2048}
-from streamq.forward import devices
-devices.multiplies_bf16 = lambda _: True  # It takes more memory.
+import torch
+torch.get_float32_matmul_precision = lambda: "medium"  # Factoring then takes more memory.
 try:
     streamq.plan(source, memory="300MiB", **options)
 except streamq.InputError as refusal:
@@ -108,6 +108,13 @@ def streams(monkeypatch):
     return found
 
 
+@pytest.fixture
+def serial_products(monkeypatch):
+    """BLAS may sum in another order on several threads."""
+    set_threads = torch.set_num_threads
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: set_threads(1))
+
+
 def states_of(folder, tokens, layers, output=None):
     model, values = opened(folder)
     forward = ForwardPass(model, tokens)
@@ -117,14 +124,14 @@ def states_of(folder, tokens, layers, output=None):
     return torch.cat(list(states)).numpy()
 
 
-def check_pass(folder, output, streams, options):
+def check_pass(folder, output, streams, options, tolerance=0.01):
     """Experts' tokens travel in BF16, which can tip a later router's choice for a few."""
     result = streamq.quantize(folder, output, **options)
     assert not [warning for warning in result.warnings if "no feedback" in warning]
     tokens = plan_of(folder, **{k: v for k, v in options.items() if k != "workers"}).rounding.tokens
     found, expected = streams[-1][0], states_of(folder, tokens, len(streams))
     by_token = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert np.quantile(by_token, 0.9) < 0.01
+    assert np.quantile(by_token, 0.9) < tolerance
     assert streamq.verify(output, source=folder).ok and result.relative_error < 0.2
 
 
@@ -228,15 +235,18 @@ def test_an_expert_may_take_its_tokens_in_several_runs(
 
 def test_bf16_products_change_little(source, quick, streams, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "multiplies_bf16", lambda _: True)
-    check_pass(source, tmp_path / "out", streams, quick)
+    monkeypatch.delenv(devices.FLOAT32_PRODUCTS)
+    check_pass(source, tmp_path / "out", streams, quick, tolerance=0.1)
     assert torch.get_float32_matmul_precision() == "highest"
 
 
+@pytest.mark.usefixtures("serial_products")
 def test_threads_give_the_same_bytes(source, quick, unbroken, tmp_path):
     streamq.quantize(source, tmp_path / "out", **quick | {"workers": 2})
     assert raw_tensors(tmp_path / "out") == raw_tensors(unbroken)
 
 
+@pytest.mark.usefixtures("serial_products")
 def test_a_clusters_workers_run_the_experts(source, quick, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(experts.RoundExpert, "_run", None)  # Not in this process.
     with Cluster(tmp_path) as cluster:

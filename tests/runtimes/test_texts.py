@@ -304,7 +304,8 @@ def test_a_tuning_on_a_text_s_first_tokens_keeps_them(kind, source, tmp_path, mo
     assert run(whole).already_finished
     repeated = partial(streamq.plan, source, recipe=output / "streamq-manifest.json")
     assert repeated(text=text).fingerprint == released
-    assert any("give its --text" in warning for warning in repeated().warnings)
+    with pytest.raises(streamq.InputError, match="Give its --text"):
+        repeated()
 
     new = run(output, restart=True).fingerprint
     assert new != released and DRAWN_TEXT in manifest_of(output)["settings"]["updates"]

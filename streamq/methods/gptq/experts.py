@@ -81,7 +81,7 @@ class RoundExpert:
         self.fence.check()
         output, peaks = self.fence.folder, ActivationPeaks()
         outputs, hessians = self._run(peaks if self.finds_peaks else None)
-        down, rounded = key_of(self.expert.each[0].down.weight), {}
+        down, rounded = key_of(self.expert.each[0].down.weight), dict[int, list[Bytes]]()
         for is_down, hessian in enumerate(hessians):
             own = [matrix for matrix in self.matrices if (matrix.runs_as == down) == is_down]
             rounded |= {t.piece.number: t() for t in pieces_to_round(self.source, own, hessian)}

@@ -49,7 +49,8 @@ class ModelRounder:
         forward.batching = replace(forward.batching, batch=batch, spills=True)
         self.costs, self._cores = costs_of(forward, layers), cores
         # Other GPUs share the host's memory, and cannot be driven from several threads.
-        self._device = gpu if (gpu := best_device()).type == "cuda" else CPU
+        best = best_device()
+        self._device = best if best.type == "cuda" else CPU
         self.warnings: list[str] = []
         try:
             self._fit(cap, reserve + GPU_LIBRARIES * (self._device != CPU))
