@@ -126,8 +126,10 @@ def peer_commands(folder: Path) -> dict[Path, list[object]]:
         + list(own)
         for name, own in ours.items()
     }
-    peer, output = os.environ["STREAMQ_BENCH_LLMCOMPRESSOR"], folder / "llmcompressor"
-    return found | {output: [peer, "-c", _PEER, SMALL, file, output, "float32"]}
+    for dtype in ("bfloat16", "float32"):  # Which is faster depends on the CPU.
+        peer, output = os.environ["STREAMQ_BENCH_LLMCOMPRESSOR"], folder / f"llmcompressor-{dtype}"
+        found[output] = [peer, "-c", _PEER, SMALL, file, output, dtype]
+    return found
 
 
 def run_peer(folder: Path) -> None:
