@@ -3,9 +3,9 @@
 from streamq.containers.locations import Location, output_at
 from streamq.engine.stores.finished import open_finished
 from streamq.errors import explained_os_errors
-from streamq.report.destination import destination, name_of, write
-from streamq.report.entries import entries_of
-from streamq.report.page import WrittenReport, page
+from streamq.reports.destination import destination, name_of, write
+from streamq.reports.entries import entries_of
+from streamq.reports.page import WrittenReport, page
 
 
 def report(output: Location, file: Location | None = None) -> WrittenReport:

@@ -17,8 +17,8 @@ from streamq.api.report import report
 from streamq.containers.locations import output_at
 from streamq.engine.state.manifest import read_manifest
 from streamq.recipes.patterns import expand
-from streamq.report.entries import entries_of, total
-from streamq.report.page import page
+from streamq.reports.entries import entries_of, total
+from streamq.reports.page import page
 
 STORED = Path(__file__).parents[1] / "stored/version-1"
 TAG = "<img src=x onerror=\"document.body.remove()\"></table><h1 title='&amp;'>"

@@ -9,7 +9,7 @@ from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, is_url, local_path
 from streamq.errors import InputError
-from streamq.report.page import START
+from streamq.reports.page import START
 
 _CURE = "Give another file with --output."
 

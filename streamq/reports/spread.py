@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator
 
 from streamq.models.roles import Role
-from streamq.report.entries import Layer, TensorSummary, grouped
-from streamq.report.markup import Html, layer_name, note, percent, role_name, tag
+from streamq.reports.entries import Layer, TensorSummary, grouped
+from streamq.reports.markup import Html, layer_name, note, percent, role_name, tag
 
 _WIDTH, _HEIGHT = 380, 170
 _LEFT, _TOP, _BOTTOM = 44, 8, 150  # Of the plot within that.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from streamq.engine.state.manifest import Manifest
 from streamq.recipes.patterns import fold
-from streamq.report.entries import TensorSummary, grouped, total
-from streamq.report.maps import Maps
-from streamq.report.markup import Html, joined, note, percent, role_name, table, tag
-from streamq.report.spread import expert_spread
+from streamq.reports.entries import TensorSummary, grouped, total
+from streamq.reports.maps import Maps
+from streamq.reports.markup import Html, joined, note, percent, role_name, table, tag
+from streamq.reports.spread import expert_spread
 from streamq.sizes import format_size
 
 # A file that starts like this is a report, which a later one may replace.

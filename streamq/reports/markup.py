@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Sequence
 
 from streamq.models.roles import Role
-from streamq.report.entries import Layer
+from streamq.reports.entries import Layer
 
 
 class Html(str):

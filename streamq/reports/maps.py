@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from streamq.models.roles import Role
 from streamq.recipes.uniform import is_never_a_matrix
-from streamq.report.entries import Layer, TensorSummary, Totals, grouped, total
-from streamq.report.markup import Html, layer_name, note, percent, role_name, tag
+from streamq.reports.entries import Layer, TensorSummary, Totals, grouped, total
+from streamq.reports.markup import Html, layer_name, note, percent, role_name, tag
 from streamq.sizes import format_size
 
 _Colour = tuple[int, int, int]
