@@ -59,11 +59,18 @@ def _ask(model: str, revision: str | None) -> Found:
     info = attempts.run(
         lambda: api.model_info(model, revision=revision, files_metadata=True, timeout=30)
     )
+
+    def tree(version: str | None) -> list[Any]:
+        return attempts.run(lambda: [*api.list_repo_tree(model, recursive=True, revision=version)])
+
     listed: list[Any] = info.siblings or []
     if any(file.size is None for file in listed):  # Some mirrors give sizes only in the tree.
-        listed = attempts.run(
-            lambda: [*api.list_repo_tree(model, recursive=True, revision=info.sha)]
-        )
+        try:
+            listed = tree(info.sha)
+        except InputError:  # And some know a tree only by its branch, which must not have moved.
+            listed = tree(revision)
+            if attempts.run(lambda: api.model_info(model, revision=revision)).sha != info.sha:
+                return _ask(model, revision)
     files = {}
     for file in listed:
         if getattr(file, "size", None) is not None:

@@ -1,1 +1,1 @@
-"""Several outputs of one model, with their evidence, in the folders that become Hub repositories."""
+"""Several outputs of one model, with their evidence, in folders that become Hub repositories."""
