@@ -209,6 +209,12 @@ def test_a_mirror_without_sizes_or_redirects_serves_a_subfolder(hub, model, refe
         streamq.plan(f"{URL}@refs/pr/1")
 
 
+def test_a_mirror_may_list_a_tree_only_by_its_branch(hub, reference, tmp_path):
+    hub.lists_sizes = hub.lists_commits = False
+    streamq.quantize(MODEL, tmp_path / "out")
+    assert weights_of(tmp_path / "out") == weights_of(reference)
+
+
 def test_a_model_that_the_cache_cannot_hold_is_streamed(
     hub, told, shared_model, reference, monkeypatch, tmp_path
 ):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 import sentencepiece
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from support import current_llama_cpp
 from support.current_llama_cpp import needs_current_llama_cpp, source_text
 from support.tokenizer_files import (
@@ -74,7 +75,8 @@ def assert_agrees(folder, tmp_path, pre, text=TEXT, **options):
     ],
 )
 def test_published_tokenizers(name, pre, without, tmp_path):
-    folder = Path(snapshot_download(name, allow_patterns=["*.json", "merges.txt"]))
+    wanted = [file for file in list_repo_files(name) if re.fullmatch(r"\w+\.json|merges\.txt", file)]
+    [folder] = {Path(hf_hub_download(name, file)).parent for file in wanted}
     config = json.loads((folder / "config.json").read_text())
     assert_agrees(folder, tmp_path, pre, config=config, size=config["vocab_size"], without=without)
 

@@ -33,7 +33,7 @@ class Hub:
         self.commits, self.branches, self.requests = {}, {}, []
         self.sent = 0
         self.is_gated = self.is_private = False
-        self.lists_sizes = self.redirects = True
+        self.lists_sizes = self.lists_commits = self.redirects = True
         self.upsets = {}  # From a kind of request to the (status, headers) to answer first.
         self.keys = Counter()  # A signed URL expires when its file's key changes.
         self.cut_after = None  # The CDN breaks off after so many bytes of a reply,
@@ -153,6 +153,8 @@ class _Site(_Handler):
         revision = unquote(match[3] or "main") if listing else unquote(match[2])
         if (commit := hub.branches.get(revision, revision)) not in hub.commits:
             return self.refuse(404, "RevisionNotFound", f"Invalid rev id: {revision}")
+        if listing and match[2] == "tree" and revision == commit and not hub.lists_commits:
+            return self.reply(404)
         if listing:
             return self.reply(200, body=json.dumps(self.listing(commit, match[2])).encode())
         if not (file := hub.commits[commit].get(name := unquote(match[3]))):
