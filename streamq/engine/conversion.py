@@ -1,6 +1,7 @@
 """The work of `quantize`: a plan's pieces, each tied to its bytes in the source."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -19,8 +20,10 @@ from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
 from streamq.errors import StreamqError
 from streamq.models.weights import Weight
-from streamq.planning.plan import Plan
+from streamq.planning.plan import Plan, global_scales_of
 from streamq.planning.settings import GPTQ
+
+_INERT = re.compile(r"(bos|eos|pad)_token_id|transformers_version|_name_or_path|use_cache")
 
 
 class Conversion(Work):
@@ -40,9 +43,12 @@ class Conversion(Work):
         )
         self.weight_files, self.file_names = plan.files.weights, plan.file_names
         self.output_bytes = plan.output_bytes
+        self.scale_groups = [] if plan.unmeasured else plan.scale_groups  # Those to measure.
 
     def take_peaks(self, peaks: Mapping[int, float]) -> None:
-        self._take(self.plan.with_global_scales(self.plan.global_scales_from(peaks)))
+        known = global_scales_of(self.layout.tensors)
+        found = self.plan.global_scales_from(self.scale_groups, peaks)
+        self._take(self.plan.with_global_scales(known | found))
 
     def take_activation_peaks(self, found: Mapping[str, float]) -> None:
         """`found` is what `ActivationPeaks` found in a whole pass. It changes only headers."""
@@ -170,10 +176,10 @@ class Conversion(Work):
         return unlike or [
             weight.twin.name
             for _, weight, numbers in self.plan.pieces_by_weight()
-            if weight.twin and not all(self._equals_twin(n, read[n]) for n in numbers)
+            if weight.twin and not all(self.equals_twin(n, read[n]) for n in numbers)
         ]
 
-    def _equals_twin(self, number: int, read: Sequence[str | None]) -> bool:
+    def equals_twin(self, number: int, read: Sequence[str | None]) -> bool:
         """Only bytes that differ are read again: another dtype may hold the same values."""
         spans, maker = self.recipe_for(number)
         half = len(read) // 2
@@ -181,6 +187,19 @@ class Conversion(Work):
 
     def remember(self, manifest_checksum: str) -> None:
         known_sources.remember(manifest_checksum, self.source_files)
+
+    def origin(self) -> known_sources.Origin:
+        checkpoint = self.plan.model.checkpoint
+        stamps = {name: entry.stamp for name, entry in checkpoint.weight_files.items()}
+        config = {k: v for k, v in (checkpoint.config or {}).items() if not _INERT.fullmatch(k)}
+        return known_sources.Origin(stamps, checksum(ascii(sorted(config.items())).encode()))
+
+    def stage_results(self) -> dict[str, str]:
+        return {stage.name: name for stage in self.stages if (name := stage.keep())}
+
+    def remember_results(self, manifest_checksum: str) -> None:
+        origin = replace(self.origin(), results=self.stage_results())
+        known_sources.remember_origin(manifest_checksum, origin)
 
 
 def changed_tensor(name: str) -> str:

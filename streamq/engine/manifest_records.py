@@ -3,9 +3,11 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from streamq.checkpoints.checkpoint import UNNEEDED
 from streamq.checkpoints.packings.packing import stored_parts
@@ -47,10 +49,13 @@ def _checksum(uses: _Uses, read: Callable[[int], Sequence[str | None]], part: in
     return combined_checksum(read(number)[part] or "" for _, numbers in uses for number in numbers)
 
 
-def source_checksums(plan: Plan, read: Callable[[int], Sequence[str | None]]) -> dict[str, str]:
+def source_checksums(
+    plan: Plan, read: Callable[[int], Sequence[str | None]], only: Container[str] | None = None
+) -> dict[str, str]:
     return {
         part.name: _checksum(uses, read, index)
         for stored, uses in _uses(plan)
+        if only is None or stored.name in only
         for index, part in enumerate(stored_parts(stored))
     }
 
@@ -104,7 +109,29 @@ def _replaced(plan: Plan, receipts: Receipts) -> dict[str, int]:
     return dict(+counts)
 
 
-def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> bytearray:
+class KeptFigures(NamedTuple):
+    """An update reads nothing for the pieces that it keeps, so their records keep their figures."""
+
+    sources: Mapping[str, SourceRecord] = {}
+    outputs: Mapping[str, OutputRecord] = {}
+    error: MeasuredError | None = None
+    outdated_importance: bool | None = None
+
+    def of_source(self, new: SourceRecord) -> SourceRecord:
+        old = self.sources.get(new.name)
+        return replace(new, checksum=old.checksum, error=old.error) if old else new
+
+    def of_output(self, new: OutputRecord) -> OutputRecord:
+        old = self.outputs.get(new.name)
+        return replace(new, error=old.error, expert_errors=old.expert_errors) if old else new
+
+
+_NOTHING_KEPT = KeptFigures()
+
+
+def build_manifest(
+    plan: Plan, receipts: Receipts, files: list[FileRecord], kept: KeptFigures = _NOTHING_KEPT
+) -> bytearray:
     model, layout = plan.model, plan.layout
     stored = model.checkpoint.tensors
     tensors = itertools.chain(
@@ -136,8 +163,9 @@ def build_manifest(plan: Plan, receipts: Receipts, files: list[FileRecord]) -> b
         family=model.family_name,
         hub=model.checkpoint.source.hub_commit,
         codecs={codec.name: CodecRecord(codec.version, codec.description) for codec in codecs},
-        error=_error(receipts, layout.quantized_pieces(), quantized),
+        error=kept.error or _error(receipts, layout.quantized_pieces(), quantized),
         files=files,
         replaced=_replaced(plan, receipts) if plan.settings.replace_non_finite else None,
+        outdated_importance=kept.outdated_importance,
     )
-    return encode_manifest(headline, tensors, outputs)
+    return encode_manifest(headline, map(kept.of_source, tensors), map(kept.of_output, outputs))

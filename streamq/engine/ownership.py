@@ -1,8 +1,8 @@
 """Guards the user's files: streamq writes only where nothing else is, and deletes only its own."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 
 from streamq.containers.folder import Folder
 from streamq.containers.gguf_output import MMPROJ
@@ -13,6 +13,7 @@ from streamq.errors import InputError, bulleted
 
 # What operating systems leave in a folder that its user thinks is empty.
 _LITTER = (".DS_Store", "lost+found", "Thumbs.db", ".directory", "System Volume Information")
+_LOADED = (".safetensors", ".gguf", "zarr.json")
 _LITTER_PREFIXES = ("._", ".nfs", ".smbdelete", ".Spotlight-", ".Trash", ".fseventsd")
 
 
@@ -40,20 +41,29 @@ def _is_within(path: Path, folder: Path) -> bool:
     return folder.exists() and any(p.exists() and p.samefile(folder) for p in (real, *real.parents))
 
 
-def refuse_foreign_files(output: Folder, owned: Owned, wanted: Collection[str] = ()) -> None:
-    """`wanted` are the files that the new job will write."""
+def refuse_foreign_files(output: Folder, owned: Owned, wanted: Owned, is_ours: bool) -> None:
+    """`wanted` is what the new job will write. An output that `is_ours` may have gained files."""
     if isinstance(output, LocalFolder):
         root = output.root
         if os.path.lexists(root) and not root.is_dir():
             raise InputError(f"The output {root} exists and is not a folder. Choose another path.")
-    if MMPROJ in wanted and MMPROJ not in owned.files and output.stat(MMPROJ):
+    if MMPROJ in wanted.files and MMPROJ not in owned.files and output.stat(MMPROJ):
         raise InputError(
             f"{output.locate(MMPROJ)} exists, and streamq did not write it. Move it away, or give "
             "--text-only to go on using it."
         )
-    known = _Known(owned)
-    if foreign := list(known.strangers(output, "")):
+    foreign = list(_Known(owned).strangers(output, ""))
+    if is_ours:
+        foreign = _in_the_way(foreign, wanted)
+    if foreign:
         raise _not_ours(output, foreign, "Choose a new or empty folder, or move them away.")
+
+
+def _in_the_way(names: list[str], wanted: Owned) -> list[str]:
+    """Those that the job would replace, even on a Mac, or that a loader would take for its."""
+    paths = (PurePosixPath(name.casefold()) for name in wanted.files + wanted.arrays)
+    taken = {str(step) for path in paths for step in (path, *path.parents)} if names else set()
+    return [n for n in names if n.casefold().rstrip("/") in taken or n.endswith(_LOADED)]
 
 
 def refuse_taken_names(output: Folder, names: Iterable[str]) -> None:

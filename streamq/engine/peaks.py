@@ -35,7 +35,7 @@ class Peaks(Stage):
         self._work = work
 
     def run(self, workspace: Workspace) -> None:
-        work, groups = self._work, self._work.plan.scale_groups
+        work, groups = self._work, self._work.scale_groups
         tensor_of = {n: i for group in groups for i in group for n in work.layout.numbers(i)}
 
         def piece(number: int) -> Piece:

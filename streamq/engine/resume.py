@@ -1,5 +1,6 @@
 """What an output holds from an earlier job, and which of that job's receipts can be trusted."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from streamq.containers.folder import Folder, is_safe_name
@@ -93,21 +94,39 @@ def source_changes(work: Work, record: JobRecord, receipts: Receipts, runner: Ru
 def _fits(work: Work, receipt: Receipt) -> bool:
     if receipt.piece >= work.layout.piece_count:
         return False
+    if receipt.piece in work.kept:
+        return True
     return len(receipt.read) == len(work.recipe_for(receipt.piece)[0])
 
 
-def drop_lost_pieces(store: Store, draft: Draft, receipts: Receipts, runner: Runner) -> None:
+def drop_lost_pieces(
+    store: Store, draft: Draft, receipts: Receipts, numbers: Iterable[int], runner: Runner
+) -> None:
     """Keep only receipts whose bytes are there: a disk may lose what it claimed to have synced."""
 
     def places(number: int) -> tuple[Slot, ...]:
         staged, slots = receipts[number].staged, draft.slots(number)
         return consecutive(staged, slots) if staged else slots
 
+    for number in find_lost_pieces(store, numbers, places, receipts, runner, "earlier work"):
+        del receipts[number]
+
+
+def find_lost_pieces(
+    store: Store,
+    numbers: Iterable[int],
+    places: Callable[[int], tuple[Slot, ...]],
+    receipts: Receipts,
+    runner: Runner,
+    label: str,
+) -> list[int]:
+    numbers, lost = sorted(numbers), []
+
     def compare(number: int, found: tuple[str | None, ...]) -> None:
         if found != receipts[number].wrote:
-            del receipts[number]
+            lost.append(number)
 
-    total = sum(slot.size for number in receipts for slot in draft.slots(number))
-    stage = runner.meter("checking earlier work", total)
-    pieces = ((number, places(number)) for number in sorted(receipts))
-    runner.hash_pieces(stage, store.folder, pieces, compare, store.has_file_per_part)
+    meter = runner.meter(f"checking {label}", sum(s.size for n in numbers for s in places(n)))
+    pieces = ((number, places(number)) for number in numbers)
+    runner.hash_pieces(meter, store.folder, pieces, compare, store.has_file_per_part)
+    return lost

@@ -53,6 +53,14 @@ class Stage(ABC):
         """Whether a finished piece came from other results than the stage has now."""
         return False
 
+    def keep(self) -> str | None:
+        """Once it has run: gives its results to `keep_result`, and returns their name."""
+        return None
+
+    def recall(self, name: str) -> bool:
+        """Before it runs: whether it has found those results, and will use them as they are."""
+        return False
+
 
 class ChangedSourceError(StreamqError):
     pass

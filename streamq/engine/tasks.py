@@ -53,6 +53,36 @@ class Made(NamedTuple):
     source_files: set[str]
 
 
+class Outlet:
+    """Makes one task's pieces for one sink."""
+
+    def __init__(self, source: Folder, sink: Sink, fence: Fence | None, sync: bool) -> None:
+        self._source, self._sink = source, sink.for_one_attempt()
+        self._fence, self._sync = fence, sync
+        self._made = Made([], set(), set())
+
+    def make(self, piece: Piece, data: list[Bytes], read: tuple[str, ...], buffer: Bytes) -> None:
+        ends = itertools.accumulate(slot.size for slot in piece.writes)
+        parts = [buffer[end - s.size : end] for s, end in zip(piece.writes, ends, strict=True)]
+        sums, replaced = piece.maker.make(self._source, data, parts)
+        data.clear()  # Unmap this window before the next is mapped.
+        staged = self._sink.write(piece.writes, parts)
+        wrote, (receipts, written, source_files) = tuple(map(checksum, parts)), self._made
+        written.update([staged.file] if staged else (slot.file for slot in piece.writes))
+        source_files.update(span.file for span in piece.reads)
+        receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged, replaced))
+
+    def close(self) -> Made:
+        if self._sync and self._fence:
+            self._fence.folder.sync(self._made.unsynced)
+            self._made.unsynced.clear()
+        return self._made
+
+
+def buffer_for(pieces: Iterable[Piece]) -> Bytes:
+    return np.empty(max(sum(slot.size for slot in piece.writes) for piece in pieces), np.uint8)
+
+
 @dataclass(frozen=True)
 class MakePieces:
     source: Folder
@@ -64,25 +94,12 @@ class MakePieces:
     def __call__(self) -> Made:
         if self.fence:
             self.fence.check()
-        sink = self.sink.for_one_attempt()
-        largest = max(sum(slot.size for slot in piece.writes) for piece in self.pieces)
-        buffer = np.empty(largest, np.uint8)
-        receipts, written = [], set()
+        outlet = Outlet(self.source, self.sink, self.fence, self.sync)
+        buffer = buffer_for(self.pieces)
         inputs = read_pieces(self.source, [piece.reads for piece in self.pieces])
         for piece, data in zip(self.pieces, inputs, strict=True):
-            ends = itertools.accumulate(slot.size for slot in piece.writes)
-            parts = [buffer[end - s.size : end] for s, end in zip(piece.writes, ends, strict=True)]
-            read = tuple(map(checksum, data))
-            sums, replaced = piece.maker.make(self.source, data, parts)
-            data.clear()  # Unmap this window before the next is mapped.
-            staged = sink.write(piece.writes, parts)
-            written |= {staged.file} if staged else {slot.file for slot in piece.writes}
-            wrote = tuple(map(checksum, parts))
-            receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged, replaced))
-        if self.sync and self.fence:
-            self.fence.folder.sync(written)
-            written = set()
-        return Made(receipts, written, {span.file for piece in self.pieces for span in piece.reads})
+            outlet.make(piece, data, tuple(map(checksum, data)), buffer)
+        return outlet.close()
 
 
 class Hashed(NamedTuple):

@@ -1,7 +1,7 @@
-"""What a job makes. Quantizing and exporting differ only in this."""
+"""What a job makes. Quantizing, updating and exporting differ only in this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import FileStat, Folder, Span
@@ -28,10 +28,15 @@ class Work(ABC):
     file_names: list[str]
     output_bytes: int
     stages: Sequence[Stage] = ()
+    # Of an update: pieces that are copied from the old output, its folder, and the weight files
+    # that it has already, which are not written again.
+    kept: Collection[int] = ()
+    kept_in: Folder | None = None
+    staying: Collection[str] = ()
 
     @abstractmethod
     def reading_order(self) -> Iterator[int]:
-        """Every piece's number, in an order that reads the source from start to end."""
+        """Every piece that is not `kept`, in an order that reads the source from start to end."""
 
     @abstractmethod
     def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode | Transfer]:
@@ -56,6 +61,9 @@ class Work(ABC):
 
     def remember(self, manifest_checksum: str) -> None:  # noqa: B027
         """Note that this work made the manifest, if that spares `changes_since` some reading."""
+
+    def remember_results(self, manifest_checksum: str) -> None:  # noqa: B027
+        """Keep what an update of the output would need of the source and of the stages."""
 
     def weight_file_records(self) -> list[FileRecord]:
         return [

@@ -62,7 +62,19 @@ def pack(
     for name, values in state.items():
         places[name] = len(body), values.shape
         body += values.astype("<f4", copy=False).tobytes()
-    header = msgspec.json.encode(_Header(VERSION, origin, tables, places))
+    return _sealed(_Header(VERSION, origin, tables, places), body)
+
+
+def without_probes(data: bytes, origin: str) -> bytearray:
+    """All that rounding needs of a file. Nothing, if it is damaged."""
+    if not (header := _header_of(data)) or not (file := unpack(data, header.origin)):
+        return bytearray()
+    end = min((offset for offset, _ in header.state.values()), default=file.body.size)
+    return _sealed(_Header(VERSION, origin, header.tables, {}), bytearray(file.body[:end].data))
+
+
+def _sealed(fields: _Header, body: bytearray) -> bytearray:
+    header = msgspec.json.encode(fields)
     header += b" " * (-len(header) % 8)
     body[:0] = bytes(_CHECKSUM) + len(header).to_bytes(_PREFIX - _CHECKSUM, "little") + header
     body[:_CHECKSUM] = checksum(memoryview(body)[_CHECKSUM:]).encode()
@@ -82,16 +94,23 @@ def are_plausible(rows: Floats) -> NDArray[np.bool]:
     return (peaks > 2 * _SMALLEST) & (peaks < _LARGEST / 2)
 
 
+def _start_of_body(data: bytes | bytearray) -> int:
+    return _PREFIX + int.from_bytes(data[_CHECKSUM:_PREFIX], "little")
+
+
+def _header_of(data: bytes | bytearray) -> _Header | None:
+    try:
+        return msgspec.json.decode(data[_PREFIX : _start_of_body(data)], type=_Header)
+    except JSON_ERRORS:
+        return None
+
+
 def unpack(data: bytes | bytearray, origin: str) -> LayerFile | None:
     """None if it is torn or damaged, or is of other weights or another version."""
     if data[:_CHECKSUM] != checksum(memoryview(data)[_CHECKSUM:]).encode():
         return None
-    start = _PREFIX + int.from_bytes(data[_CHECKSUM:_PREFIX], "little")
-    try:
-        header = msgspec.json.decode(data[_PREFIX:start], type=_Header)
-    except JSON_ERRORS:
-        return None
-    if (header.version, header.origin) != (VERSION, origin):
+    start, header = _start_of_body(data), _header_of(data)
+    if not header or (header.version, header.origin) != (VERSION, origin):
         return None
     body = np.frombuffer(data, np.uint8, offset=start)
     state = {

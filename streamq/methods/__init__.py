@@ -107,7 +107,7 @@ def round_the_rest(
         idle = [f"--imatrix guides nothing, since {own} measures importance itself."]
         return Rounding(without(settings, SHARED_IMPORTANCE)), idle * bool(settings.imatrix)
     alone = outline._replace(settings=replace(settings, method=AUTO), decisions=rest)
-    found = choose_method(alone, Inputs(inputs.imatrix, earlier=inputs.earlier))
+    found = choose_method(alone, inputs._replace(text=None, warnings=()))
     versions = {name: v for name, v in found.versions.items() if not name.startswith("search")}
     return dataclasses.replace(found, versions=versions), list(found.warnings)
 

@@ -19,6 +19,7 @@ from streamq.targets.target import Decision
 
 if TYPE_CHECKING:
     from streamq.forward.texts.text import Text
+    from streamq.importance.estimate import Estimate
 
 
 class Inputs(NamedTuple):
@@ -28,6 +29,7 @@ class Inputs(NamedTuple):
     text: "Text | None" = None  # For a method that runs one, unless a finished job is replanned.
     warnings: tuple[str, ...] = ()  # From reading the options.
     earlier: Mapping[str, str] = {}  # The identity of the job that the output holds.
+    estimates: "dict[str, Estimate] | None" = None  # By origin, for jobs that share theirs.
 
 
 class NoImportanceError(InputError):

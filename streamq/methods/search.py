@@ -26,7 +26,7 @@ class WeightedSearch(Method):
         elif outline.settings.imatrix:  # Only to compare a finished output with its source.
             rounding = Rounding(outline.settings)
         else:
-            rounding = _from_estimate(outline)
+            rounding = _from_estimate(outline, inputs.estimates)
         return with_searches(rounding, outline.decisions)
 
 
@@ -38,7 +38,7 @@ def with_searches(rounding: Rounding, decisions: Sequence[Decision]) -> Rounding
     return replace(rounding, versions={**versions, **rounding.versions}, kernels=kernels)
 
 
-def _from_estimate(outline: Outline) -> Rounding:
+def _from_estimate(outline: Outline, shared: dict[str, Estimate] | None) -> Rounding:
     settings, model, _, decisions = outline
     if not (weighted := [d.tensor for d in decisions if takes_importance(d)]):
         is_idle = any(d.codec.quantizes and not d.is_repack for d in decisions)
@@ -51,6 +51,9 @@ def _from_estimate(outline: Outline) -> Rounding:
         raise NoImportanceError(model, cause) from None
     names = ImatrixNames(known)
     estimate = Estimate(known, names)
+    if shared is not None:
+        estimate = shared.setdefault(estimate.origin, estimate)
+        estimate.is_shared = True
     covered = estimate.entries
     entries = entries_of(weighted, names, lambda slot: slot.name if slot.name in covered else None)
     if not entries:

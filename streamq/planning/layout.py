@@ -84,6 +84,13 @@ class Layout:
     def numbers(self, tensor: int) -> range:
         return range(self.first_piece[tensor], self.first_piece[tensor + 1])
 
+    def pieces_by_file(self) -> dict[str, list[range]]:
+        """A tensor's parts share a file."""
+        found: dict[str, list[range]] = {}
+        for index, tensor in enumerate(self.tensors):
+            found.setdefault(tensor.parts[0].file, []).append(self.numbers(index))
+        return found
+
     def quantized_pieces(self) -> Iterator[int]:
         return (n for i, t in enumerate(self.tensors) if t.is_quantized for n in self.numbers(i))
 

@@ -84,10 +84,12 @@ class Plan:
                 groups.setdefault(name, []).append(index)
         return list(groups.values())
 
-    def global_scales_from(self, peaks: Mapping[int, float]) -> dict[str, float]:
+    def global_scales_from(
+        self, groups: Sequence[Sequence[int]], peaks: Mapping[int, float]
+    ) -> dict[str, float]:
         return {
             decision.tensor.name: decision.codec.global_scale(peak, self.decisions[group[0]].dtype)
-            for group in self.scale_groups
+            for group in groups
             for peak in [max(peaks[index] for index in group)]
             for decision in map(self.decisions.__getitem__, group)
         }

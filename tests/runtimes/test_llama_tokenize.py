@@ -2,7 +2,6 @@
 
 import json
 import re
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -75,7 +74,9 @@ def assert_agrees(folder, tmp_path, pre, text=TEXT, **options):
     ],
 )
 def test_published_tokenizers(name, pre, without, tmp_path):
-    wanted = [file for file in list_repo_files(name) if re.fullmatch(r"\w+\.json|merges\.txt", file)]
+    wanted = [
+        file for file in list_repo_files(name) if re.fullmatch(r"\w+\.json|merges\.txt", file)
+    ]
     [folder] = {Path(hf_hub_download(name, file)).parent for file in wanted}
     config = json.loads((folder / "config.json").read_text())
     assert_agrees(folder, tmp_path, pre, config=config, size=config["vocab_size"], without=without)

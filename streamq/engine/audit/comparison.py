@@ -1,7 +1,7 @@
 """Decodes an output and compares it with its source."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from streamq.containers.folder import Folder
 from streamq.engine.conversion import Conversion, changed_tensor
 from streamq.engine.makers import Encode, Piece
 from streamq.engine.runners.runner import Runner
-from streamq.engine.state.manifest import Manifest, MeasuredError
+from streamq.engine.state.manifest import Manifest, MeasuredError, OutputRecord
 from streamq.engine.stores.finished import Finished
 from streamq.engine.tasks import read_pieces
 from streamq.errors import InputError
@@ -101,36 +101,43 @@ def _error(maker: Encode, data: Sequence[Bytes], parts: Sequence[Bytes]) -> Erro
     return ErrorSums(0.0 if miss <= 2 * codec.repack_tolerance else math.inf)  # Both are rounded.
 
 
-def compare(
-    finished: Finished, conversion: Conversion, damaged: Container[int], runner: Runner
-) -> Comparison:
-    """The source of `damaged` pieces is still checked, since a repair relies on it."""
-    manifest, store = finished.manifest, finished.store
+def measure_pieces(
+    work: Conversion, output: Folder, pieces: Iterable[Piece], runner: Runner
+) -> tuple[dict[int, Sequence[str | None]], dict[int, ErrorSums]]:
+    """The checksums of what each reads, and the error of what `output` has in its slots."""
     read: dict[int, Sequence[str | None]] = {}
     sums: dict[int, ErrorSums] = {}
-    stage = runner.meter("comparing", conversion.source_bytes)
+    stage = runner.meter("comparing", work.source_bytes)
 
     def collect(results: list[_Compared]) -> None:
         for piece, checksums, error in results:
             read[piece.number], sums[piece.number] = checksums, error
         stage.advance(sum(result.piece.size for result in results))
 
+    groups = runner.batches(work.source, pieces, lambda piece: piece.size)
+    runner.run((_ComparePieces(work.source, output, group) for group in groups), collect)
+    return read, sums
+
+
+def compare(
+    finished: Finished, conversion: Conversion, damaged: Container[int], runner: Runner
+) -> Comparison:
+    """The source of `damaged` pieces is still checked, since a repair relies on it."""
+    manifest, store = finished.manifest, finished.store
     pieces = (
         Piece(
             number, *conversion.recipe_for(number), () if number in damaged else store.slots(number)
         )
         for number in conversion.reading_order()
     )
-    groups = runner.batches(conversion.source, pieces, lambda piece: piece.size)
-    runner.run((_ComparePieces(conversion.source, store.folder, g) for g in groups), collect)
-
+    read, sums = measure_pieces(conversion, store.folder, pieces, runner)
     if unlike := conversion.tensors_unlike(manifest, read):
         return Comparison(list(map(changed_tensor, unlike)), [], None)
     wrong = [
         output.name
         for index, output in enumerate(manifest.outputs)
         if not any(number in damaged for number in store.layout.numbers(index))
-        and not _agrees(output.error, [sums[n] for n in store.layout.numbers(index)], output.shape)
+        and not agrees(output, [sums[n] for n in store.layout.numbers(index)])
     ]
     total = MeasuredError.of(
         *_total([sums[n] for n in store.layout.quantized_pieces()]), 1
@@ -142,8 +149,8 @@ def _total(sums: list[ErrorSums]) -> ErrorSums:
     return ErrorSums(sum(s.squared_error for s in sums), sum(s.squared_values for s in sums))
 
 
-def _agrees(recorded: MeasuredError, sums: list[ErrorSums], shape: Sequence[int]) -> bool:
-    count = max(1, math.prod(shape))
+def agrees(output: OutputRecord, sums: list[ErrorSums]) -> bool:
+    recorded, count = output.error, max(1, math.prod(output.shape))
     rmse, size = (math.sqrt(total / count) for total in _total(sums))
     # Kernels sum in float32, where the squares of values under 1e-19 vanish.
     return math.isclose(rmse, recorded.rmse, rel_tol=1e-3, abs_tol=1e-6 * size + 1e-18)

@@ -1,17 +1,20 @@
 """`inspect` and `status`. They only read, so they work while a job runs."""
 
 import math
+from dataclasses import replace
 
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.gguf import stored_type
 from streamq.containers.dtypes import byte_size
 from streamq.containers.folder import Folder, MissingBytesError
+from streamq.containers.local_folder import LocalFolder
 from streamq.engine.chosen_parts import layers_chosen
 from streamq.engine.state.job_record import read_record
 from streamq.engine.state.journal import read_journal
 from streamq.engine.state.lock import is_locked
 from streamq.engine.state.manifest import read_manifest
-from streamq.engine.stores.finished import Finished, not_an_output, with_manifest
+from streamq.engine.stores.finished import Finished, is_output, not_an_output, with_manifest
+from streamq.engine.update import update_folder
 from streamq.planning.summary import Row, fold, totals
 from streamq.results import Inspection, Status
 
@@ -63,6 +66,8 @@ def job_status(output: Folder) -> Status:
 
 def _look(output: Folder) -> Status:
     running = is_locked(output)
+    if isinstance(output, LocalFolder) and is_output(inner := update_folder(output)):
+        return replace(_look(inner), state="running" if running else "interrupted")
     if record := read_record(output):
         receipts = read_journal(output, record.folder).values()
         return Status(

@@ -17,6 +17,7 @@ from streamq.containers.safetensors_file import read_header
 from streamq.containers.zarr_store import METADATA
 from streamq.engine.audit.damage import Findings
 from streamq.engine.conversion import Conversion
+from streamq.engine.known_sources import origin_of
 from streamq.engine.makers import Piece, Slot
 from streamq.engine.runners.runner import Runner
 from streamq.engine.sinks import Chunks, InPlace, Sink
@@ -66,6 +67,10 @@ def repair(
     if any(number in stage.unrepeatable for stage in work.stages for number in findings.pieces):
         raise _unrepeatable(f"The damaged weights of {folder.locate()}", work.settings)
     if findings.pieces:
+        if finished.manifest.outdated_importance:
+            results = origin_of(finished.manifest.checksum).results
+            for each in work.stages:
+                each.recall(results.get(each.name, ""))
         _run_stages(work, runner)
     pieces = [work.piece(n, store.slots(n)) for n in sorted(findings.pieces)]
     touched = {*findings.files, *(slot.file for piece in pieces for slot in piece.writes)}

@@ -13,6 +13,7 @@ from streamq.errors import InputError
 WORK = ".streamq-work"
 RECORD = f"{WORK}/job.json"
 EARLY = f"{WORK}/early"  # For stages that run before their job has a plan, as for a budget.
+UPDATE = f"{WORK}/update"  # An output of its own, which then takes the place of the finished one.
 VERSION = 1  # Of the record, and of the journal beside it.
 _OF_GGUF = re.compile(
     r"mmproj-model\.gguf|model(-[0-9]{5}-of-[0-9]{5})?\.gguf|streamq-manifest\.json"

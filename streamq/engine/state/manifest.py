@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, Self
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from streamq.checkpoints.hub import Commit
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
-from streamq.containers.checksums import checksum
+from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.dtypes import ITEM_SIZES, QUANTIZABLE, Shape
 from streamq.containers.folder import Folder, is_safe_name
 from streamq.containers.gguf_file import ALIGNMENT
@@ -18,13 +18,14 @@ from streamq.containers.gguf_output import is_gguf_name
 from streamq.containers.limits import JSON_ERRORS, shape_excess
 from streamq.engine.state.job_record import WORK
 from streamq.errors import InputError
-from streamq.planning.layout import OutputTensor
+from streamq.planning.layout import Layout, OutputTensor
 from streamq.planning.settings import Settings
 
 MANIFEST = "streamq-manifest.json"
 VERSION = 1
 
 _MOST_NAMED = 5
+_OPTIONAL = ("replaced", "outdated_importance")
 _SEAL = b'"checksum":"%b"\n}\n'
 _SEAL_LENGTH = len(_SEAL % (b"0" * 16))
 _LARGEST_FILE = 2**62
@@ -88,6 +89,8 @@ class Headline(msgspec.Struct, kw_only=True):
     error: MeasuredError  # Over the quantized tensors.
     files: list[FileRecord]  # In the order of publishing.
     replaced: dict[str, int] | None = None  # By source tensor, with --replace-non-finite.
+    # Set where --update kept importance or codes that came from an earlier state of the source.
+    outdated_importance: bool | None = None
     checksum: str = ""  # Of every byte before this key, which is written last.
 
     @property
@@ -111,6 +114,19 @@ class Headline(msgspec.Struct, kw_only=True):
 class Manifest(Headline, kw_only=True):
     tensors: list[SourceRecord]
     outputs: list[OutputRecord]
+
+
+def file_checksums(
+    files: Iterable[FileRecord], layout: Layout, wrote: Callable[[int], tuple[str, ...] | None]
+) -> dict[str, str]:
+    """Of each weight file's header and pieces together, if all its pieces are known."""
+    found, pieces = {}, layout.pieces_by_file()
+    for file in files:
+        sums = [wrote(number) for numbers in pieces.get(file.name, ()) for number in numbers]
+        if file.header_size and None not in sums:
+            parts = (each for own in sums for each in own or ())
+            found[file.name] = combined_checksum([file.checksum, *parts])
+    return found
 
 
 class DamagedManifestError(InputError):
@@ -138,7 +154,7 @@ def encode_manifest(
             for number, record in enumerate(value):
                 text += (b",\n" if number else b"\n") + msgspec.json.encode(record)
             text += b"\n],\n"
-        elif key != "checksum" and (key, value) != ("replaced", None):
+        elif key != "checksum" and not (key in _OPTIONAL and value is None):
             text += b'"%b":%b,\n' % (key.encode(), msgspec.json.encode(value))
     text += _SEAL % checksum(text).encode()
     return text

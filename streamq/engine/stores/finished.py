@@ -7,12 +7,19 @@ from dataclasses import dataclass
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import FileStat, Folder, MissingBytesError, Span
 from streamq.containers.gguf_file import MAGIC
+from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.containers.remote_folder import RemoteFolder
 from streamq.containers.zarr_store import METADATA, is_same_metadata
 from streamq.engine.makers import damaged
-from streamq.engine.state.job_record import RECORD, read_record
-from streamq.engine.state.manifest import MANIFEST, FileRecord, Manifest, read_manifest
+from streamq.engine.state.job_record import RECORD, UPDATE, read_record
+from streamq.engine.state.manifest import (
+    MANIFEST,
+    FileRecord,
+    Manifest,
+    file_checksums,
+    read_manifest,
+)
 from streamq.engine.stores.runtime_files import RuntimeFiles
 from streamq.engine.stores.store import Store
 from streamq.engine.stores.zarr_arrays import ZarrArrays, header_place
@@ -34,6 +41,9 @@ class Finished:
     def checksums(self, number: int) -> tuple[str, ...]:
         tensor, piece = self.store.layout.find(number)
         return self.manifest.outputs[tensor].checksums[piece]
+
+    def file_checksums(self) -> dict[str, str]:
+        return file_checksums(self.manifest.files, self.store.layout, self.checksums)
 
     def memory_needs(self, remote: bool) -> MemoryNeeds:
         largest = max((file.header_size or file.size for file in self.manifest.files), default=0)
@@ -164,6 +174,13 @@ def is_output(folder: Folder) -> bool:
     return bool(folder.stat(MANIFEST) or folder.stat(RECORD))
 
 
+def is_being_replaced(folder: Folder) -> bool:
+    """Whether an update is whole, and has yet to take the output's place."""
+    return isinstance(folder, LocalFolder) and (
+        bool(folder.stat(f"{UPDATE}/{MANIFEST}")) and not folder.stat(f"{UPDATE}/{RECORD}")
+    )
+
+
 def not_an_output(folder: Folder) -> InputError:
     return InputError(
         f"{folder.locate()} is not an output of streamq: it has no {MANIFEST}. Check the path."
@@ -171,7 +188,7 @@ def not_an_output(folder: Folder) -> InputError:
 
 
 def open_finished(folder: Folder) -> Finished:
-    if folder.stat(RECORD):
+    if folder.stat(RECORD) or is_being_replaced(folder):
         raise StreamqError(
             f"{folder.locate()} is unfinished. Wait for its job, or run that command again; "
             "`streamq status` shows where it stands."

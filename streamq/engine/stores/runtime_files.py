@@ -1,7 +1,7 @@
 """The runtime's own files. They grow in the work folder, and are published by renaming."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,11 +45,11 @@ class RuntimeFiles(Store):
 
     def draft(self, record: JobRecord, fence: Fence, weights: Sequence[WeightFile]) -> Draft:
         assert isinstance(self.folder, LocalFolder)
-        return _FilesDraft(self, self.folder, record, fence, weights)
+        return FilesDraft(self, self.folder, record, fence, weights)
 
 
 @dataclass
-class _FilesDraft(Draft):
+class FilesDraft(Draft):
     store: RuntimeFiles
     folder: LocalFolder
     record: JobRecord
@@ -68,8 +68,19 @@ class _FilesDraft(Draft):
                 if self.folder.stat(name):
                     self.folder.move(name, self.work_names[name])
                     self.folder.sync([self.work_names[name]])
-        for file in self.weights:
+
+    def open(self, files: Collection[str]) -> None:
+        for file in self._among(files):
             self.folder.resize(self.work_names[file.name], file.size)
+
+    def _among(self, files: Collection[str]) -> list[WeightFile]:
+        names = set(files)
+        return [file for file in self.weights if file.name in names]
+
+    def discard(self, files: Collection[str], receipts: Iterable[Receipt]) -> None:
+        """With their staged parts. A staged file that others share makes those pieces again."""
+        self.folder.remove({each.staged.file for each in receipts if each.staged})
+        self.folder.remove(map(self.work_names.__getitem__, files))
 
     def slots(self, number: int) -> tuple[Slot, ...]:
         slots = self.store.slots(number)
@@ -78,10 +89,10 @@ class _FilesDraft(Draft):
     def sink(self, on_cluster: bool) -> Sink:
         return Staged(self.folder, self.record.folder) if on_cluster else InPlace(self.folder)
 
-    def finish_weights(self, receipts: Receipts, runner: Runner) -> None:
+    def finish_weights(self, receipts: Receipts, runner: Runner, files: Collection[str]) -> None:
         pieces_in: dict[str, list[int]] = defaultdict(list)
-        total = 0
-        for number in sorted(receipts):
+        total, pieces = 0, self.store.layout.pieces_by_file()
+        for number in (n for file in files for numbers in pieces.get(file, ()) for n in numbers):
             if span := receipts[number].staged:
                 pieces_in[span.file].append(number)
                 total += span.size
@@ -91,7 +102,7 @@ class _FilesDraft(Draft):
                 staged[file].append(msgspec.msgpack.encode(parts))
         tasks = (
             FinishFile(self.folder, self.fence, self.work_names[f.name], f.header, staged[f.name])
-            for f in self.weights
+            for f in self._among(files)
         )
         runner.run(tasks, runner.meter("assembling", total).advance)
 
@@ -109,9 +120,9 @@ class _FilesDraft(Draft):
         for name, data in files:
             self.folder.replace(self.work_names[name], data, self.record.folder)
 
-    def publish(self, manifest: Buffer) -> None:
+    def publish(self, manifest: Buffer, absent: Collection[str]) -> None:
         self.add_files([(MANIFEST, manifest)])
-        *earlier, last = self.work_names
+        *earlier, last = (name for name in self.work_names if name not in absent)
         for names in (earlier, [last]):  # The config may appear only once the rest is durable.
             for name in names:
                 self.folder.move(self.work_names[name], name)

@@ -1,7 +1,7 @@
 """How an output is held, while it is written and once it is finished."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -64,6 +64,9 @@ class Draft(ABC):
     def prepare(self) -> None:
         """Get ready for pieces, taking back whatever an interrupted `publish` did."""
 
+    def open(self, files: Collection[str]) -> None:  # noqa: B027
+        """Before any piece of these weight files is written."""
+
     @abstractmethod
     def slots(self, number: int) -> tuple[Slot, ...]: ...
 
@@ -71,10 +74,13 @@ class Draft(ABC):
     def sink(self, on_cluster: bool) -> Sink: ...
 
     @abstractmethod
-    def finish_weights(self, receipts: Receipts, runner: Runner) -> None: ...
+    def finish_weights(
+        self, receipts: Receipts, runner: Runner, files: Collection[str]
+    ) -> None: ...
 
     @abstractmethod
     def add_files(self, files: Iterable[tuple[str, Buffer]]) -> None: ...
 
     @abstractmethod
-    def publish(self, manifest: Buffer) -> None: ...
+    def publish(self, manifest: Buffer, absent: Collection[str]) -> None:
+        """`absent` are weight files that lie elsewhere."""

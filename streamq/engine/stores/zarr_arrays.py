@@ -1,6 +1,6 @@
 """A zarr v3 store: an array for each part, a chunk for each piece, and the root written last."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,7 +109,7 @@ class _ZarrDraft(Draft):
     def sink(self, on_cluster: bool) -> Sink:
         return Chunks(self.fence)
 
-    def finish_weights(self, receipts: Receipts, runner: Runner) -> None:
+    def finish_weights(self, receipts: Receipts, runner: Runner, files: Collection[str]) -> None:
         self.add_files((file.name, file.header) for file in self.weights)
 
     def add_files(self, files: Iterable[tuple[str, Buffer]]) -> None:
@@ -123,7 +123,7 @@ class _ZarrDraft(Draft):
         self._write(file)
         self.folder.sync([file[0]])
 
-    def publish(self, manifest: Buffer) -> None:
+    def publish(self, manifest: Buffer, absent: Collection[str]) -> None:
         # Only now is zarr imported, in the memory that the tasks have left.
         *arrays, root = self.store.own_metadata()
         with ThreadPoolExecutor(8) as pool:
