@@ -31,6 +31,7 @@ class Source:
     hub_commit: hub.Commit | None = None
     needs_download: bool = False  # A Hub id that is not in the cache is planned by byte ranges.
     notes: tuple[str, ...] = ()
+    on_hub: Folder | None = None  # The whole commit, of which `folder` may hold only a part.
 
     def locate(self) -> str:
         if self.hub_commit and not self.only_file:
@@ -67,9 +68,9 @@ def find_source(
     if text.startswith("hf://"):
         found, inside = hub.pin_url(text, revision, default_revision)
         if not inside.lower().endswith(_WEIGHT_FILES):
-            return Source(found.folder(inside), hub_commit=found.commit)
+            return Source(found.folder(inside), hub_commit=found.commit, on_hub=found.folder())
         parent, _, name = inside.rpartition("/")
-        return Source(found.folder(parent), name, found.commit)
+        return Source(found.folder(parent), name, found.commit, on_hub=found.folder())
     if (
         _HUB_ID.fullmatch(text)
         and not text.lower().endswith(_WEIGHT_FILES)
@@ -111,7 +112,7 @@ def _sizes(source: Source, names: list[str]) -> dict[str, int]:
 def download(source: Source, revision: str | None, names: list[str]) -> Source:
     assert source.hub_commit
     path = hub.download(source.hub_commit, revision, list(_sizes(source, names)))
-    return Source(LocalFolder(path), hub_commit=source.hub_commit)
+    return Source(LocalFolder(path), hub_commit=source.hub_commit, on_hub=source.on_hub)
 
 
 def _at_url(url: str) -> Source:
@@ -125,14 +126,14 @@ def _at_url(url: str) -> Source:
 
 def _on_hub(model: str, revision: str | None) -> Source:
     found = hub.look_up(model, revision)
-    notes = (
-        ()
-        if found.files is not None
-        else (f"The Hub cannot be reached; using the cached {model}.",)
-    )
+    if found.files is None:
+        assert found.cached
+        note = f"The Hub cannot be reached; using the cached {model}."
+        return Source(LocalFolder(found.cached), hub_commit=found.commit, notes=(note,))
+    whole = found.folder()
     if found.cached:
-        return Source(LocalFolder(found.cached), hub_commit=found.commit, notes=notes)
-    return Source(found.folder(), hub_commit=found.commit, needs_download=True)
+        return Source(LocalFolder(found.cached), hub_commit=found.commit, on_hub=whole)
+    return Source(whole, hub_commit=found.commit, needs_download=True, on_hub=whole)
 
 
 def why_absent(name: str, entry: FileStat | None, listing: Collection[str]) -> str | None:
