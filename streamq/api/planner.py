@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from streamq import notices
+from streamq.checkpoints.card import README
 from streamq.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from streamq.checkpoints.packings.as_affine import integers_as_affine
 from streamq.checkpoints.source import download, find_source, streamed_if_too_large
@@ -32,6 +33,7 @@ from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline, read_model
 from streamq.planning.doubts import idle_job, is_idle
 from streamq.planning.memory import MemoryNeeds
+from streamq.planning.metadata import with_card, with_imatrix_file
 from streamq.planning.options import Options, settings_from
 from streamq.planning.plan import MOVES_INTEGERS, FittedPlan, Plan, make_plan
 from streamq.planning.rounding import Rounding
@@ -63,6 +65,9 @@ class Planner:
         self._checkpoint: Checkpoint | None = None
         imatrix = None if options.imatrix is None else read_imatrix(options.imatrix)
         settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
+        if imatrix:
+            counts = len(imatrix.entries), imatrix.chunk_count
+            settings = with_imatrix_file(settings, imatrix.file, imatrix.datasets, *counts)
         self.settings = with_method_options(settings, options)
         self.settings.check()
         _require_imatrix(self.settings, imatrix)
@@ -104,7 +109,8 @@ class Planner:
                     notices.tell(note)
             del work
         if checkpoint.source.needs_download:
-            local = download(checkpoint.source, self._options.revision, checkpoint.needed_files)
+            names = [*checkpoint.needed_files, *[README] * bool(self.settings.card)]
+            local = download(checkpoint.source, self._options.revision, names)
             checkpoint = read_checkpoint(local)
         writes = restart or not output.stat(MANIFEST)
         plan = functools.partial(self._plan, output=output, writes=writes)
@@ -142,6 +148,8 @@ class Planner:
         self._checkpoint = read_checkpoint(
             find_source(self._options.source, self._options.revision)
         )
+        if self._is_new:
+            self.settings = with_card(self.settings, self._checkpoint)
         return self._checkpoint
 
     def _model(self, checkpoint: Checkpoint) -> Model:

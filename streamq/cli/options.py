@@ -82,6 +82,12 @@ _llama_cpp = _together(
         metavar="NAME",
         help="GGUF: llama.cpp's name for a pre-tokenizer that streamq does not know.",
     ),
+    click.option(
+        "--override-kv",
+        multiple=True,
+        metavar="KEY=TYPE:VALUE",
+        help="GGUF: set a metadata key to an int, float, bool or str. It may repeat.",
+    ),
 )
 
 settings = _together(

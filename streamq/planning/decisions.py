@@ -46,6 +46,7 @@ def read_model(checkpoint: Checkpoint, settings: Settings) -> Model:
         WITH_TOWER in settings.updates,
         updates.suits_vllm(settings),
         bool(settings.kv_cache),
+        has_card=settings.card is not None,
     )
     model = target.read_model(checkpoint, given)
     if settings.pre_tokenizer is not None and model.config is None:

@@ -24,6 +24,7 @@ from streamq.recipes.recipe import BUDGET, BadRecipeError, Preset, Recipe
 from streamq.recipes.schemes import regrouped
 from streamq.sizes import parse_size
 from streamq.targets import TARGETS
+from streamq.targets.gguf.overrides import checked
 
 _Item = TypeVar("_Item", bound=Location)
 _IMPLIED_GGUF = "--imatrix with no --to writes GGUF. For another target, give --to, as in --to mlx."
@@ -45,6 +46,7 @@ _GGUF_ONLY = (
     "token_embedding_type",
     "pure",
     "pre_tokenizer",
+    "override_kv",
 )
 
 
@@ -77,6 +79,7 @@ class Options:
     token_embedding_type: str | None = None
     pure: bool = False
     pre_tokenizer: str | None = None
+    override_kv: str | Sequence[str] = ()
     kv_cache: str | None = None
     replace_non_finite: bool = False
     revision: str | None = None
@@ -153,6 +156,7 @@ def settings_from(given: Options, imatrix: str | None = None) -> tuple[Settings,
         runtime=runtime,
         replace_non_finite=bool(given.replace_non_finite) or base.replace_non_finite,
         updates=updates.offered(to, imatrix, base, keeps_tower, bool(given.budget)),
+        overrides=checked([*(base.overrides if is_repeated else ()), *_several(given.override_kv)]),
     )
     return settings, warnings
 

@@ -1,11 +1,13 @@
 """The options that decide the output's bytes. Memory, workers and paths are not among them."""
 
 import json
+import shlex
 from dataclasses import replace
 
 import msgspec
 
 from streamq import defaults, peer_words
+from streamq.checkpoints.card import Card
 from streamq.codecs import CODECS
 from streamq.codecs.affine import GROUP_SIZES, WIDTHS
 from streamq.containers.checksums import checksum
@@ -13,7 +15,8 @@ from streamq.errors import InputError
 from streamq.recipes.presets import preset_named
 from streamq.recipes.recipe import Recipe
 from streamq.targets import EMITTERS, TARGETS
-from streamq.targets.target import Request
+from streamq.targets.gguf.overrides import checked
+from streamq.targets.target import ImatrixFile, Request
 
 AUTO = "auto"  # A plan never has this method.
 RTN, SEARCH, TUNE, GPTQ = "rtn", "search", "tune", "gptq"
@@ -22,6 +25,8 @@ WITH_ITERS = "tuning "  # How an AutoRound recipe's word begins.
 _MOST_STEPS_OR_TOKENS = 2**24
 RECIPE = "the recipe"  # A key of a job's identity.
 TUNING_TEXT = "the text to tune on"  # Another.
+CARD, IMATRIX_FILE = "the model's card", "the imatrix's file"  # Others, whose values are JSON.
+OVERRIDES = "--override-kv"
 # See updates.py. They are keys of a job's identity.
 NEWER_LLAMA_CPP = "the choices of llama.cpp 1.0"
 SHARED_IMPORTANCE = "the sharing of importance"
@@ -31,6 +36,7 @@ MORE_FAMILIES = "the newer families"
 WITH_TOWER = "the vision tower"
 LOW_BIT_BUDGETS = "the budget's choices below 3 bits"
 DRAWN_TEXT = "the drawing from the whole text"
+WITH_METADATA = "the description in the header"
 _UPDATES = {
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
@@ -40,6 +46,7 @@ _UPDATES = {
     WITH_TOWER,
     LOW_BIT_BUDGETS,
     DRAWN_TEXT,
+    WITH_METADATA,
 }
 
 
@@ -97,6 +104,9 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     updates: tuple[str, ...] = ()
     calibration: CalibrationTokens | None = None
     kv_cache: str | None = None
+    card: Card | None = None
+    imatrix_file: ImatrixFile | None = None
+    overrides: tuple[str, ...] = ()  # Each is KEY=TYPE:VALUE.
 
     def check(self) -> None:
         """Settings may also come from a stranger's manifest."""
@@ -130,6 +140,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             raise InputError(
                 f"--kv-cache is for --to compressed-tensors, not {self.to}. Leave one out."
             )
+        checked(self.overrides)
         if self.tuning:
             self.tuning.check()
         if self.calibration:
@@ -148,6 +159,9 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     def request(self) -> Request:
         request = Request(self.shard_size, self.as_note(), self.method, self.recipes)
         request = replace(request, runtime=self.runtime, kv_cache=self.kv_cache)
+        request = replace(
+            request, card=self.card, imatrix_file=self.imatrix_file, overrides=self.overrides
+        )
         if own := self.tuning:
             return replace(request, iters=own.iters, quantized_inputs=own.quantized_inputs)
         return request
@@ -172,6 +186,9 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
             "the importance data": self.imatrix,
             RECIPE: self.recipes and checksum(msgspec.json.encode(self.recipes)),
             "the family file": self.family and checksum(self.family.encode()),
+            CARD: self.card and msgspec.json.encode(self.card).decode(),
+            IMATRIX_FILE: self.imatrix_file and msgspec.json.encode(self.imatrix_file).decode(),
+            OVERRIDES: " ".join(map(shlex.quote, self.overrides)),
             **dict.fromkeys(self.updates, "used"),
             **(self.tuning.as_options() if self.tuning else {}),
             **(self.calibration.as_options() if self.calibration else {}),

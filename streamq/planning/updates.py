@@ -7,28 +7,37 @@ fingerprint that it always had.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
+from streamq.checkpoints.card import Card
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.module_folders import is_module_file
+from streamq.containers.limits import JSON_ERRORS
 from streamq.families.gguf_architecture import is_newer
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
 from streamq.planning.settings import (
+    CARD,
     DRAWN_TEXT,
+    IMATRIX_FILE,
     LOW_BIT_BUDGETS,
     MODULE_FOLDERS,
     MORE_FAMILIES,
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
     SUITED_TO_VLLM,
+    WITH_METADATA,
     WITH_TOWER,
     Settings,
 )
 from streamq.recipes.presets import preset_choices
 from streamq.targets import TARGETS
-from streamq.targets.target import VLLM, Decision
+from streamq.targets.target import VLLM, Decision, ImatrixFile
+
+_Stored = TypeVar("_Stored")
 
 
 def offered(
@@ -44,13 +53,32 @@ def offered(
         MORE_FAMILIES: True,
         WITH_TOWER: tower and to in TARGETS and TARGETS[to].keeps_towers,
         LOW_BIT_BUDGETS: budget or LOW_BIT_BUDGETS in repeated.updates,
+        WITH_METADATA: to == "gguf" and (is_new_to_gguf or WITH_METADATA in repeated.updates),
     }
     return tuple(update for update, applies in is_offered.items() if applies)
 
 
 def as_begun(settings: Settings, identity: Mapping[str, str]) -> Settings:
-    """With only the updates of the job that has this identity."""
-    return replace(settings, updates=tuple(name for name in settings.updates if name in identity))
+    """With only the updates of the job that has this identity, and with its description."""
+    return replace(
+        settings,
+        updates=tuple(name for name in settings.updates if name in identity),
+        card=_stored(identity.get(CARD), Card),
+        imatrix_file=_stored(identity.get(IMATRIX_FILE), ImatrixFile),
+    )
+
+
+def _stored(text: str | None, kind: type[_Stored]) -> _Stored | None:
+    try:
+        return msgspec.json.decode(text, type=kind) if text else None
+    except JSON_ERRORS:  # The identities then differ, and the job says so.
+        return None
+
+
+def without_idle_metadata(settings: Settings) -> Settings:
+    if WITH_METADATA in settings.updates and (settings.card or settings.imatrix_file):
+        return settings
+    return replace(without(settings, WITH_METADATA), card=None, imatrix_file=None)
 
 
 def without(settings: Settings, update: str) -> Settings:
@@ -127,4 +155,4 @@ def without_idle(model: Model, settings: Settings) -> Settings:
         WITH_TOWER: not TARGETS[settings.to].has_tower(model),
     }
     kept = tuple(name for name in settings.updates if not is_idle.get(name))
-    return _without_idle_llama_cpp(model, replace(settings, updates=kept))
+    return _without_idle_llama_cpp(model, without_idle_metadata(replace(settings, updates=kept)))

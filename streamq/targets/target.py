@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import Annotated
 
 import msgspec
 
 from streamq import defaults
+from streamq.checkpoints.card import Card
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.codecs import CODECS
 from streamq.codecs.codec import Codec
@@ -92,6 +94,7 @@ class SourceOptions:
     keeps_tower: bool = False
     suits_vllm: bool = False  # Whether the output is to be adapted to it.
     quantizes_cache: bool = False
+    has_card: bool = False  # Whether the output describes the model.
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,19 @@ class ActivationScales:
 
     inputs: Mapping[str, float] = field(default_factory=dict)
     caches: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+MOST_COUNTED = 2**32 - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_COUNTED)]
+
+
+class ImatrixFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a header says of the importance matrix. Its names are base names."""
+
+    name: str
+    entries: _Count
+    chunks: _Count = 0
+    datasets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,9 @@ class Request:
     runtime: str | None = None
     kv_cache: str | None = None
     activation_scales: ActivationScales = ActivationScales()  # As `global_scales`.
+    card: Card | None = None
+    imatrix_file: ImatrixFile | None = None
+    overrides: tuple[str, ...] = ()
 
 
 class Target(ABC):

@@ -36,6 +36,7 @@ class ArrangedModel(GgufModel):
     tensors: list[TargetTensor] = field(default_factory=list)
     computed: dict[str, Floats] = field(default_factory=dict)  # Tensors that come from the config.
     tower_metadata: dict[str, Value] = field(default_factory=dict)
+    sampling: dict[str, Value] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     embedded_files: set[str] = field(default_factory=set)
 

@@ -16,6 +16,8 @@ from streamq.containers.safetensors_file import StoredTensor
 from streamq.errors import InputError
 from streamq.recipes.presets import llama_cpp
 from streamq.targets.gguf.conversion import ArrangedModel
+from streamq.targets.gguf.description import card_keys, imatrix_keys
+from streamq.targets.gguf.overrides import overriding_keys
 from streamq.targets.shards import fill_shards
 from streamq.targets.target import Decision, Files, Request, WeightFile
 
@@ -36,6 +38,7 @@ def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Req
     metadata = {
         ARCHITECTURE: string("clip"),
         "general.type": string("mmproj"),
+        **_described(model, [(name, shape) for name, _, shape in listed], request),
         "general.file_type": u32(_file_type(listed, replace(request, recipes=()))),
         "general.quantization_version": u32(_QUANTIZATION_VERSION),
         **model.tower_metadata,
@@ -43,6 +46,12 @@ def gguf_files(model: ArrangedModel, decisions: Sequence[Decision], request: Req
     header, placed, size = lay_out(metadata, listed)
     parts = [_parts(own, MMPROJ, info.offset) for own, info in zip(seeing, placed, strict=True)]
     return Files([*files.weights, WeightFile(MMPROJ, header, size)], files.parts + parts, {})
+
+
+def _described(
+    model: ArrangedModel, shapes: Sequence[tuple[str, Shape]], request: Request
+) -> dict[str, Value]:
+    return model.sampling | card_keys(request.card, shapes) if request.card else {}
 
 
 def _parts(decision: Decision, file: str, offset: int) -> tuple[StoredTensor, ...]:
@@ -56,11 +65,20 @@ def _language_files(model: ArrangedModel, decisions: Sequence[Decision], request
     splits = fill_shards(sizes, request.shard_size or sum(sizes))
     if len(splits) > _MOST_SPLITS:
         raise InputError(f"That makes over {_MOST_SPLITS:,} files. Give a larger --shard-size.")
-    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(_ABOUT_OLD_FILES)}
+    shapes = [(name, shape) for name, _, shape in listed]
+    shapes += [(name, values.shape) for name, values in model.computed.items()]
+    metadata = {}
+    if described := _described(model, shapes, request):  # First, for readers that stop early.
+        metadata = {ARCHITECTURE: model.metadata[ARCHITECTURE], "general.type": string("model")}
+    metadata |= described
+    metadata |= {k: v for k, v in model.metadata.items() if not k.startswith(_ABOUT_OLD_FILES)}
     if not model.as_build_9222:
         metadata |= model.metadata_since_9222
     metadata["general.file_type"] = u32(_file_type(listed, request))
     metadata["general.quantization_version"] = u32(_QUANTIZATION_VERSION)
+    if request.imatrix_file:
+        metadata |= imatrix_keys(request.imatrix_file)
+    metadata |= overriding_keys(request.overrides, metadata)
 
     files = []
     parts: list[tuple[StoredTensor, ...]] = []

@@ -30,6 +30,7 @@ from streamq.targets.gguf.conversion import (
     convert,
     with_literal_keys,
 )
+from streamq.targets.gguf.description import sampling_keys
 from streamq.targets.gguf.plain_tensors import is_never_quantized
 from streamq.targets.gguf.splits import gguf_files
 from streamq.targets.gguf.tokenizer.files import TokenizerFiles
@@ -93,6 +94,14 @@ class GgufTarget(Target):
             # Until glm4 began to ignore merges, the two names meant the same.
             model.metadata_since_9222[_PRE], vocabulary[_PRE] = vocabulary[_PRE], string("glm4")
         model.metadata.update(vocabulary | _named_tokens(vocabulary, architecture_of(model)))
+        if given.has_card:
+            sampling, unusable = sampling_keys(files.generation_config)
+            model.sampling.update(sampling)
+            warnings += [
+                f"{files.locate('generation_config.json')} has a {key} that GGUF cannot hold, so "
+                "it is left out. Mend it there to keep it."
+                for key in unusable
+            ]
         model.warnings.extend([*files.warnings, *warnings])
         return model
 
