@@ -1,0 +1,98 @@
+"""Scores a release's outputs against one pass of the source."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from streamq.api import quality
+from streamq.checkpoints.source import Source
+from streamq.containers.checksums import checksum, combined_checksum
+from streamq.containers.locations import Location
+from streamq.engine.runners.resources import Resources
+from streamq.errors import InputError
+from streamq.extras import require_quality
+from streamq.forward.texts.text import Texts
+from streamq.releases.folder import Entry, ReleaseFolder, Score, ScoredText
+from streamq.releases.pages import score_of, weights_checksum
+
+NOT_ASKED = "The release was made with --no-eval."
+_NO_TORCH = "Scoring needs torch and transformers, which were not installed."
+_REFUSED = "streamq could not run this model on the machine that made the release."
+_UNREAD = "streamq cannot read it back to score it."
+
+
+@dataclass(frozen=True)
+class Scoring:
+    text: Texts | None
+    tokens: int | None
+    family: Location | None
+    resources: Resources
+
+    def obstacle(self) -> InputError | None:
+        """What keeps this machine from scoring. A text that cannot be used is refused."""
+        try:
+            require_quality()
+        except InputError as error:
+            return error
+        quality.check_sample(*quality.text_to_evaluate_on(self.text, self.tokens))
+        return None
+
+    def _checksum(self) -> str:
+        text, count = quality.text_to_evaluate_on(self.text, self.tokens)
+        return combined_checksum([text.checksum, str(count)])
+
+    def unscored(self, release: ReleaseFolder, entries: Sequence[Entry]) -> list[Entry]:
+        """Scores from another text do not compare with new ones, so then all are."""
+        if self.obstacle():
+            return []
+        if not release.record.text or release.record.text.checksum != self._checksum():
+            return list(entries)
+        manifests = (release.finished(entry).manifest.checksum for entry in entries)
+        pairs = zip(entries, manifests, strict=True)
+        return [entry for entry, own in pairs if not entry.score or entry.score.manifest != own]
+
+    def score(
+        self,
+        release: ReleaseFolder,
+        entries: Sequence[Entry],
+        source: Source,
+        location: Callable[[Entry], Location],
+    ) -> Iterator[str]:
+        """It yields warnings. Each score is saved at once, so a run that is killed loses one."""
+        record, own = release.record, self.resources
+        record.unscored = None
+        if obstacle := self.obstacle():
+            record.unscored = _NO_TORCH
+            yield f"Nothing was scored. {obstacle}"
+        if not entries:
+            return
+        text, count = quality.text_to_evaluate_on(self.text, self.tokens)
+        try:
+            job = quality.prepare_pass(source, text, count, self.family, own.memory, own.workers)
+            reference = quality.reference_of(job, own.progress)
+        except InputError as error:
+            record.unscored = _REFUSED
+            yield f"{len(entries):,} output(s) were not scored. {error}"
+            return
+        yield from job.sequences.warnings
+        scored = ScoredText(text.name, self._checksum(), job.sequences.tokens.size)
+        if record.text != scored:
+            record.text = scored
+            for entry in record.outputs:
+                entry.score = None
+        for entry in entries:
+            finished = release.finished(entry)
+            sums = weights_checksum(finished), finished.manifest.checksum
+            del finished
+            try:
+                found = quality.quality_of(reference, location(entry), f"scoring {entry.label}")
+            except InputError as error:
+                entry.score = Score(*sums, notes=[_UNREAD])
+                yield f"{entry.label} was not scored, so try it before you publish it. {error}"
+            else:
+                if scores := found.scores:
+                    figures = scores.kl_divergence, scores.kl_standard_error, scores.top1_agreement
+                    entry.score = Score(*sums, *figures, found.notes)
+                else:
+                    entry.score = Score(*sums, notes=found.notes)
+            release.save()

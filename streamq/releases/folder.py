@@ -1,0 +1,139 @@
+"""A release's folder, and streamq-release.json there, which lists its outputs.
+
+The record holds no path, time or host, so equal releases give equal bytes.
+"""
+
+from collections.abc import Collection
+
+import msgspec
+
+from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.limits import JSON_ERRORS
+from streamq.containers.local_folder import LocalFolder
+from streamq.containers.locations import output_at
+from streamq.engine.state.job_record import WORK
+from streamq.engine.stores.finished import Finished, open_finished
+from streamq.errors import InputError
+from streamq.releases.hub_repo import Digest
+
+RECORD = "streamq-release.json"
+VERSION = 1
+
+
+class Score(msgspec.Struct, frozen=True, omit_defaults=True):
+    weights: str  # A checksum of those that were scored,
+    manifest: str  # and that of their manifest, which changes with the tokenizer too.
+    kl_divergence: float | None = None
+    kl_standard_error: float | None = None
+    top1_agreement: float | None = None
+    notes: list[str] = []
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    label: str
+    path: str
+    flags: list[str]  # Of the `streamq quantize` that makes it.
+    shard_size: int | None = None  # Where the release has chosen one.
+    score: Score | None = None
+
+    def __post_init__(self) -> None:
+        if not is_safe_name(self.path) or self.path.startswith(".") or self.path.count("/") > 1:
+            raise ValueError("it names an output outside the release")
+
+    @property
+    def repository(self) -> str:
+        return self.path.partition("/")[0]
+
+
+class Sent(msgspec.Struct, frozen=True):
+    """A weight file whose checksum the Hub has confirmed."""
+
+    checksum: str  # From `file_checksums`, which ties it to a manifest or a journal.
+    digest: Digest
+
+
+class ScoredText(msgspec.Struct, frozen=True):
+    name: str
+    checksum: str  # Of the files and the count that were asked for.
+    tokens: int
+
+
+class Record(msgspec.Struct, kw_only=True):
+    format: str = "streamq-release"
+    version: int = VERSION
+    name: str
+    base_model: str | None = None
+    front_matter: dict[str, str | list[str]] = {}
+    source_bytes: int = 0
+    outputs: list[Entry] = []
+    text: ScoredText | None = None
+    unscored: str | None = None  # Why outputs lack scores.
+    owner: str | None = None
+    sent: dict[str, Sent] = {}  # By path.
+    is_finished: bool = False
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def is_release(folder: Folder) -> bool:
+    return type(folder) is LocalFolder and bool(folder.stat(RECORD))
+
+
+def read_record(folder: LocalFolder) -> Record | None:
+    if (data := folder.read_whole(RECORD)) is None:
+        return None
+    try:
+        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
+            raise InputError(
+                f"{folder.locate(RECORD)} has format version {version}, from a newer streamq. "
+                "Upgrade streamq."
+            )
+        return msgspec.json.decode(data, type=Record)
+    except JSON_ERRORS as error:
+        raise InputError(
+            f"{folder.locate(RECORD)} is damaged ({error}). Empty that file, and run `streamq "
+            "release` with the whole list again; finished outputs on this disk are kept."
+        ) from None
+
+
+class ReleaseFolder:
+    def __init__(self, folder: LocalFolder, record: Record) -> None:
+        self.folder, self.record = folder, record
+
+    def save(self) -> None:
+        """Call it with the folder locked."""
+        self.record.sent = dict(sorted(self.record.sent.items()))
+        data = msgspec.json.format(msgspec.json.encode(self.record)) + b"\n"
+        if self.folder.read_whole(RECORD) != data:
+            self.folder.replace(RECORD, data, WORK)
+            self.folder.sync([RECORD])
+
+    def output(self, entry: Entry) -> LocalFolder:
+        if self.folder.path(entry.repository).is_symlink():
+            raise InputError(
+                f"{self.folder.locate(entry.repository)} is a link, and streamq neither writes "
+                "nor deletes through one. Put the folder itself there."
+            )
+        found = output_at(self.folder.path(entry.path))
+        assert isinstance(found, LocalFolder)
+        return found
+
+    def finished(self, entry: Entry) -> Finished:
+        return open_finished(self.output(entry))
+
+    def path_of(self, entry: Entry, file: str) -> str:
+        """In the release, of a file by its name in the output's manifest."""
+        return f"{entry.repository}/{self.output(entry).shown(file)}"
+
+    def is_sent(self, entry: Entry, file: str, checksum: str) -> bool:
+        sent = self.record.sent.get(self.path_of(entry, file))
+        return sent is not None and sent.checksum == checksum
+
+    def away(self, entry: Entry, finished: Finished) -> Collection[str]:
+        """Its weight files that are only on the Hub."""
+        if not self.record.sent:
+            return ()
+        sums, output = finished.file_checksums(), finished.store.folder
+        return [n for n, own in sums.items() if not output.stat(n) and self.is_sent(entry, n, own)]
