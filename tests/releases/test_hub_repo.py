@@ -213,10 +213,17 @@ def test_any_request_may_fail_for_a_while(how, hub, files):
     for kind in KINDS:
         hub.fail(kind, how)
     release(files, public=True)
-    assert not any(hub.failures.values())
+    # An older client does not verify an object whose upload it had to begin again.
+    assert {kind for kind in KINDS if hub.failures[kind]} <= {"verify"}
     assert (held(hub), branches_committed_to(hub)) == (CONTENTS, [STAGING, "main"])
     assert ([*hub.repos[REPO].branches], hub.repos[REPO].private) == (["main"], False)
-    assert hub.count("part") == 4  # Only the one that failed was sent again.
+
+
+@pytest.mark.parametrize("how", [503, 429, "cut"])
+def test_only_the_part_that_failed_is_sent_again(how, hub, files):
+    hub.fail("part", how, after=2)
+    release(files)
+    assert (held(hub), hub.count("part")) == (CONTENTS, 4)
 
 
 @pytest.mark.parametrize("how", ["lost", 409])
