@@ -219,7 +219,7 @@ def test_any_request_may_fail_for_a_while(how, hub, files):
     assert ([*hub.repos[REPO].branches], hub.repos[REPO].private) == (["main"], False)
 
 
-@pytest.mark.parametrize("how", [503, 429, "cut"])
+@pytest.mark.parametrize("how", [503, 429])  # After a cut, an older client restarts the file.
 def test_only_the_part_that_failed_is_sent_again(how, hub, files):
     hub.fail("part", how, after=2)
     release(files)
