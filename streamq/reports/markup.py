@@ -11,12 +11,14 @@ class Html(str):
     __slots__ = ()
 
 
-def escaped(text: str) -> Html:
-    if isinstance(text, Html):
+def printable(text: str) -> str:
+    if text.isprintable():
         return text
-    if not text.isprintable():
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return Html(html.escape(text))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def escaped(text: str) -> Html:
+    return text if isinstance(text, Html) else Html(html.escape(printable(text)))
 
 
 def joined(children: Iterable[str]) -> Html:

@@ -44,10 +44,14 @@ class WrittenReport:
 
 
 def page(name: str, manifest: Manifest, entries: list[TensorSummary]) -> str:
+    header = _header(name, manifest, entries)
+    return document(f"{name}: streamq report", header, *_sections(entries))
+
+
+def document(title: str, *body: Html) -> str:
     style = (Path(__file__).parent / "style.css").read_text(encoding="utf-8")
-    body = tag("body", _header(name, manifest, entries), *_sections(entries))
-    head = tag("title", f"{name}: streamq report") + tag("style", Html(style))
-    return f"{START}{_HEAD}{head}\n{body}\n</html>\n"
+    head = tag("title", title) + tag("style", Html(style))
+    return f"{START}{_HEAD}{head}\n{tag('body', *body)}\n</html>\n"
 
 
 def _header(name: str, manifest: Manifest, entries: list[TensorSummary]) -> Html:
