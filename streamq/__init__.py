@@ -3,24 +3,63 @@
 from typing import TYPE_CHECKING
 
 from streamq.errors import InputError, StreamqError
-from streamq.results import JobResult, PlanSummary, Verification
+from streamq.results import (
+    Calibration,
+    Evaluation,
+    Inspection,
+    JobResult,
+    PlanSummary,
+    RecipeText,
+    ReleaseResult,
+    Report,
+    Status,
+    Verification,
+)
 from streamq.version import __version__
 
 if TYPE_CHECKING:
-    from streamq.api import dequantize, export, open, plan, quantize, verify
+    from streamq.api import (
+        calibrate,
+        dequantize,
+        evaluate,
+        export,
+        inspect,
+        open,
+        plan,
+        quantize,
+        recipe,
+        release,
+        report,
+        status,
+        verify,
+    )
 
 __all__ = [
+    "Calibration",
+    "Evaluation",
     "InputError",
+    "Inspection",
     "JobResult",
     "PlanSummary",
+    "RecipeText",
+    "ReleaseResult",
+    "Report",
+    "Status",
     "StreamqError",
     "Verification",
     "__version__",
+    "calibrate",
     "dequantize",
+    "evaluate",
     "export",
+    "inspect",
     "open",
     "plan",
     "quantize",
+    "recipe",
+    "release",
+    "report",
+    "status",
     "verify",
 ]
 

@@ -35,6 +35,11 @@ class InputError(StreamqError):
 
     exit_code = 2
 
+    def about(self, subject: str) -> "InputError":
+        """The same error, for one of several things that a command makes."""
+        self.args = (_Escaped(f"{printable(subject)}: {self}"),)
+        return self
+
 
 def bulleted(items: Sequence[str], most: int = 20) -> str:
     """Only for the message of a `StreamqError`."""

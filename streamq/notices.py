@@ -33,3 +33,17 @@ def relayed_by(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _this_thread.listener = None
+
+
+@contextmanager
+def told_once() -> Iterator[None]:
+    """For several jobs that have the same to say."""
+    listener, told = _listeners[-1], set()
+
+    def once(text: str) -> None:
+        if text not in told:
+            told.add(text)
+            listener(text)
+
+    with heard_by(once):
+        yield

@@ -142,6 +142,14 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class OutputStatus:
+    path: str
+    state: str  # As that of `Status`, or "waiting".
+    pieces: int
+    pieces_done: int
+
+
+@dataclass(frozen=True)
 class Status:
     state: str  # "running", "interrupted" or "finished"
     fingerprint: str
@@ -150,6 +158,7 @@ class Status:
     source_bytes: int
     source_bytes_done: int
     layers_done: int = 0  # Of error feedback or tuning, while the job is unfinished.
+    outputs: list[OutputStatus] = field(default_factory=list)  # Of a release.
 
 
 @dataclass(frozen=True)
@@ -178,3 +187,72 @@ class Calibration:
     coverage: ExpertCoverage | None
     seconds: float
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Scores:
+    kl_divergence: float  # From the source, in nats for each token.
+    kl_standard_error: float | None  # It takes two sequences.
+    top1_agreement: float
+    perplexity: float
+    kl_by_sequence: list[float]
+
+
+@dataclass(frozen=True)
+class OutputQuality:
+    output: str
+    kind: str
+    weight_bytes: int
+    bits_per_weight: float
+    scores: Scores | None  # None if its logits are not finite.
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    source: str
+    text: str
+    sequences: int
+    tokens: int
+    source_bytes: int
+    source_perplexity: float
+    outputs: list[OutputQuality]
+    seconds: float
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    file: str
+    tensors: int
+    fallbacks: int
+
+
+@dataclass(frozen=True)
+class ReleasedOutput:
+    label: str
+    target: str
+    path: str  # In the release's folder.
+    state: str  # "made", "updated" or "kept"; in a dry run, "planned" or "kept".
+    method: str
+    output_bytes: int
+    bits_per_weight: float
+    pieces: int
+    pieces_resumed: int
+    relative_error: float | None = None
+    kl_divergence: float | None = None
+    top1_agreement: float | None = None
+    url: str | None = None  # Of its repository, once it is uploaded.
+
+
+@dataclass(frozen=True)
+class ReleaseResult:
+    output: str
+    dry_run: bool
+    outputs: list[ReleasedOutput]
+    output_bytes: int
+    disk_bytes: int  # The most that the run adds to the folder.
+    memory_bytes: int  # The most that its jobs are expected to take.
+    seconds: float
+    warnings: list[str]
+    notes: list[str]

@@ -1,13 +1,14 @@
 """The functions that look at what exists."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from streamq.api.planner import conversion_of, imatrix_again, plan_again
 from streamq.checkpoints.checkpoint import Checkpoint, read_as_stored, read_checkpoint
 from streamq.checkpoints.source import Source, find_source
+from streamq.containers.folder import Folder
 from streamq.containers.locations import Location, is_url, output_at
 from streamq.engine.audit.comparison import plan_behind, source_behind
 from streamq.engine.audit.inspection import inspect_output, inspect_source, job_status
@@ -19,6 +20,8 @@ from streamq.engine.state.manifest import Manifest
 from streamq.engine.stores.finished import Finished, ReplacedError, is_output, open_finished
 from streamq.errors import InputError, explained_os_errors
 from streamq.planning.settings import Settings
+from streamq.releases.audit import release_status, verify_release
+from streamq.releases.folder import is_release, open_release
 from streamq.results import (
     Inspection,
     Progress,
@@ -41,7 +44,7 @@ def verify(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Rehash an output. With `source`, also decode and compare, and if asked, repair."""
+    """Rehash an output or a release. With `source`, also compare, and if asked, repair."""
     if source is None and (repair or revision or imatrix):
         raise InputError(
             "--repair, --revision and --imatrix need --source, the model that was quantized."
@@ -57,11 +60,20 @@ def verify(
         plan = plan_again(checkpoint, settings, manifest, importance)
         return conversion_of(plan_behind(manifest, plan) if manifest else plan)
 
+    def of_output(folder: Folder, skipped: Collection[str] = ()) -> Verification:
+        verifier = Verifier(
+            folder, None if source is None or skipped else work_from, resources, skipped
+        )
+        return verifier.verify_and_repair() if repair and not skipped else verifier.verify()
+
     folder = output_at(output)
     resources = Resources(memory, workers, progress=progress)
-    verifier = Verifier(folder, None if source is None else work_from, resources)
     with explained_os_errors(folder.locate()):
-        return verifier.verify_and_repair() if repair else verifier.verify()
+        return (
+            verify_release(open_release(folder), of_output)
+            if is_release(folder)
+            else of_output(folder)
+        )
 
 
 def open(path: Location, *, revision: str | None = None) -> Mapping[str, "Array"]:
@@ -82,7 +94,7 @@ def inspect(path: Location, *, revision: str | None = None) -> Inspection:
 def status(output: Location) -> Status:
     folder = output_at(output)
     with explained_os_errors(folder.locate()):
-        return job_status(folder)
+        return release_status(open_release(folder)) if is_release(folder) else job_status(folder)
 
 
 def _output_or_source(

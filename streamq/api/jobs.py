@@ -8,14 +8,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from streamq import notices
-from streamq.api.planner import Planner
+from streamq.api.planner import Planned, Planner
+from streamq.api.shared_source import SharedSource
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
 from streamq.engine.disk import disk_needed
-from streamq.engine.job import Job, Outcome, holds_finished_work, undone_if_refused
+from streamq.engine.job import Job, holds_finished_work, undone_if_refused
+from streamq.engine.resume import is_deleted, read_earlier
 from streamq.engine.runners.resources import Resources
-from streamq.engine.stores.finished import new_store, open_finished, writable_folder
+from streamq.engine.stores.finished import Finished, new_store, open_finished, writable_folder
+from streamq.engine.swap import settle
+from streamq.engine.writing import Outcome
 from streamq.errors import explained_os_errors
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
@@ -72,6 +76,7 @@ def quantize(
     revision: str | None = None,
     strict: bool = False,
     restart: bool = False,
+    update: bool = False,
     memory: int | str | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -114,20 +119,54 @@ def quantize(
         revision=revision,
         strict=strict,
     )
-    planner, folder = Planner(options, resources), writable_folder(output)
+    source_once = SharedSource(options) if update else None
+    planner, folder = Planner(options, resources, source_once), writable_folder(output)
     with _explained_for(folder), undone_if_refused(folder):
-        work, needs, resources, notes, warnings, _ = planner.for_job(folder, restart)
-        is_long = any(stage.core_seconds for stage in work.stages)  # Then the end is too late.
-        early = [*work.plan.rounding.warnings, *warnings] if is_long else []
-        for warning in [*growth_warnings(work.plan), *early]:
-            notices.tell(warning)
-        with resources.runner(needs) as runner:
-            outcome = Job(work, new_store(folder, work), runner, restart).run()
-    notes, warnings = [*notes, *plan_notes(work.plan)], [*plan_warnings(work.plan), *warnings]
+        settle(folder)
+        if source_once and (updated := _update(planner, source_once, folder, resources, restart)):
+            planned, outcome, of_workers = updated
+        else:
+            planner = Planner(options, resources) if update else planner
+            planned = planner.for_job(folder, restart)
+            _tell_early(planned)
+            with planned.resources.runner(planned.needs) as runner:
+                outcome = Job(planned.work, new_store(folder, planned.work), runner, restart).run()
+            of_workers = runner.warnings
+    work, _, _, notes, warnings, _ = planned
+    notes = [*notes, *(() if work.kept_in else plan_notes(work.plan))]
     later = (warning for stage in work.stages for warning in stage.warnings)
-    warnings = [*dict.fromkeys([*warnings, *later]), *runner.warnings]
+    warnings = [*dict.fromkeys([*plan_warnings(work.plan), *warnings, *later]), *of_workers]
     result = _job_result(folder, work.layout, outcome, started, warnings, notes)
     return replace(result, coverage=next(filter(None, (s.coverage for s in work.stages)), None))
+
+
+def _tell_early(planned: Planned) -> None:
+    work = planned.work
+    is_long = any(stage.core_seconds for stage in work.stages)  # Then the end is too late.
+    early = [*work.plan.rounding.warnings, *planned.warnings] if is_long else []
+    for warning in [*growth_warnings(work.plan), *early]:
+        notices.tell(warning)
+
+
+def _update(
+    planner: Planner, source: SharedSource, folder: Folder, resources: Resources, restart: bool
+) -> tuple[Planned, Outcome, Sequence[str]] | None:
+    """None where there is no finished output, and so the job runs as ever."""
+    from streamq.api import updating  # Other jobs start sooner without it.
+
+    updating.refuse_restart(restart)
+    old = read_earlier(folder)
+    if not isinstance(old, Finished) or is_deleted(folder, old.manifest):
+        return None
+    planned = updating.plan_update(old, source, planner, resources)
+    if updating.is_idle(planned):
+        return planned, Outcome(old.manifest, old.store.layout.piece_count, True), ()
+    with (
+        planned.resources.runner(planned.needs) as runner,
+        updating.replacing(folder, old.manifest.checksum) as inner,
+    ):
+        outcome = updating.update_job(planned.work, inner, runner).run()
+    return planned, outcome, runner.warnings
 
 
 def dequantize(

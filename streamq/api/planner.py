@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from streamq import notices
+from streamq.api.shared_source import SharedSource
 from streamq.checkpoints.card import README
 from streamq.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from streamq.checkpoints.packings.as_affine import integers_as_affine
-from streamq.checkpoints.source import download, find_source, streamed_if_too_large
+from streamq.checkpoints.source import download, streamed_if_too_large
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location
@@ -45,6 +46,7 @@ from streamq.sizes import MiB
 
 if TYPE_CHECKING:
     from streamq.budget.fitting import Fitting
+    from streamq.importance.estimate import Estimate
 
 _Result = TypeVar("_Result")
 
@@ -59,11 +61,14 @@ class Planned(NamedTuple):
 
 
 class Planner:
-    def __init__(self, options: Options, resources: Resources) -> None:
-        """Refuses what is wrong with the options alone."""
+    def __init__(
+        self, options: Options, resources: Resources, shared: SharedSource | None = None
+    ) -> None:
+        """Refuses what is wrong with the options alone. `fetch` a `shared` source before a job."""
         self._options, self._resources, self._is_new = options, resources, True
         self._checkpoint: Checkpoint | None = None
-        imatrix = None if options.imatrix is None else read_imatrix(options.imatrix)
+        self._shared, self.has_budget = shared, bool(options.budget)
+        imatrix = (shared or SharedSource(options)).imatrix
         settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
         if imatrix:
             counts = len(imatrix.entries), imatrix.chunk_count
@@ -85,6 +90,25 @@ class Planner:
     def as_ordered(self) -> Plan:
         """Whatever an output holds, and whatever the cap."""
         return _tunable(self._read(), self._plan).plan
+
+    def outlined(self, output: Folder, restart: bool, measures: bool) -> Planned:
+        """It writes nothing. Unless it `measures`, a budget gives its smallest plan."""
+        if not restart:
+            self._continue(output)
+
+        def plan(checkpoint: Checkpoint) -> FittedPlan:
+            if self.has_budget and not measures:
+                return FittedPlan(self._fitting(checkpoint).smallest_plan())
+            return self._plan(checkpoint, output)
+
+        return self._fitted(output, _tunable(self._read(), plan))
+
+    def allowed(self, plan: Plan) -> int:
+        """By the budget, in bytes."""
+        return self._limit.allowed(plan)
+
+    def excess(self, plan: Plan) -> int:
+        return self._limit.counted(plan) - self._limit.allowed(plan)
 
     def for_dry_run(self, output: Folder, continues: bool) -> Planned:
         if continues:
@@ -145,15 +169,15 @@ class Planner:
             self._inputs = self._inputs._replace(earlier=identity)
 
     def _read(self) -> Checkpoint:
-        self._checkpoint = read_checkpoint(
-            find_source(self._options.source, self._options.revision)
-        )
+        self._checkpoint = (self._shared or SharedSource(self._options)).checkpoint
+        if self._shared:
+            self._inputs = self._inputs._replace(estimates=self._shared.estimates_named(""))
         if self._is_new:
             self.settings = with_card(self.settings, self._checkpoint)
         return self._checkpoint
 
     def _model(self, checkpoint: Checkpoint) -> Model:
-        model = read_model(checkpoint, self.settings)
+        model = (self._shared.model if self._shared else read_model)(checkpoint, self.settings)
         if self._is_new:  # An earlier job says for itself what has changed in its source.
             refuse_untied_head(model)
         return model
@@ -228,20 +252,28 @@ class Planner:
 
 
 def conversion_of(plan: Plan) -> Conversion:
-    work = Conversion(plan)
-    peaks = [Peaks(work)] if plan.scale_groups and not plan.unmeasured else []
-    work.stages = [*peaks, *method_named(plan.settings.method).stages(work)]
+    return with_stages(Conversion(plan))
+
+
+def with_stages(work: Conversion) -> Conversion:
+    peaks = [Peaks(work)] if work.scale_groups else []
+    work.stages = [*peaks, *method_named(work.settings.method).stages(work)]
     return work
 
 
 def plan_again(
-    checkpoint: Checkpoint, settings: Settings, manifest: Manifest | None, imatrix: Imatrix | None
+    checkpoint: Checkpoint,
+    settings: Settings,
+    manifest: Manifest | None,
+    imatrix: Imatrix | None,
+    read: Callable[[Checkpoint, Settings], Model] = read_model,
+    estimates: "dict[str, Estimate] | None" = None,
 ) -> Plan:
     """The plan of a finished job, from the settings that it stored."""
     if settings.tuning and not (manifest and MOVES_INTEGERS in manifest.identity):
         checkpoint = integers_as_affine(checkpoint)
-    outline = make_outline(read_model(checkpoint, settings), settings)
-    inputs = Inputs(imatrix, earlier=manifest.identity if manifest else {})
+    outline = make_outline(read(checkpoint, settings), settings)
+    inputs = Inputs(imatrix, earlier=manifest.identity if manifest else {}, estimates=estimates)
     return make_plan(outline, choose_method(outline, inputs))
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamq import defaults
 from streamq.checkpoints.checkpoint import read_checkpoint
 from streamq.checkpoints.side_files import CONFIG
-from streamq.checkpoints.source import download, find_source, streamed_if_too_large
+from streamq.checkpoints.source import Source, download, find_source, streamed_if_too_large
 from streamq.containers.gguf_output import GgufOutput
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
@@ -22,12 +22,11 @@ from streamq.engine.state.job_record import WORK
 from streamq.engine.state.lock import locked
 from streamq.errors import InputError, explained_os_errors
 from streamq.evaluation.outputs import DecodedOutput, open_output
-from streamq.evaluation.results import Evaluation, OutputQuality
 from streamq.families.recognition import recognize
 from streamq.forward.texts.text import CALIBRATION, EVALUATION, Text, Texts
 from streamq.models.weights import Model, WeightValues, read_values
 from streamq.planning.options import read_family
-from streamq.results import Calibration, Progress
+from streamq.results import Calibration, Evaluation, OutputQuality, Progress
 from streamq.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -56,8 +55,15 @@ def _drawn(text: Text, model: Model, tokens: int, context: int) -> Sample:
     return Sample(found._replace(warnings=[*found.warnings, *text.notes]), text)
 
 
+def check_sample(text: Text, tokens: int, context: int = defaults.CONTEXT) -> None:
+    for option, count in (("--tokens", tokens), ("--context", context)):
+        if not 2 <= count <= _MOST_TOKENS:
+            raise InputError(f"{option} {count} is not a whole number from 2 to {_MOST_TOKENS:,}.")
+    text.check()
+
+
 def prepare_pass(
-    source: Location,
+    source: Location | Source,
     text: Text,
     tokens: int,
     context: int,
@@ -69,11 +75,8 @@ def prepare_pass(
 ) -> ModelPass:
     """It refuses all that it can before torch is imported, and a text before any download."""
     Resources(memory, workers)  # It checks both.
-    for option, count in (("--tokens", tokens), ("--context", context)):
-        if not 2 <= count <= _MOST_TOKENS:
-            raise InputError(f"{option} {count} is not a whole number from 2 to {_MOST_TOKENS:,}.")
-    text.check()
-    with explained_os_errors(os.fspath(source)):
+    check_sample(text, tokens, context)
+    with explained_os_errors(source.locate() if isinstance(source, Source) else os.fspath(source)):
         model = _read_model(source, family, revision, lambda m: sample(text, m, tokens, context))
         sequences, used = sample(text, model, tokens, context)
         import torch
@@ -87,13 +90,14 @@ def prepare_pass(
 
 
 def _read_model(
-    source: Location,
+    source: Location | Source,
     family: Location | None,
     revision: str | None,
     before_download: Callable[[Model], object],
 ) -> Model:
     family_text = None if family is None else read_family(family)
-    checkpoint = read_checkpoint(find_source(source, revision))
+    found = source if isinstance(source, Source) else find_source(source, revision)
+    checkpoint = read_checkpoint(found)
     if checkpoint.config is None:
         raise InputError(
             f"{checkpoint.source.locate()} cannot be run. Give the model as safetensors, in a "
@@ -209,7 +213,7 @@ def _refuse_within_source(destination: GgufOutput, model: Model) -> None:
 
 def evaluate(
     source: Location,
-    outputs: Sequence[Location],
+    outputs: Location | Sequence[Location],
     *,
     text: Texts | None = None,
     tokens: int | None = None,
@@ -222,11 +226,12 @@ def evaluate(
 ) -> Evaluation:
     """Compare each output's predictions with the source's, which is run once."""
     started = time.monotonic()
-    given, count = _to_evaluate_on(text, tokens)
+    outputs = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
+    given, count = text_to_evaluate_on(text, tokens)
     job = prepare_pass(source, given, count, context, family, revision, memory, workers)
     with explained_os_errors(os.fspath(source)):
         opened = [open_output(output, job.model) for output in outputs]  # Before the long pass.
-        reference = _reference(job, progress, opened)
+        reference = reference_of(job, progress, opened)
         found = [
             _quality(reference, output, decoded, f"output {number} of {len(outputs)}")
             for number, (output, decoded) in enumerate(zip(outputs, opened, strict=True), 1)
@@ -255,21 +260,21 @@ def reference_pass(
     workers: int | None = None,
 ) -> "Reference":
     """For outputs that come one by one: give it to `quality_of`, or call its `score`."""
-    given, count = _to_evaluate_on(text, tokens)
+    given, count = text_to_evaluate_on(text, tokens)
     job = prepare_pass(source, given, count, context, None, None, memory, workers)
-    return _reference(job, None)
+    return reference_of(job, None)
 
 
-def _to_evaluate_on(text: Texts | None, tokens: int | None) -> tuple[Text, int]:
+def text_to_evaluate_on(text: Texts | None, tokens: int | None) -> tuple[Text, int]:
     given = Text(text, EVALUATION, has_count=tokens is not None)
     return given, defaults.EVALUATION_TOKENS if tokens is None else tokens
 
 
-def quality_of(reference: "Reference", output: Location) -> OutputQuality:
-    return _quality(reference, output, open_output(output, reference.model), "output")
+def quality_of(reference: "Reference", output: Location, stage: str = "output") -> OutputQuality:
+    return _quality(reference, output, open_output(output, reference.model), stage)
 
 
-def _reference(
+def reference_of(
     job: ModelPass, progress: Progress | None, outputs: Sequence[DecodedOutput] = ()
 ) -> "Reference":
     from streamq.evaluation.scoring import STATE_SETS, Reference

@@ -1,14 +1,14 @@
 """Plans a release's outputs, and makes them from as few reads of the source as the limits allow."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
-from streamq.api.planner import Planned, Planner, SharedSource
-from streamq.api.updating import plan_update, replacing, update_job
+from streamq.api.planner import Planned, Planner
+from streamq.api.shared_source import SharedSource
+from streamq.api.updating import is_idle, plan_update, replacing, update_job
 from streamq.codecs.copy import COPY
 from streamq.engine.disk import disk_needed
 from streamq.engine.job import Job
@@ -18,8 +18,8 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.shared_reads import LARGEST_WINDOW
 from streamq.engine.stores.finished import Finished, new_store
-from streamq.engine.update import update_folder
 from streamq.engine.writing import Outcome, Writing
+from streamq.importance.estimate import Estimate
 from streamq.planning.memory import EACH_KERNEL, MemoryNeeds
 from streamq.planning.messages import growth_warnings, plan_notes
 from streamq.planning.summary import plan_warnings, totals
@@ -39,6 +39,7 @@ class Footprint:
 
     needs: MemoryNeeds
     kernels: frozenset[object]
+    estimate: Estimate | None
     estimate_bytes: int  # Of its needs, what jobs share.
     runs_the_model: bool
     disk_bytes: int
@@ -46,7 +47,7 @@ class Footprint:
     largest_file: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Order:
     """One output of the release, and what this run has to do for it."""
 
@@ -73,7 +74,7 @@ class ReleaseJobs:
         """Refuses all that can be refused before any work."""
         output, planner = self.release.output(order.entry), order.planner
         old = None if planner and self.restart else read_earlier(output)
-        if isinstance(old, Finished) and not self._is_deleted(order.entry, old):
+        if isinstance(old, Finished) and not self.is_deleted(order.entry, old):
             order.old_checksum = old.manifest.checksum
             planned = self._plan_update(order, old, is_dry)
         elif planner:
@@ -86,21 +87,32 @@ class ReleaseJobs:
         if planned:
             self._take(order, planned, is_final=is_dry or bool(order.old_checksum))
 
-    def _is_deleted(self, entry: Entry, old: Finished) -> bool:
+    def is_deleted(self, entry: Entry, old: Finished) -> bool:
         return is_deleted(old.store.folder, old.manifest) and not self.release.away(entry, old)
 
     def _plan_update(self, order: Order, old: Finished, is_dry: bool) -> Planned | None:
         away, own = self.release.away(order.entry, old), self.resources
-        kept_in = self.uploads.folder(order.entry) if away and self.update and self.uploads else None
-        resources = Resources(own.memory, own.workers, progress=own.progress) if is_dry else own
-        return plan_update(
-            old, self.source, order.planner, resources, is_asked=self.update, away=away, kept_in=kept_in
+        kept_in = (
+            self.uploads.folder(order.entry) if away and self.update and self.uploads else None
         )
+        resources = Resources(own.memory, own.workers, progress=own.progress) if is_dry else own
+        planned = plan_update(
+            old,
+            self.source,
+            order.planner,
+            resources,
+            is_asked=self.update,
+            away=away,
+            kept_in=kept_in,
+        )
+        return None if is_idle(planned) else planned
 
     def _take(self, order: Order, planned: Planned, is_final: bool) -> None:
         work, plan = planned.work, planned.work.plan
         output = self.release.output(order.entry)
-        kernels: set[object] = {(t.codec, t.dtype) for t in plan.layout.tensors if t.codec != COPY.name}
+        kernels: set[object] = {
+            (t.codec, t.dtype) for t in plan.layout.tensors if t.codec != COPY.name
+        }
         size, planner = work.output_bytes, order.planner
         files = [file.size for file in work.weight_files if file.name not in work.staying]
         largest, needs = max(files, default=0), planned.needs
@@ -108,12 +120,15 @@ class ReleaseJobs:
             assert planner
             size = max(size, planner.allowed(plan))
             largest = min(size, plan.settings.shard_size or size) if len(files) > 1 else size
-            needs = dataclasses.replace(needs, program=needs.program + _KERNELS_OF_A_MIX * EACH_KERNEL)
+            needs = dataclasses.replace(
+                needs, program=needs.program + _KERNELS_OF_A_MIX * EACH_KERNEL
+            )
         disk = disk_needed(work, new_store(output, work), self.resources.is_cluster)
         disk += (size - work.output_bytes) * (1 + self.resources.is_cluster)
         order.footprint = Footprint(
             needs,
             frozenset(kernels),
+            tables if isinstance(tables := plan.rounding.importance.tables, Estimate) else None,
             plan.rounding.driver_bytes,
             any(stage.unrepeatable or stage.core_seconds for stage in work.stages),
             disk,
@@ -148,14 +163,17 @@ class ReleaseJobs:
         alone = [order for order in pending if order.footprint and order.footprint.runs_the_model]
         for order in (order for order in pending if order not in alone):
             is_within = groups and self._fits(self.needs([*groups[-1], order], bool(alone)))
-            groups[-1].append(order) if is_within else groups.append([order])
+            groups += [] if is_within else [[]]
+            groups[-1].append(order)
         return [*groups, *([order] for order in alone)]
 
     def _fits(self, needs: MemoryNeeds) -> bool:
         # On a cluster, a cap is about the workers, which hold no plans.
         own = self.resources
         cap = Resources().cap() if own.is_cluster else own.cap()
-        is_kept_by_workers = not (own.is_cluster and own.memory) or needs.on_dask_worker().peak(1) <= own.cap()
+        is_kept_by_workers = (
+            not (own.is_cluster and own.memory) or needs.on_dask_worker().peak(1) <= own.cap()
+        )
         return needs.peak(1) <= cap and is_kept_by_workers
 
     def needs(self, group: Sequence[Order], has_torch: bool = False) -> MemoryNeeds:
@@ -183,7 +201,11 @@ class ReleaseJobs:
         resources = group[0].planned.resources if len(group) == 1 else self.resources
         with resources.runner(self.needs(group)) as runner, ExitStack() as stack:
             opened = [self._open(order, runner, stack) for order in group]
-            jobs = {o.entry.path: job for o, job in zip(group, opened, strict=True) if isinstance(job, Writing)}
+            jobs = {
+                o.entry.path: job
+                for o, job in zip(group, opened, strict=True)
+                if isinstance(job, Writing)
+            }
             entries = [order.entry for order in group if order.entry.path in jobs]
             limit = Disk(self.release, self.uploads, disk) if disk and self.uploads else None
             write_all([*jobs.values()], entries, runner, limit)

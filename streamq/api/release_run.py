@@ -1,17 +1,14 @@
 """One run of `release`: survey, make, score, write the cards, upload."""
 
-import dataclasses
-import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from streamq.api.planner import Planner, SharedSource
+from streamq.api.planner import Planner
 from streamq.api.release_jobs import Order, ReleaseJobs
 from streamq.api.release_scores import NOT_ASKED, Scoring
-from streamq.api.updating import settle
-from streamq.checkpoints.card import read_card
+from streamq.api.shared_source import SharedSource
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location
 from streamq.engine.ownership import refuse_overlap
@@ -23,7 +20,11 @@ from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import EARLY
 from streamq.engine.state.lock import Fence, locked
 from streamq.engine.stores.finished import Finished
+from streamq.engine.swap import settle
 from streamq.errors import InputError, StreamqError
+from streamq.methods.method import NeedsImportanceError
+from streamq.planning.layout import Layout
+from streamq.planning.memory import memory_needs
 from streamq.planning.options import Options
 from streamq.planning.summary import totals
 from streamq.releases import pages
@@ -76,14 +77,18 @@ class ReleaseRun:
         checkpoint = source.checkpoint
         is_whole = checkpoint.source.only_file is None
         refuse_overlap(self._folder, checkpoint.source.folder, checkpoint.weight_files, is_whole)
-        record = begun_record(self._folder, checkpoint, name, base_model, self._update or self._restart)
+        record = begun_record(self._folder, checkpoint, name, base_model)
         self._release = release = ReleaseFolder(self._folder, record)
         self._take_owner(owner)
-        self._uploads = Uploads(release, owner, self._resources.progress) if owner else None
+        self._uploads = None
+        if owner:
+            self._uploads = Uploads(release, owner, self._to.is_public, self._resources.progress)
         if self._uploads and not is_dry:
             for path in self._uploads.lost():
                 del record.sent[path]
-        self._jobs = ReleaseJobs(release, source, self._resources, self._uploads, self._update, self._restart)
+        self._jobs = ReleaseJobs(
+            release, source, self._resources, self._uploads, self._update, self._restart
+        )
         self._largest = _largest_file(self._to.disk, len(items), self._resources.is_cluster)
         for entry in () if is_dry else record.outputs:
             settle(release.output(entry))
@@ -94,7 +99,7 @@ class ReleaseRun:
             self._survey(Order(entry, None), is_dry)
         self._refuse_small_disk()
         if self._uploads and not is_dry:
-            self._uploads.check(record.outputs, self._to.is_public)
+            self._uploads.check(record.outputs)
 
     def _take_owner(self, owner: str | None) -> None:
         record = self._release.record
@@ -183,14 +188,13 @@ class ReleaseRun:
             raise StreamqError(self._shortage)
         release, jobs, disk_bytes = self._release, self._jobs, self._disk_bytes()
         with locked(self._folder) as fence:
-            groups = jobs.groups(self._orders)
             release.record.is_finished = False
             release.save()
             self._free_disk()
-            if groups:
+            if any(order.footprint and not order.old_checksum for order in self._orders):
                 self._fetch(disk_bytes)
                 self._estimate(fence)
-            for group in groups:
+            for group in jobs.groups(self._orders):
                 self._warnings += jobs.make(group, self._to.disk)
             self._source.forget_plans()
             self._folder.remove_tree(EARLY)
@@ -209,24 +213,31 @@ class ReleaseRun:
         if self._to.disk is None or not self._uploads:
             return
         for order in (each for each in self._orders if each.old_checksum and not each.footprint):
-            finished, output = self._release.finished(order.entry), self._release.output(order.entry)
+            finished, output = (
+                self._release.finished(order.entry),
+                self._release.output(order.entry),
+            )
             self._uploads.stage(self._uploads.unsent(order.entry, finished, self._local_runner()))
             output.remove(finished.store.weight_files)
 
     def _fetch(self, disk_bytes: int) -> None:
         """A Hub id is downloaded if there is room for it, but never under --disk."""
         if self._source.fetch(self._folder, disk_bytes, streams=self._to.disk is not None):
-            for order in self._orders:
+            orders, self._orders = self._orders, []
+            for order in orders:
                 order.planned = None
+            for order in orders:
+                self._survey(order, is_dry=False)
 
     def _estimate(self, fence: Fence) -> None:
         """Once for all outputs, and before budgets are spent, since those go by it."""
         group = next(iter(self._jobs.groups(self._orders)))
-        estimates = self._source.estimates_for(
-            order.planner for order in self._orders if order.footprint and not order.old_checksum
-        )
+        new = (order.footprint for order in self._orders if not order.old_checksum)
+        estimates = dict.fromkeys(each.estimate for each in new if each and each.estimate)
         own, checkpoint = self._resources, self._source.checkpoint
-        local = Resources(None if own.is_cluster else own.memory, own.workers, progress=own.progress)
+        local = Resources(
+            None if own.is_cluster else own.memory, own.workers, progress=own.progress
+        )
         with local.runner(self._jobs.needs(group)) as runner:
             for number, estimate in enumerate(estimates):
                 estimate.recall(estimate.origin)
@@ -253,7 +264,9 @@ class ReleaseRun:
                     "--make to finish it, or delete it."
                 )
             else:
-                self._release.record.outputs = [e for e in self._release.record.outputs if e != entry]
+                self._release.record.outputs = [
+                    e for e in self._release.record.outputs if e != entry
+                ]
         return found
 
     def _give_evidence(self) -> None:
@@ -261,30 +274,32 @@ class ReleaseRun:
         pages.copy_licences(release, entries, self._source.checkpoint)
         release.record.unscored = None if scoring else NOT_ASKED
         if scoring:
-            unscored = scoring.unscored(release, entries)
+            if unscored := scoring.unscored(release, entries):
+                self._source.fetch(self._folder, 0, streams=self._to.disk is not None)
             if away := [e for e in unscored if release.away(e, release.finished(e))]:
                 # They are scored from the Hub, which also shows that it serves them whole.
                 release.record.unscored = "Scoring had not finished."
-                self._publish(entries, is_last=False)
+                self._publish(entries)
 
             def location(entry: Entry) -> Location:
                 if entry in away and self._uploads:
-                    return self._uploads.location(entry, release.finished(entry).store.weight_files[0])
+                    return self._uploads.location(
+                        entry, release.finished(entry).store.weight_files[0]
+                    )
                 return self._folder.path(entry.path)
 
             source = self._source.checkpoint.source
             self._warnings += scoring.score(release, unscored, source, location)
-        self._publish(entries, is_last=True)
+        self._publish(entries)
 
-    def _publish(self, entries: Sequence[Entry], is_last: bool) -> None:
+    def _publish(self, entries: Sequence[Entry]) -> None:
         release = self._release
         self._warnings += pages.write_pages(release, pages.listing_of(release, entries))
         if not self._uploads:
             return
         for name in dict.fromkeys(entry.repository for entry in entries):
             own = [entry for entry in entries if entry.repository == name]
-            is_public = is_last and self._to.is_public
-            self._uploads.publish(own, pages.files_in(release, name), is_public, self._local_runner())
+            self._uploads.publish(own, pages.files_in(release, name), self._local_runner())
 
     def _result(self, disk_bytes: int, is_dry: bool) -> ReleaseResult:
         outputs = [o for order in self._orders if (o := self._released(order, is_dry))]
@@ -324,7 +339,7 @@ class ReleaseRun:
             return order.result
         entry, finished = order.entry, self._release.finished(order.entry)
         manifest, layout = finished.manifest, finished.store.layout
-        score, record = pages.score_of(entry, finished), self._release.record
+        score = pages.score_of(entry, finished)
         return ReleasedOutput(
             entry.label,
             manifest.settings.to,
@@ -338,7 +353,9 @@ class ReleaseRun:
             manifest.error.relative,
             score.kl_divergence if score else None,
             score.top1_agreement if score else None,
-            self._uploads.repository(entry.repository).url if self._uploads and not is_dry else None,
+            self._uploads.repository(entry.repository).url
+            if self._uploads and not is_dry
+            else None,
         )
 
 

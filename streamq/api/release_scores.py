@@ -1,19 +1,20 @@
 """Scores a release's outputs against one pass of the source."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from streamq import defaults
 from streamq.api import quality
 from streamq.checkpoints.source import Source
-from streamq.containers.checksums import checksum, combined_checksum
+from streamq.containers.checksums import combined_checksum
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
 from streamq.extras import require_quality
-from streamq.forward.texts.text import Texts
+from streamq.forward.texts.text import Text, Texts
 from streamq.releases.folder import Entry, ReleaseFolder, Score, ScoredText
-from streamq.releases.pages import score_of, weights_checksum
+from streamq.releases.pages import weights_checksum
 
 NOT_ASKED = "The release was made with --no-eval."
 _NO_TORCH = "Scoring needs torch and transformers, which were not installed."
@@ -34,11 +35,16 @@ class Scoring:
             require_quality()
         except InputError as error:
             return error
-        quality.check_sample(*quality.text_to_evaluate_on(self.text, self.tokens))
+        quality.check_sample(*self._sample)
+        self._checksum()
         return None
 
+    @cached_property
+    def _sample(self) -> tuple[Text, int]:
+        return quality.text_to_evaluate_on(self.text, self.tokens)
+
     def _checksum(self) -> str:
-        text, count = quality.text_to_evaluate_on(self.text, self.tokens)
+        text, count = self._sample
         return combined_checksum([text.checksum, str(count)])
 
     def unscored(self, release: ReleaseFolder, entries: Sequence[Entry]) -> list[Entry]:
@@ -66,9 +72,11 @@ class Scoring:
             yield f"Nothing was scored. {obstacle}"
         if not entries:
             return
-        text, count = quality.text_to_evaluate_on(self.text, self.tokens)
+        text, count = self._sample
         try:
-            job = quality.prepare_pass(source, text, count, self.family, own.memory, own.workers)
+            job = quality.prepare_pass(
+                source, text, count, defaults.CONTEXT, self.family, None, own.memory, own.workers
+            )
             reference = quality.reference_of(job, own.progress)
         except InputError as error:
             record.unscored = _REFUSED

@@ -6,12 +6,12 @@ from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
-from streamq.api.planner import Planned, Planner, SharedSource, plan_again, with_stages
+from streamq.api.planner import Planned, Planner, plan_again, with_stages
+from streamq.api.shared_source import SharedSource
 from streamq.containers.checksums import checksum
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.audit.changes import has_other_config, unchanged_tensors
-from streamq.engine.audit.comparison import source_behind
 from streamq.engine.conversion import Conversion
 from streamq.engine.job import Job, another_job
 from streamq.engine.known_sources import Origin, origin_of
@@ -19,10 +19,11 @@ from streamq.engine.ownership import refuse_foreign_files, refuse_overlap
 from streamq.engine.resume import earlier_identity, read_earlier
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.runner import Runner
-from streamq.engine.state.job_record import UPDATE
+from streamq.engine.stage import Stage
 from streamq.engine.state.lock import locked
 from streamq.engine.stores.finished import Finished, new_store
-from streamq.engine.update import Update, swap_in, update_folder
+from streamq.engine.swap import swap_in, update_folder
+from streamq.engine.update import Update
 from streamq.engine.work import identity_changes
 from streamq.engine.writing import Elsewhere
 from streamq.errors import InputError, StreamqError, bulleted
@@ -32,11 +33,13 @@ from streamq.recipes.recipe import BUDGET
 from streamq.sizes import format_size
 
 
-def settle(output: Folder) -> None:
-    """Finishes an update that was killed as it took the old output's place."""
-    if isinstance(output, LocalFolder) and output.list(UPDATE):
-        with locked(output):
-            swap_in(output)
+def refuse_restart(restart: bool) -> None:
+    if restart:
+        raise InputError("--update keeps what it can, and --restart nothing. Leave out one.")
+
+
+def is_idle(planned: Planned) -> bool:
+    return isinstance(planned.work, Update) and planned.work.is_idle
 
 
 def plan_update(
@@ -48,8 +51,8 @@ def plan_update(
     is_asked: bool = True,
     away: Collection[str] = (),
     kept_in: Folder | None = None,
-) -> Planned | None:
-    """None if the output is as the source would make it. Unless it `is_asked`, else it refuses.
+) -> Planned:
+    """Unless the update `is_asked` for, this refuses one that is not idle.
 
     `planner` has the command's options, if the command names this output. `away` are weight files
     that only `kept_in` has.
@@ -62,11 +65,15 @@ def plan_update(
         )
     settings = _settings_for(old, source, planner, is_asked)
     origin, kept_in = origin_of(manifest.checksum), kept_in or LocalFolder(output.root)
-    imatrix = source.imatrix if source.imatrix and source.imatrix.checksum == settings.imatrix else None
+    imatrix = (
+        source.imatrix if source.imatrix and source.imatrix.checksum == settings.imatrix else None
+    )
     estimates = source.estimates_named(ascii(origin.results))
-    checkpoint = source_behind(manifest, source.checkpoint)
-    plan = plan_again(checkpoint, settings, manifest, imatrix, source, estimates)
-    needs = plan.memory_needs(not all(isinstance(f, LocalFolder) for f in (checkpoint.source.folder, kept_in)))
+    checkpoint = source.checkpoint
+    plan = plan_again(checkpoint, settings, manifest, imatrix, source.model, estimates)
+    needs = plan.memory_needs(
+        not all(isinstance(f, LocalFolder) for f in (checkpoint.source.folder, kept_in))
+    )
     needs = with_fields(needs, bookkeeping=needs.bookkeeping + old.memory_needs(False).bookkeeping)
     _refuse_damage(old, away, is_asked)
     with resources.runner(needs) as runner:
@@ -75,13 +82,13 @@ def plan_update(
     work = Update(plan, old, kept_in, unchanged)
     work.results = origin.results
     changed = sorted({weight.stored.name for weight in plan.model.weights} - unchanged)
-    if not (files := work.changed_files()) and plan.identity == manifest.identity:
+    if work.is_idle:
         work.remember_results(manifest.checksum)
-        return None
+        return Planned(work, needs, resources, (), (), ())
     if not is_asked:
         changes = identity_changes(manifest.identity, plan.identity)
         changes = [f"the source's {name} holds other values" for name in changed] or changes
-        changes = changes or [f"the source's {name} changed" for name in files]
+        changes = changes or [f"the source's {name} changed" for name in work.changed_files()]
         raise another_job(output, "finished", changes, can_update=True)
     _refuse_losses(old, work)
     has_chosen_codes = bool(settings.tuning or settings.calibration)
@@ -98,7 +105,10 @@ def plan_update(
     is_estimated = has_chosen_codes or "the version of the estimate" in plan.identity
     is_other = not work.keeps_all or has_other_config(old, origin, whole)
     work.is_outdated |= is_estimated and is_other
-    return Planned(work, needs, resources, notes, (), ())
+    warnings = []
+    if planner and planner.has_budget and (excess := planner.excess(plan)) > 0:
+        warnings.append(f"It keeps its mix, and so exceeds the budget by {format_size(excess)}.")
+    return Planned(work, needs, resources, notes, warnings, ())
 
 
 def _settings_for(
@@ -134,15 +144,19 @@ def _other_options(stored: Settings, given: Settings, has_budget: bool) -> list[
         return plain.as_options() | ({"--size or --bpw": "given"} if is_budget else {})
 
     had_budget, has_mix = (any(r.dialect == BUDGET for r in s.recipes) for s in (stored, given))
-    return identity_changes(as_ordered(stored, had_budget), as_ordered(given, has_budget or has_mix))
+    return identity_changes(
+        as_ordered(stored, had_budget), as_ordered(given, has_budget or has_mix)
+    )
 
 
 def _refuse_damage(old: Finished, away: Collection[str], is_asked: bool) -> None:
     """An update writes the small files anew, so it minds only the weights."""
     output, weights = old.store.folder, old.store.weight_files
-    evident = old.evident_problems().items()
-    evident = ((n, why) for n, why in evident if n not in away and (n in weights or not is_asked))
-    if problems := [f"{output.shown(name)}: {why}" for name, why in evident]:
+    if problems := [
+        f"{output.shown(name)}: {why}"
+        for name, why in old.evident_problems().items()
+        if name not in away and (name in weights or not is_asked)
+    ]:
         raise StreamqError(
             f"{output.locate()} was finished, but has changed since:{bulleted(problems)}"
             "Mend it with `streamq verify OUT --source SRC --repair`, or add --restart."
@@ -170,7 +184,7 @@ def _from_scratch(output: LocalFolder, planner: Planner | None, changed: list[st
             f"{output.locate()} must be made anew, since {cause}. Add it to --make, with the "
             "options that made it."
         )
-    planned = planner.for_job(update_folder(output), restart=True)
+    planned = planner.outlined(update_folder(output), restart=True, measures=True)
     note = f"{cause}. Each layer's codes follow from those before it, so all are made again."
     return planned._replace(notes=[note, *planned.notes])
 
@@ -188,7 +202,7 @@ def _what_is_redone(work: Update, changed: list[str]) -> str:
 
 
 def _recall(work: Conversion, origin: Origin) -> Iterator[str]:
-    for stage in (stage for stage in work.stages if stage is work.plan.rounding.importance.tables):
+    if isinstance(stage := work.plan.rounding.importance.tables, Stage):
         if stage.recall(origin.results.get(stage.name, "")):
             yield (
                 "They get the importance that was stored with the job, from before the change. "

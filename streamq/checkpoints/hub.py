@@ -136,7 +136,7 @@ def why_not_download(
         for name, size in sizes.items()
         if not isinstance(try_to_load_from_cache(commit.model, name, revision=commit.commit), str)
     ]
-    if _avoids_xet() and max(missing, default=0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
+    if avoids_xet() and max(missing, default=0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
         return f"it has a file of {format_size(max(missing))}, which the Hub's client cannot fetch"
     cache = LocalFolder(constants.HF_HUB_CACHE)
     beside = output_bytes if output and output.device() == cache.device() else 0
@@ -172,7 +172,7 @@ def _fetch(model: str, revision: str | None, names: list[str]) -> Path:
         return list(pool.map(fetch, names))[0]  # noqa: RUF015
 
 
-def _avoids_xet() -> bool:
+def avoids_xet() -> bool:
     """Its client buffers gigabytes, which would break the memory cap."""
     from huggingface_hub import constants
 
@@ -188,7 +188,7 @@ def _client_for_downloads() -> Iterator[None]:
             raise ReplyError(response)
 
     hooks, before = get_session().event_hooks["response"], constants.HF_HUB_DISABLE_XET
-    constants.HF_HUB_DISABLE_XET = _avoids_xet()
+    constants.HF_HUB_DISABLE_XET = avoids_xet()
     hooks.append(raise_if_limited)
     try:
         yield

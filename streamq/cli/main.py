@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from streamq.cli import options, quality, usage
+from streamq.cli import options, quality, release, usage
 from streamq.cli.reporting import forget_a_full_log, reporting
 from streamq.version import __version__
 
@@ -43,6 +43,7 @@ def main() -> None:
 @click.argument("output", metavar="OUT")
 @options.settings
 @options.restart
+@options.update
 @options.machine
 @options.cluster
 @options.as_json
@@ -139,7 +140,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @click.argument("output", metavar="OUT")
 @options.as_json
 def status(as_json: bool, output: str) -> None:
-    """Show how far a job has come, also while it runs."""
+    """Show how far a job or a release has come, also while it runs."""
     with reporting(as_json) as report:
         from streamq import api
 
@@ -159,7 +160,7 @@ def status(as_json: bool, output: str) -> None:
 @options.machine
 @options.as_json
 def verify(as_json: bool, **arguments: Any) -> None:
-    """Rehash an output, and name what is damaged."""
+    """Rehash an output or a release, and name what is damaged."""
     with reporting(as_json) as report:
         from streamq import api
 
@@ -190,10 +191,12 @@ def export(as_json: bool, **arguments: Any) -> None:
 def report_page(as_json: bool, output: str, file: str | None) -> None:
     """Write an HTML page of where an output's bits and errors went."""
     with reporting(as_json) as report:
-        from streamq.api.report import report as write_page
+        from streamq import api
 
-        report.show(write_page(output, file), lambda written: [f"Wrote {written.file}."])
+        report.show(api.report(output, file), lambda written: [f"Wrote {written.file}."])
 
 
+release.release.params += (each for each in quantize.params if each.name in release.SHARED)
+main.add_command(release.release)
 main.add_command(quality.calibrate)
 main.add_command(quality.evaluate)

@@ -46,6 +46,11 @@ revision = click.option("--revision", metavar="REF", help="A Hub model's branch,
 restart = click.option(
     "--restart", is_flag=True, help="Discard the job in OUT, finished or not, and start again."
 )
+update = click.option(
+    "--update",
+    is_flag=True,
+    help="After SRC has changed, redo only what that touches in a finished output.",
+)
 
 family = click.option(
     "--family", metavar="FILE", help="A TOML file that describes the model's family."

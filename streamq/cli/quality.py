@@ -12,8 +12,7 @@ from streamq.cli.reporting import reporting
 from streamq.sizes import format_size
 
 if TYPE_CHECKING:
-    from streamq.evaluation.results import Evaluation, OutputQuality
-    from streamq.results import Calibration
+    from streamq.results import Calibration, Evaluation, OutputQuality
 
 
 _context = click.option(

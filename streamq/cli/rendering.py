@@ -173,6 +173,8 @@ def _verification(result: Verification) -> Iterator[str]:
         yield "FAILED: the output was made from another source. Nothing was repaired."
     elif not result.ok:
         yield "FAILED: `streamq verify OUT --source SRC --repair` makes damaged parts again."
+    elif result.relative_error is None and result.compared_with_source:
+        yield f"OK: {result.tensors:,} tensors match their manifests, and decode to the source."
     elif result.relative_error is None:
         yield f"OK: {result.tensors:,} tensors and every file match the manifest."
     else:
@@ -188,6 +190,11 @@ def _status(status: Status) -> Iterator[str]:
         f"{status.state}: {status.pieces_done:,} of {status.pieces:,} pieces, "
         f"{format_size(status.source_bytes_done)} of {format_size(status.source_bytes)} read"
     )
+    rows = [
+        (each.path, each.state, f"{each.pieces_done:,} of {each.pieces:,}")
+        for each in status.outputs
+    ]
+    yield from (f"  {line}" for line in table(rows, right_aligned=(2,)))
     if status.layers_done and not status.pieces_done:
         yield f"{status.layers_done:,} layer(s) are rounded. Pieces are written once all are."
     if status.state == "interrupted":

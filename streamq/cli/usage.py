@@ -9,7 +9,7 @@ import click
 from streamq import peer_words
 from streamq.errors import printable
 
-_FIRST = ("quantize", "plan", "verify", "status", "inspect", "report", "recipe")
+_FIRST = ("quantize", "plan", "release", "verify", "status", "inspect", "report", "recipe")
 
 
 class Command(click.Command):

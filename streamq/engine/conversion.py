@@ -190,7 +190,13 @@ class Conversion(Work):
 
     def origin(self) -> known_sources.Origin:
         checkpoint = self.plan.model.checkpoint
-        stamps = {name: entry.stamp for name, entry in checkpoint.weight_files.items()}
+        source = checkpoint.source
+        # The Hub names a file by its content, the same in the cache as when it is streamed.
+        listed = source.on_hub.stat if source.on_hub and not source.folder.is_spooled else None
+        stamps = {
+            name: ((listed and listed(name)) or entry).stamp
+            for name, entry in checkpoint.weight_files.items()
+        }
         config = {k: v for k, v in (checkpoint.config or {}).items() if not _INERT.fullmatch(k)}
         return known_sources.Origin(stamps, checksum(ascii(sorted(config.items())).encode()))
 

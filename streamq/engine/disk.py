@@ -11,13 +11,14 @@ _BOOKKEEPING_PER_TENSOR = 1500
 
 
 def disk_needed(work: Work, store: Store, on_cluster: bool) -> int:
+    stages = sum(stage.disk_bytes for stage in work.stages)
+    return store.disk_bytes(work.output_bytes, on_cluster) + stages + bookkeeping_bytes(work)
+
+
+def bookkeeping_bytes(work: Work) -> int:
     layout = work.layout
-    return (
-        store.disk_bytes(work.output_bytes, on_cluster)
-        + sum(stage.disk_bytes for stage in work.stages)
-        + layout.piece_count * _BOOKKEEPING_PER_PIECE
-        + len(layout.tensors) * _BOOKKEEPING_PER_TENSOR
-    )
+    pieces, tensors = layout.piece_count, len(layout.tensors)
+    return pieces * _BOOKKEEPING_PER_PIECE + tensors * _BOOKKEEPING_PER_TENSOR
 
 
 def refuse_small_disk(work: Work, store: Store, on_cluster: bool) -> None:

@@ -30,7 +30,7 @@ PLACE = np.dtype([("position", "i8"), ("job", "i4"), ("file", "i4"), ("piece", "
 Places = NDArray[np.void]
 
 
-def places_of(works: Sequence[Work], wanted: Sequence[Iterable[int]]) -> Places:
+def places_of(works: Sequence[Work], wanted: Iterable[Iterable[int]]) -> Places:
     """Of each work's wanted pieces, in the order of the source. `file` counts its weight files."""
     sizes = {name: entry.size for work in works for name, entry in work.source_files.items()}
     names = sorted(sizes)

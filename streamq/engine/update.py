@@ -9,17 +9,13 @@ from collections.abc import Collection, Iterator
 from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.folder import Folder, Span
-from streamq.containers.local_folder import LocalFolder
 from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Piece, Slot, Transfer
 from streamq.engine.manifest_records import KeptFigures, build_manifest
-from streamq.engine.state.job_record import UPDATE
-from streamq.engine.state.manifest import MANIFEST, FileRecord, file_checksums, read_manifest
+from streamq.engine.state.manifest import FileRecord, file_checksums
 from streamq.engine.state.receipt import Receipt, Receipts
-from streamq.engine.stores.finished import Finished, is_being_replaced, with_manifest
+from streamq.engine.stores.finished import Finished
 from streamq.planning.plan import Plan, activation_scales_of, global_scales_of
-
-_CLEARED = f"{UPDATE}/.cleared"  # From then on, a file in the output may be a new one.
 
 
 class Update(Conversion):
@@ -70,6 +66,10 @@ class Update(Conversion):
     @property
     def keeps_all(self) -> bool:
         return len(self.kept) == self.layout.piece_count
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.changed_files() and self.plan.identity == self.old.manifest.identity
 
     def changed_files(self) -> list[str]:
         """Those that would be written, or removed."""
@@ -141,51 +141,3 @@ class Update(Conversion):
 
     def stage_results(self) -> dict[str, str]:
         return self.results | super().stage_results()
-
-
-def update_folder(output: LocalFolder) -> LocalFolder:
-    return LocalFolder(output.path(UPDATE))
-
-
-def swap_in(output: LocalFolder) -> None:
-    """Call it with the output locked. If it is killed, calling it again finishes it.
-
-    What a loader opens first is away while other files change, so no mix of old and new loads.
-    """
-    if not is_being_replaced(output):
-        if output.stat(_CLEARED):
-            output.remove_tree(UPDATE)
-        return
-    inner = update_folder(output)
-    new_manifest, old_manifest = read_manifest(inner), read_manifest(output)
-    if not (old_manifest and new_manifest):  # The user has deleted what it was to join.
-        output.remove_tree(UPDATE)
-        return
-    new = with_manifest(inner, new_manifest)
-    *others, _, last = new.store.owned().files
-    if not output.stat(_CLEARED):
-        stale = _stale(with_manifest(output, old_manifest), new)
-        if stale or any(map(inner.stat, others)):
-            if last not in stale and not inner.stat(last) and output.stat(last):
-                output.move(last, f"{UPDATE}/{last}")
-                output.sync([f"{UPDATE}/{last}"])
-            output.remove([last, *reversed(stale)])
-        output.sync([])
-        output.create(_CLEARED, b"")
-        output.sync([_CLEARED])
-    for names in (others, [last], [MANIFEST]):
-        for name in filter(inner.stat, names):
-            output.move(f"{UPDATE}/{name}", name)
-        output.sync(names)
-    output.remove_tree(UPDATE)
-
-
-def _stale(old: Finished, new: Finished) -> list[str]:
-    """Old files that no new one will overwrite, as that one is not needed or is on the Hub."""
-    before, after, names = old.file_checksums(), new.file_checksums(), new.store.owned().files
-    return [
-        name
-        for name in old.store.owned().files
-        if name not in names
-        or (before.get(name) != after.get(name) and not new.store.folder.stat(name))
-    ]

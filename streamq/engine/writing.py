@@ -79,6 +79,18 @@ class Writing:
             lambda number: receipts[number].wrote if number in receipts else None,
         )
 
+    def has_begun(self, file: str) -> bool:
+        assert isinstance(self.draft, FilesDraft)
+        return self.store.folder.stat(self.draft.work_names[file]) is not None
+
+    def bytes_on_disk(self) -> int:
+        """Those that its weight files take so far, with their staged parts."""
+        assert isinstance(self.draft, FilesDraft)
+        staged = {receipt.staged.file for receipt in self.receipts.values() if receipt.staged}
+        names = [*staged, *map(self.draft.work_names.__getitem__, self.files)]
+        paths = map(self.draft.folder.path, names)
+        return sum(path.stat().st_blocks * 512 for path in paths if path.exists())
+
     def piece(self, number: int) -> Piece:
         return self.work.piece(number, self.draft.slots(number))
 

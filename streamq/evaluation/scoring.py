@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from streamq.errors import InputError
-from streamq.evaluation.results import Scores
 from streamq.forward.forward_pass import ForwardPass, PassProgress
 from streamq.forward.states import States
 from streamq.models.weights import WeightValues
-from streamq.results import Progress
+from streamq.results import Progress, Scores
 
 STATE_SETS = 2  # The source's, and an output's.
 _TILE_TOKENS = 256

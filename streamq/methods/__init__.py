@@ -11,7 +11,7 @@ from streamq import defaults
 from streamq.codecs import CODECS
 from streamq.errors import InputError
 from streamq.importance.matching import some, takes_importance
-from streamq.methods.method import Inputs, Method, NoImportanceError
+from streamq.methods.method import Inputs, Method, NeedsImportanceError, NoImportanceError
 from streamq.models.roles import Role
 from streamq.planning.decisions import Outline
 from streamq.planning.options import Options
@@ -152,7 +152,7 @@ def _refuse_unguided(outline: Outline, rounding: Rounding, reason: str | None) -
         cause, cure = reason, "Mend that, give --imatrix"
     else:
         cause, cure = f"--method {RTN} estimates none", "Leave out --method, give --imatrix"
-    raise InputError(
+    raise NeedsImportanceError(
         f"{len(unguided):,} tensor(s) of {outline.model.checkpoint.source.locate()}, such as "
         f"{unguided[0].tensor.name}, get a type that needs importance ({unguided[0].codec.name}), "
         f"and have none: {cause}. {cure}, or give them Q2_K, IQ3_S or a wider type."

@@ -41,6 +41,10 @@ class NoImportanceError(InputError):
         self.cause = cause
 
 
+class NeedsImportanceError(InputError):
+    """A codec cannot do without it, and the job has none."""
+
+
 class NothingToRoundError(InputError):
     """The method serves none of the job's tensors."""
 

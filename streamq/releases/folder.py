@@ -7,14 +7,18 @@ from collections.abc import Collection
 
 import msgspec
 
+from streamq.checkpoints.card import read_card
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.folder import Folder, is_safe_name
 from streamq.containers.limits import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
-from streamq.containers.locations import output_at
-from streamq.engine.state.job_record import WORK
+from streamq.containers.locations import Location, output_at
+from streamq.engine.ownership import refuse_foreign_files
+from streamq.engine.state.job_record import WORK, Owned
 from streamq.engine.stores.finished import Finished, open_finished
 from streamq.errors import InputError
 from streamq.releases.hub_repo import Digest
+from streamq.releases.items import hub_name
 
 RECORD = "streamq-release.json"
 VERSION = 1
@@ -64,6 +68,7 @@ class Record(msgspec.Struct, kw_only=True):
     name: str
     base_model: str | None = None
     front_matter: dict[str, str | list[str]] = {}
+    licences: dict[str, str] = {}  # The checksums of the source's that were copied beside GGUF.
     source_bytes: int = 0
     outputs: list[Entry] = []
     text: ScoredText | None = None
@@ -82,7 +87,7 @@ def is_release(folder: Folder) -> bool:
 
 
 def read_record(folder: LocalFolder) -> Record | None:
-    if (data := folder.read_whole(RECORD)) is None:
+    if not (data := folder.read_whole(RECORD)):
         return None
     try:
         if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
@@ -96,6 +101,57 @@ def read_record(folder: LocalFolder) -> Record | None:
             f"{folder.locate(RECORD)} is damaged ({error}). Empty that file, and run `streamq "
             "release` with the whole list again; finished outputs on this disk are kept."
         ) from None
+
+
+def release_folder(location: Location) -> LocalFolder:
+    folder = output_at(location)
+    if type(folder) is not LocalFolder or folder.locate().lower().endswith(".zarr"):
+        raise InputError(
+            f"{folder.locate()}: a release is a folder on a disk, with a subfolder for each "
+            "repository. Name one; --upload then sends it to the Hub."
+        )
+    if not is_release(folder):
+        refuse_foreign_files(folder, Owned(), Owned(), is_ours=False)
+    return folder
+
+
+def begun_record(
+    folder: LocalFolder, checkpoint: Checkpoint, name: str | None, base_model: str | None
+) -> Record:
+    """The folder's record, or a new one, with what the source says of itself now."""
+    if name is not None and (not name or hub_name(name) != name):
+        raise InputError(
+            f"--name {name!r} cannot be part of a name on the Hub. Use letters, digits and `-_.`"
+            + (f", as in {hub_name(name)}." if hub_name(name) else ".")
+        )
+    if base_model is not None and list(map(hub_name, steps := base_model.split("/"))) != steps * (
+        len(steps) == 2 and all(steps)
+    ):
+        raise InputError(f"--base-model {base_model!r} is not a Hub id. Write OWNER/NAME.")
+    card = read_card(checkpoint.source)
+    base_model = base_model or card.hub_id
+    own = base_model.partition("/")[2] if base_model else card.name
+    record = read_record(folder) or Record(
+        name=name or hub_name(own).removesuffix("-GGUF") or "model"
+    )
+    if name not in (None, record.name):
+        raise InputError(
+            f"{folder.locate()} holds a release named {record.name}. Leave out --name, or choose "
+            "another folder."
+        )
+    record.base_model = base_model or record.base_model
+    record.source_bytes = sum(entry.size for entry in checkpoint.weight_files.values())
+    stated: dict[str, str | list[str] | None] = {
+        "license": card.license,
+        "license_name": card.license_name,
+        "license_link": card.license_link,
+        "language": list(card.languages),
+        "pipeline_tag": card.pipeline_tag,
+        "tags": list(card.tags),
+    }
+    # A README that is out of reach must not take the licence off the cards.
+    record.front_matter = {key: own for key, own in stated.items() if own} or record.front_matter
+    return record
 
 
 class ReleaseFolder:
@@ -137,3 +193,8 @@ class ReleaseFolder:
             return ()
         sums, output = finished.file_checksums(), finished.store.folder
         return [n for n, own in sums.items() if not output.stat(n) and self.is_sent(entry, n, own)]
+
+
+def open_release(folder: Folder) -> ReleaseFolder:
+    assert isinstance(folder, LocalFolder)
+    return ReleaseFolder(folder, read_record(folder) or Record(name=""))

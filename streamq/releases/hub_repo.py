@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from streamq.checkpoints.hub import _avoids_xet
+from streamq.checkpoints.hub import avoids_xet
 from streamq.containers.hub_replies import Attempts, ReplyError, is_on_hub
 from streamq.errors import InputError, StreamqError, explained_os_errors
 from streamq.sizes import MiB, format_size
@@ -201,7 +201,9 @@ class HubRepo:
         self._run(drop)
 
     def _new_repo(self) -> _Revision:
-        self._run(lambda api: api.create_repo(self.repo_id, private=True, exist_ok=True))
+        # Not private at first, since that would count against a much smaller quota.
+        is_private = not self._public
+        self._run(lambda api: api.create_repo(self.repo_id, private=is_private, exist_ok=True))
         return self._existing(_MAIN)
 
     def _new_staging(self) -> _Revision:
@@ -442,7 +444,7 @@ def _quiet_client() -> Iterator[None]:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
         stack.callback(setattr, constants, "HF_HUB_DISABLE_XET", constants.HF_HUB_DISABLE_XET)
-        constants.HF_HUB_DISABLE_XET = _avoids_xet()
+        constants.HF_HUB_DISABLE_XET = avoids_xet()
         if not bars.are_progress_bars_disabled():
             bars.disable_progress_bars()
             stack.callback(bars.enable_progress_bars)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from streamq.checkpoints.card import base_name
 from streamq.errors import InputError
@@ -43,11 +44,13 @@ def refuse_idle_options(common: Options, items: Sequence[Item]) -> None:
 
 def options_for(item: Item, common: Options, shard_size: int | None) -> Options:
     """`shard_size` is the release's choice, which the user's outranks."""
-    unset = {name: getattr(_UNSET, name) for name, takes in _TAKES.items() if not takes(item, common)}
-    own = {**unset, **item.options, "shard_size": common.shard_size or shard_size}
-    # With these, `quantize` would take --imatrix alone to mean GGUF.
-    needs_target = common.imatrix is not None and item.target != "gguf"
-    return dataclasses.replace(common, **{"to": item.target} if needs_target else {} | {}, **{k: v for k, v in own.items() if not (needs_target and k == "to")})
+    unset = {
+        name: getattr(_UNSET, name) for name, takes in _TAKES.items() if not takes(item, common)
+    }
+    own: dict[str, Any] = {**unset, **item.options, "shard_size": common.shard_size or shard_size}
+    if common.imatrix is not None and item.target != "gguf":  # Alone, it would mean GGUF.
+        own["to"] = item.target
+    return dataclasses.replace(common, **own)
 
 
 def flags_of(options: Options) -> Iterator[str]:

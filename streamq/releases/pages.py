@@ -1,11 +1,14 @@
 """Writes a release's cards, plot and page. One that the user has edited stays as it is."""
 
+import re
 from collections.abc import Iterator, Sequence
 
+from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.checksums import checksum, combined_checksum
-from streamq.containers.gguf_output import MMPROJ
+from streamq.containers.gguf_output import MMPROJ, is_gguf_name
 from streamq.engine.state.job_record import WORK
 from streamq.engine.stores.finished import Finished
+from streamq.planning.settings import WITH_TOWER
 from streamq.planning.summary import totals
 from streamq.releases.card import card
 from streamq.releases.comparison import comparison
@@ -14,6 +17,7 @@ from streamq.releases.listing import Listed, Listing
 from streamq.releases.plot import PLOT, plot
 
 README, PAGE = "README.md", "report.html"
+_LICENCE = re.compile(r"[^/]*(licen[cs]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
 _SEAL = "<!-- streamq %s -->\n"
 _SEAL_LENGTH = len(_SEAL % checksum(b""))
 
@@ -68,7 +72,14 @@ def _listed(release: ReleaseFolder, entry: Entry, finished: Finished) -> Listed:
         totals(finished.store.layout).bits_per_weight,
         manifest.settings.method,
         manifest.error.relative,
-        ["streamq", "quantize", source[0], entry.path.rpartition("/")[2], *source[1:], *entry.flags],
+        [
+            "streamq",
+            "quantize",
+            source[0],
+            entry.path.rpartition("/")[2],
+            *source[1:],
+            *entry.flags,
+        ],
         manifest.settings.runtime or _usual_runtime(finished),
         output.shown(MMPROJ) if MMPROJ in finished.store.weight_files else None,
         score.kl_divergence,
@@ -81,6 +92,28 @@ def _listed(release: ReleaseFolder, entry: Entry, finished: Finished) -> Listed:
 def _usual_runtime(finished: Finished) -> str | None:
     settings = finished.manifest.settings
     return "mlx-vlm" if settings.to == "mlx" and WITH_TOWER in settings.updates else None
+
+
+def copy_licences(release: ReleaseFolder, entries: Sequence[Entry], checkpoint: Checkpoint) -> None:
+    """Other targets copy them with the rest of the source's small files."""
+    names = [name for name in checkpoint.side_files if _LICENCE.fullmatch(name)]
+    for repository in {entry.repository for entry in entries if is_gguf_name(entry.path)}:
+        for name in names:
+            path, data = f"{repository}/{name}", checkpoint.source.folder.read_whole(name) or b""
+            found = release.folder.read_whole(path)
+            if found != data and (
+                found is None or checksum(found) == release.record.licences.get(name)
+            ):
+                release.folder.replace(path, data, WORK)
+                release.folder.sync([path])
+            release.record.licences[name] = checksum(data)
+
+
+def files_in(release: ReleaseFolder, repository: str) -> list[str]:
+    """Those that belong to no single output."""
+    found = release.folder.list(repository).items()
+    names = (name for name, entry in found if not entry.is_folder)
+    return [name for name in names if name in (README, PLOT, *release.record.licences)]
 
 
 def write_pages(release: ReleaseFolder, listing: Listing) -> Iterator[str]:

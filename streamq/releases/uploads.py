@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from streamq.checkpoints.source import find_source
 from streamq.containers.folder import Folder
 from streamq.containers.limits import JSON_ERRORS
@@ -22,17 +20,19 @@ _WEIGHTS = (".safetensors", ".gguf")
 
 
 class Uploads:
-    def __init__(self, release: ReleaseFolder, owner: str, progress: Progress | None) -> None:
-        self._release, self._owner, self._progress = release, owner, progress
+    def __init__(
+        self, release: ReleaseFolder, owner: str, public: bool, progress: Progress | None
+    ) -> None:
+        self._release, self._owner, self._public, self._progress = release, owner, public, progress
 
-    def repository(self, name: str, public: bool = False, size: int = 0) -> HubRepo:
+    def repository(self, name: str, size: int = 0) -> HubRepo:
         meter = Meter(self._progress, f"uploading to {name}", size)
-        return HubRepo(f"{self._owner}/{name}", public, meter.advance)
+        return HubRepo(f"{self._owner}/{name}", self._public, meter.advance)
 
-    def check(self, entries: Sequence[Entry], public: bool) -> None:
+    def check(self, entries: Sequence[Entry]) -> None:
         """Refuses what would stop the upload, or would mix its files with a stranger's."""
         for name in dict.fromkeys(entry.repository for entry in entries):
-            (repository := self.repository(name, public)).check()
+            (repository := self.repository(name)).check()
             there = repository.files()
             for entry in (entry for entry in entries if entry.repository == name):
                 output = self._release.output(entry)
@@ -88,9 +88,7 @@ class Uploads:
             if name not in sent
         }
 
-    def publish(
-        self, entries: Sequence[Entry], pages: Iterable[str], public: bool, runner: Runner
-    ) -> None:
+    def publish(self, entries: Sequence[Entry], pages: Iterable[str], runner: Runner) -> None:
         """All the finished outputs of one repository, with these other files, in one commit."""
         release, name = self._release, entries[0].repository
         local = {page: release.folder.path(f"{name}/{page}") for page in pages}
@@ -100,12 +98,16 @@ class Uploads:
         for entry in entries:
             finished, output = release.finished(entry), release.output(entry)
             unsent |= self.unsent(entry, finished, runner)
-            weights |= {output.shown(n): release.path_of(entry, n) for n in finished.store.weight_files}
+            weights |= {
+                output.shown(n): release.path_of(entry, n) for n in finished.store.weight_files
+            }
             local |= {output.shown(n): output.path(n) for n in (*finished.store.files, MANIFEST)}
             stale += map(output.shown, self._earlier_files(entry))
         local |= {file: unsent[path][0] for file, path in weights.items() if path in unsent}
-        sent = {f: release.record.sent[path].digest for f, path in weights.items() if f not in local}
-        repository = self.repository(name, public, _size(local.values()))
+        sent = {
+            f: release.record.sent[path].digest for f, path in weights.items() if f not in local
+        }
+        repository = self.repository(name, _size(local.values()))
         repository.publish(local, sent, stale)
         there = repository.files()
         for path, (_, checksum) in unsent.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamq import notices
 from streamq.engine.disk import bookkeeping_bytes
 from streamq.engine.runners.runner import Runner
 from streamq.engine.shared_reads import Places, places_of, write_together
@@ -14,7 +15,6 @@ from streamq.releases.folder import Entry, ReleaseFolder
 from streamq.releases.rounds import Extent, passes
 from streamq.releases.uploads import Uploads
 from streamq.sizes import MiB, format_size
-from streamq import notices
 
 _File = tuple[int, int]  # The number of a job, and that of one of its weight files.
 _FOR_PAGES = MiB // 4  # For each output.
@@ -44,13 +44,15 @@ def write_all(
         return
     files = _extents(jobs, places, 1 + runner.is_cluster)
     planned = passes(files, _room(jobs, files, disk))
-    if (count := sum(any(files[f].last >= 0 for r in each for f in r.opens) for each in planned)) > 1:
+    if (
+        count := sum(any(files[f].last >= 0 for r in each for f in r.opens) for each in planned)
+    ) > 1:
         notices.tell(f"To keep within --disk, this takes {count} passes over parts of the source.")
     is_open = np.zeros(len(places), bool)
     for step in (step for each in planned for step in each):
-        for job, file in step.opens:
-            jobs[job].open_files([jobs[job].work.weight_files[file].name], meter)
-            is_open |= (places["job"] == job) & (places["file"] == file)
+        for number, file in step.opens:
+            jobs[number].open_files([jobs[number].work.weight_files[file].name], meter)
+            is_open |= (places["job"] == number) & (places["file"] == file)
         due = is_open & (places["position"] < step.stop)
         write_together(jobs, places[due], runner, meter)
         is_open &= ~due
@@ -67,7 +69,9 @@ def _extents(jobs: Sequence[Writing], places: Places, copies: int) -> dict[_File
                 at = own["position"][own["file"] == index]
                 # A file that lacks nothing from the source is dealt with before that is read.
                 first, last = (int(at[0]), int(at[-1])) if at.size else [-2 - len(found)] * 2
-                found[number, index] = Extent(first, last, copies * file.size, job.has_begun(file.name))
+                found[number, index] = Extent(
+                    first, last, copies * file.size, job.has_begun(file.name)
+                )
     return found
 
 
@@ -92,7 +96,9 @@ def too_small(release: ReleaseFolder, size: int, others: int, largest: int) -> I
     )
 
 
-def _send(jobs: Sequence[Writing], entries: Sequence[Entry], files: list[_File], disk: Disk) -> None:
+def _send(
+    jobs: Sequence[Writing], entries: Sequence[Entry], files: list[_File], disk: Disk
+) -> None:
     names = {
         job: [jobs[job].work.weight_files[index].name for own, index in files if own == job]
         for job, _ in files

@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from streamq.engine.state.manifest import Manifest
@@ -32,15 +31,6 @@ _CAPTIONS = {
 }
 _WORST = 15
 _OPEN_ROWS = 20
-
-
-@dataclass(frozen=True)
-class WrittenReport:
-    """What `report` returns. Its fields are the keys of --json."""
-
-    file: str
-    tensors: int
-    fallbacks: int
 
 
 def page(name: str, manifest: Manifest, entries: list[TensorSummary]) -> str:

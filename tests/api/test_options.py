@@ -14,7 +14,7 @@ from streamq.planning.options import Options
 pytestmark = pytest.mark.quick
 
 OPTIONS = {field.name: field for field in dataclasses.fields(Options)}
-ELSEWHERE = {"restart", "explain"} | set(Resources.__dataclass_fields__)
+ELSEWHERE = {"restart", "update", "explain"} | set(Resources.__dataclass_fields__)
 
 
 @pytest.mark.parametrize("name", ["quantize", "plan"])
@@ -30,7 +30,7 @@ def test_a_function_its_command_and_the_planner_know_the_same_options(name):
 
 @pytest.mark.parametrize("name", ["quantize", "plan"])
 def test_each_option_reaches_the_planner(name, monkeypatch):
-    def planner(options, resources):
+    def planner(options, *_):
         raise LookupError(options)
 
     monkeypatch.setattr(jobs, "Planner", planner)

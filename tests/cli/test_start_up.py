@@ -8,10 +8,10 @@ import streamq
 from streamq.engine.state import manifest
 
 UNUSED = re.compile(
-    r"streamq\.(budget|evaluation|forward|report|methods\.tune.*)"
+    r"streamq\.(budget|evaluation|forward|reports|releases|methods\.tune.*)"
     r"|streamq\.engine\.(audit|export|lazy_arrays)"
     r"|streamq\.engine\.runners\.(cluster|worker_check)"
-    r"|streamq\.api\.(audit|quality|report)"
+    r"|streamq\.api\.(audit|quality|reporting|releas.*|updating)"
     r"|rich|torch|transformers|distributed|zarr|fsspec|huggingface_hub|gguf"
 )
 

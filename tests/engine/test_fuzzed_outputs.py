@@ -14,8 +14,7 @@ from support.interrupting import interrupt
 from support.sealed import sealed_line, sealed_manifest, unsealed_manifest
 
 import streamq
-from streamq import api
-from streamq.api.report import report
+from streamq import api, report
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.chosen_parts import ChosenParts
 from streamq.engine.runners.threads import ThreadRunner

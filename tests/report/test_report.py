@@ -13,7 +13,7 @@ from support.files import NUMPY, contents, edit_tensors, load_tensors
 from support.gguf_sources import gguf_ready
 
 import streamq
-from streamq.api.report import report
+from streamq import report
 from streamq.containers.locations import output_at
 from streamq.engine.state.manifest import read_manifest
 from streamq.recipes.patterns import expand

@@ -41,16 +41,17 @@ class Findings:
         ]
 
 
-def find_damage(finished: Finished, runner: Runner) -> Findings:
+def find_damage(finished: Finished, runner: Runner, skipped: Container[str] = ()) -> Findings:
+    """The `skipped` weight files are not looked at."""
     store, folder = finished.store, finished.store.folder
-    findings = Findings(files=finished.size_problems())
+    findings = Findings({n: why for n, why in finished.size_problems().items() if n not in skipped})
     for file in finished.manifest.files:
-        if finished.intact_bytes(file) is None:
+        if file.name not in skipped and finished.intact_bytes(file) is None:
             what = "header does" if file.header_size else "bytes do"
             findings.files.setdefault(
                 store.place_of(file.name), f"its {what} not match the manifest"
             )
-    for span in finished.paddings():
+    for span in (span for span in finished.paddings() if span.file not in skipped):
         if span.file not in findings.files and folder.read(span).any():
             findings.files[span.file] = "the padding between its tensors is not zero"
     findings.files |= finished.metadata_problems({})
@@ -67,8 +68,10 @@ def find_damage(finished: Finished, runner: Runner) -> Findings:
         if found != expected:
             findings.pieces[number] = [i for i, own in enumerate(found) if own != expected[i]]
 
-    stage = runner.meter("verifying", sum(tensor.size for tensor in store.layout.tensors))
-    pieces = ((number, store.slots(number)) for number in range(store.layout.piece_count))
+    layout = store.layout
+    tensors = [i for i, tensor in enumerate(layout.tensors) if tensor.parts[0].file not in skipped]
+    stage = runner.meter("verifying", sum(layout.tensors[index].size for index in tensors))
+    pieces = ((n, store.slots(n)) for index in tensors for n in layout.numbers(index))
     runner.hash_pieces(stage, folder, pieces, compare, store.has_file_per_part)
     return findings
 

@@ -14,7 +14,7 @@ from streamq.engine.state.journal import read_journal
 from streamq.engine.state.lock import is_locked
 from streamq.engine.state.manifest import read_manifest
 from streamq.engine.stores.finished import Finished, is_output, not_an_output, with_manifest
-from streamq.engine.update import update_folder
+from streamq.engine.swap import update_folder
 from streamq.planning.summary import Row, fold, totals
 from streamq.results import Inspection, Status
 

@@ -1,6 +1,6 @@
 """`verify`: rehash, compare with the source, and repair."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -36,6 +36,7 @@ class Verifier:
     # The work that made the output, from its settings and, unless that is lost, its manifest.
     work_from: Callable[[Settings, Manifest | None], Conversion] | None
     resources: Resources
+    skipped: Collection[str] = ()  # Weight files that are not here to be checked.
 
     def verify(self) -> Verification:
         found = self._open()
@@ -89,7 +90,7 @@ class Verifier:
         manifest = found.manifest
         work = self.work_from(manifest.settings, manifest) if self.work_from else None
         runner = self._runner(found, work, stack)
-        findings = find_damage(found, runner)
+        findings = find_damage(found, runner, self.skipped)
         comparison = Comparison([], [], None)
         if work:
             comparison = compare(found, work, findings.pieces, runner)
@@ -101,7 +102,8 @@ class Verifier:
                 remaining = find_damage(found, runner).as_damage(found)
                 repaired = repaired + [damage for damage in damaged if damage not in remaining]
                 damaged = remaining
-        damaged += read_with_safetensors(found, {each.file for each in damaged if not each.tensor})
+        unread = {*self.skipped, *(each.file for each in damaged if not each.tensor)}
+        damaged += read_with_safetensors(found, unread)
         files = {
             output.name: self.output.shown(output.parts[0].file) for output in manifest.outputs
         }

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from streamq import defaults
+from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.locations import Location
 from streamq.errors import InputError
 from streamq.extras import require_quality
 from streamq.models.weights import Model
+from streamq.sizes import MiB
 
 if TYPE_CHECKING:
     from streamq.forward.texts.drawing import Drawn
@@ -50,6 +52,16 @@ class Text:
 
     def locate(self) -> str:
         return BUILT_IN if self.is_built_in else _listed([os.fspath(p) for p in self._paths])
+
+    @cached_property
+    def checksum(self) -> str:
+        """Of each file's size and start, which tells one text from another well enough."""
+        sums: list[str] = []
+        for file in self._files:
+            file.check()
+            with file.opened() as stream:
+                sums += checksum(stream.read(MiB)), str(stream.seek(0, os.SEEK_END))
+        return combined_checksum(sums)
 
     def check(self) -> None:
         """Call it before importing the files of `forward` that need torch."""

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from streamq import notices
 from streamq.api.release_run import Destination, ReleaseRun
 from streamq.api.release_scores import Scoring
+from streamq.api.updating import refuse_restart
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError, explained_os_errors
 from streamq.planning.options import Options
 from streamq.releases.folder import is_release, release_folder
-from streamq.releases.items import items_of
 from streamq.releases.item_options import refuse_idle_options
+from streamq.releases.items import items_of
 from streamq.results import Progress, ReleaseResult
 from streamq.sizes import parse_size
 
@@ -80,11 +81,17 @@ def release(
         revision=revision,
         strict=strict,
     )
+    refuse_restart(update and restart)
     for is_wrong, message in (
-        (update and restart, "--update keeps what it can, and --restart nothing. Leave out one."),
         (public and not upload, "--public is for --upload OWNER. Give that, or leave it out."),
-        (disk is not None and not upload, "--disk removes files once the Hub has them. Give --upload OWNER."),
-        (no_eval and (eval_text, eval_tokens) != (None, None), "--no-eval scores nothing. Leave out --eval-text and --eval-tokens, or it."),
+        (
+            disk is not None and not upload,
+            "--disk removes files once the Hub has them. Give --upload OWNER.",
+        ),
+        (
+            no_eval and (eval_text, eval_tokens) != (None, None),
+            "--no-eval scores nothing. Leave out --eval-text and --eval-tokens, or it.",
+        ),
     ):
         if is_wrong:
             raise InputError(message)
