@@ -294,3 +294,29 @@ def test_workers_read_the_hub_themselves_and_the_driver_tells_of_their_waits(
     assert weights_of(tmp_path / "out") == weights_of(tmp_path / "local")
     assert [text.partition(": ")[2] for text in told] == ["The Hub limits requests; waiting 6 s."]
     assert hub.count("cdn") <= 3
+
+
+def test_a_card_is_the_same_however_the_model_is_reached(hub, told, monkeypatch, tmp_path):
+    name = MODEL.partition("/")[2]
+    folder = generate(tmp_path / name, layers=1, experts=2, hidden=256, width=64, for_gguf=True)
+    (folder / "README.md").write_text("---\nlicense: some-licence\n---\n")
+    hub.push(folder)
+
+    def made(source):
+        streamq.quantize(source, output := tmp_path / "out/m.gguf", recipe="Q8_0", restart=True)
+        return output.read_bytes()
+
+    expected = made(folder)
+    assert b"some-licence" in expected
+    assert made(URL) == expected
+    assert made(MODEL) == expected
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert made(MODEL) == expected
+    [cached] = tmp_path.glob("cache/*/snapshots/*/README.md")
+    cached.unlink()
+    assert made(MODEL) == expected
+    assert not told
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert b"some-licence" not in made(MODEL)
+    assert [f"The cache has no README.md of {MODEL}" in text for text in told] == [True]

@@ -108,6 +108,13 @@ def read(file):
     return {t.name: t for t in reader.tensors}, prefix, keys
 
 
+def description(file):
+    fields = gguf.GGUFReader(file).fields.items()
+    found = {key: own.contents() for key, own in fields if key.startswith("general.")}
+    del found["general.file_type"]
+    return found
+
+
 def kind_of(tensor):
     return re.sub(r"^blk\.\d+\.|\.weight$", "", tensor)
 
@@ -141,6 +148,10 @@ def test_tensors_and_keys(name, root, tmp_path):
         if our_keys.get(key) != their_keys.get(key) and not is_implied:
             found.add(key.removeprefix(prefix))
     assert found == set(DIFFERENCES[name].split())
+    said, expected = description(tmp_path / "m.gguf"), description(root / f"{name}.gguf")
+    if name == "gemma-3-27b":  # Most of the stand-in's weights are rows that only we keep.
+        del said["general.size_label"], expected["general.size_label"]
+    assert said == expected
 
 
 @current_llama_cpp.needs_current_llama_cpp

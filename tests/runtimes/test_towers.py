@@ -141,7 +141,8 @@ def test_the_file_is_the_converter_s(case, tmp_path):
         {
             key: own.contents()
             for key, own in reader.fields.items()
-            if "vision" in key or "clip" in key
+            if "vision" in key or "clip" in key or key.startswith("general.")
+            if key != "general.file_type"  # The converter was asked for F32.
         }
         for reader in readers
     )
