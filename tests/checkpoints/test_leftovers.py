@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 from support import quantized_sources as sources
 from support.files import INDEX, contents, edit_json, edit_tensors, load_tensors, manifest_of
-from support.targets import KEEPING_NAMES, TARGETS, convert, every_target, plan_for, tiny_model
+from support.targets import (
+    KEEPING_NAMES,
+    TARGETS,
+    convert,
+    every_target,
+    plan_for,
+    tiny_model,
+    under_one_name,
+)
 
 import streamq
 from streamq.targets import bf16
@@ -83,7 +91,7 @@ def test_a_wrapped_source_gives_the_same_weights(target, source, clean, tmp_path
     rename(source, WRAPPERS["compile"])
     outputs = [tmp_path / "out", tmp_path / "expected"]
     for folder, output in zip((source, clean), outputs, strict=True):
-        convert(target, folder, output)
+        convert(target, under_one_name(folder), output)
     assert contents(outputs[0]) == contents(outputs[1])
     assert streamq.verify(outputs[0], source=source).ok
 

@@ -20,7 +20,7 @@ CONFIG = "config.json"
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("clean") / "model", layers=1, shard_size=1_000_000)
+    return tiny_model(tmp_path_factory.mktemp("clean") / "source", layers=1, shard_size=1_000_000)
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,11 @@ import pytest
 from generate_checkpoint import generate
 from support.files import contents
 from support.interrupting import interrupt
+from support.plans import without_update
 
 import streamq
 from streamq.families import recognition
+from streamq.planning.settings import WITH_METADATA
 
 YARN = {"rope_type": "yarn", "factor": 32.0}
 FINGERPRINTS = {"mlx": "2156d54b983c50c4", "gguf": "75a14d17c7ebef52"}  # As 991e5a5 gave them.
@@ -29,7 +31,10 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize("to", FINGERPRINTS)
-def test_an_unfinished_job_keeps_its_pieces_and_gets_the_right_config(to, source, tmp_path):
+def test_an_unfinished_job_keeps_its_pieces_and_gets_the_right_config(
+    to, source, monkeypatch, tmp_path
+):
+    without_update(monkeypatch, WITH_METADATA)
     options = {"to": to, "method": "rtn"}
     with as_first_released():
         done = interrupt(source, tmp_path / "out", **options)

@@ -101,7 +101,8 @@ def test_a_new_folder_converts_to_mlx_with_the_estimate(trial, in_the_copy, tmp_
 def test_a_new_folder_converts_to_gguf_with_the_estimate(trial, in_the_copy, tmp_path):
     new, known = tmp_path / "new/model.gguf", tmp_path / "known/model.gguf"
     assert in_the_copy("quantize", "trial", new, "--method", "search")["warnings"] == []
-    streamq.quantize(trial / "llama", known, method="search")
+    (same_name := tmp_path / "trial").symlink_to(trial / "llama")
+    streamq.quantize(same_name, known, method="search")
     assert contents(new) == contents(known)
     assert read_checkpoint(find_source(new)).gguf_metadata["llama.mlp_ratio"].value == 2
 

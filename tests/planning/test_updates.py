@@ -13,6 +13,7 @@ from support.tokenizer_files import write_byte_bpe
 
 import streamq
 from streamq.planning import updates
+from streamq.planning.settings import SHARED_IMPORTANCE, WITH_METADATA
 
 STACK, MATRIX = ("BF16", (2, 4, 256)), ("BF16", (4, 256))
 
@@ -135,7 +136,8 @@ def test_weights_that_read_one_input_share_its_importance(family, options, tmp_p
         result = streamq.quantize(source, output, imatrix=imatrix, **options)
         [lacking] = [warning for warning in result.warnings if "no entry" in warning]
         assert "down" in lacking and "gate" not in lacking
-        assert ("updates" in manifest_of(output)["settings"]) == (name == "partial")
+        named = {*manifest_of(output)["settings"].get("updates", ())} - {WITH_METADATA}
+        assert named == ({SHARED_IMPORTANCE} if name == "partial" else set())
         if options.get("to") == "gguf":
             weights[name] = {n: bytes(t.data) for n, t in tensors_in(output / "model.gguf").items()}
         else:

@@ -42,3 +42,12 @@ def plan_for(target, source, output=None, **changes):
 def convert(target, source, output, **changes):
     """`output` is a folder for every target: GGUF's holds model.gguf. A .zarr is a store."""
     return streamq.quantize(source, output, **options_for(target, **changes))
+
+
+def under_one_name(source):
+    """A link to it. A GGUF header has the folder's name, which files to compare must share."""
+    link = source.with_name(f"{source.name}-link") / "model"
+    if not link.parent.exists():
+        link.parent.mkdir()
+        link.symlink_to(source)
+    return link

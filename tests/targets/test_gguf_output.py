@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from support.commands import run, run_json
 from support.files import contents, edit_json, edit_tensors, flip_bit
-from support.gguf_sources import decoded, gguf_ready, tensors_in, write_imatrix
+from support.gguf_sources import decoded, gguf, gguf_ready, tensors_in, write_imatrix
 from support.interrupting import interrupt
 
 import streamq
 from streamq.api import inspect, status
+from streamq.targets.gguf.splits import SETTINGS_KEY
 
 pytestmark = pytest.mark.quick
 
@@ -110,6 +111,14 @@ def test_a_store_exports_to_the_same_file(source, reference, shared_model, tmp_p
         streamq.export(tmp_path / "mlx.zarr", tmp_path / "mlx.gguf")
 
 
+def apart_from_settings(file):
+    """Those of a job whose source is GGUF have no card."""
+    reader = gguf.GGUFReader(file)
+    keys = [(k, list(map(bytes, f.parts))) for k, f in reader.fields.items() if k != SETTINGS_KEY]
+    tensors = [list(map(bytes, tensor.field.parts)) for tensor in reader.tensors]
+    return keys, tensors, file.read_bytes()[reader.data_offset :]
+
+
 def test_split_files_are_an_output_and_a_source(source, tmp_path):
     streamq.quantize(source, tmp_path / "m.gguf", recipe="BF16", shard_size="1MB")
     parts = sorted(tmp_path.glob("*.gguf"))
@@ -117,7 +126,7 @@ def test_split_files_are_an_output_and_a_source(source, tmp_path):
     assert streamq.verify(parts[1], source=source).ok
     streamq.quantize(parts[1], tmp_path / "q.gguf")
     streamq.quantize(source, direct := tmp_path / "other/direct.gguf", method="rtn")
-    assert (tmp_path / "q.gguf").read_bytes() == direct.read_bytes()
+    assert apart_from_settings(tmp_path / "q.gguf") == apart_from_settings(direct)
     parts[1].write_bytes(parts[0].read_bytes())
     parts[2].unlink()
     with pytest.raises(streamq.InputError, match=f"{parts[2].name}: it is missing"):
@@ -175,6 +184,7 @@ def test_the_importance_data_is_part_of_the_job(source, plain, tmp_path):
             streamq.verify(output, source=source, repair=True, imatrix=imatrix)
     run("verify", output, "--source", source, "--repair", "--imatrix", ours)
     assert contents(output.parent) == good
+    ours = ours.rename(tmp_path / "i.gguf")  # A new job records the name that it has then.
     streamq.quantize(
         source, tmp_path / "again/m.gguf", recipe=output.parent / MANIFEST, imatrix=ours
     )

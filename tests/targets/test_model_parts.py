@@ -19,6 +19,7 @@ from support.targets import (
     options_for,
     plan_for,
     tiny_model,
+    under_one_name,
 )
 
 import streamq
@@ -38,7 +39,8 @@ def source(clean, tmp_path):
 
 
 def weights_from(target, source, **options):
-    convert(target, source, output := source.with_name(f"{source.name}-out"), **options)
+    output = source.with_name(f"{source.name}-out")
+    convert(target, under_one_name(source), output, **options)
     return {name: data for name, data in contents(output).items() if name.startswith("model")}
 
 
