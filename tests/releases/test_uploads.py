@@ -1,0 +1,224 @@
+"""`release --upload` and --disk, against a Hub on loopback."""
+
+import contextlib
+import json
+import re
+
+import pytest
+from support.cluster import Cluster
+from support.files import flip_bit
+from support.releases import (
+    bytes_in,
+    change_weight,
+    copy_of,
+    counted_reads,
+    fix_template,
+    hub_contents,
+    repositories,
+    to_release,
+)
+from support.writable_hub import USER, writable_hub
+
+import streamq
+from streamq.releases.hub_repo import STAGING
+
+MAKE = "Q8_0,Q4_K_M,mlx-8,mlx-4,W4A16"
+DISK, SHARD = 7_000_000, 400_000
+GGUF = f"{USER}/Tiny-MoE-GGUF"
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return to_release(tmp_path_factory.mktemp("clean"))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return to_release(tmp_path_factory.mktemp("large"), layers=10)
+
+
+@pytest.fixture
+def source(clean, tmp_path):
+    return copy_of(clean, tmp_path)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with writable_hub(tmp_path / "hub") as served:
+        yield served
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def release(source, out, make=MAKE, **options):
+    return streamq.release(source, out, make=make, **{"no_eval": True, "upload": USER} | options)
+
+
+def weights_on(out):
+    return [*out.rglob("*.gguf"), *out.rglob("*.safetensors")]
+
+
+def but_cards(files):
+    return {name: data for name, data in files.items() if not name.endswith("README.md")}
+
+
+def test_each_folder_becomes_a_private_repository_in_one_commit(hub, source, out):
+    result = release(source, out)
+    assert hub_contents(hub) == repositories(out)
+    assert all(repo.private and len(repo.commits) == 2 for repo in hub.repos.values())
+    assert {found.url for found in result.outputs} == {f"{hub.url}/{id}" for id in hub.repos}
+    received = hub.received
+    release(source, out, public=True)
+    assert hub.received == received and not any(repo.private for repo in hub.repos.values())
+
+
+def test_a_finished_release_is_uploaded_later_but_not_if_it_is_damaged(hub, source, out):
+    release(source, out, "Q8_0", upload=None)
+    [file] = weights_on(out)
+    flip_bit(file, bit := 8 * file.stat().st_size - 99)
+    with pytest.raises(streamq.StreamqError, match="is not uploaded, since it has changed"):
+        release(source, out, "Q8_0")
+    assert not hub.received
+    flip_bit(file, bit)
+    assert release(source, out, "Q8_0").outputs[0].state == "kept"
+    assert hub_contents(hub) == repositories(out)
+
+
+def test_what_would_stop_the_upload_stops_the_work(hub, source, out):
+    with pytest.raises(streamq.InputError, match="neither you nor one of your organizations"):
+        release(source, out, upload="stranger")
+    hub.push(f"{USER}/Tiny-MoE-W4A16", source, private=True)
+    with pytest.raises(streamq.InputError, match="holds weights that streamq did not make"):
+        release(source, out)
+    assert not out.exists()
+
+
+def test_an_update_replaces_files_and_removes_those_it_has_no_more(hub, source, out):
+    release(source, out, shard_size=SHARD)
+    fix_template(source)
+    release(source, out, update=True, shard_size=2 * SHARD)
+    assert hub_contents(hub) == repositories(out)
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_release_of_three_times_the_disk_keeps_within_it(on_cluster, hub, large, out, tmp_path):
+    peaks = []
+    hub.on_request = lambda *_: peaks.append(bytes_in(out))
+    with contextlib.ExitStack() as stack:
+        read, note_stage = stack.enter_context(counted_reads(large))
+        client = None
+        if on_cluster:
+            (cluster := stack.enter_context(Cluster(tmp_path))).add_worker()
+            client = cluster.client
+
+        def progress(stage, *_):
+            note_stage(stage)
+            peaks.append(bytes_in(out))
+
+        result = release(large, out, disk=DISK, method="rtn", progress=progress, client=client)
+    assert result.output_bytes > 3 * DISK >= 3 * max(peaks) > DISK
+    assert not weights_on(out) and all(STAGING not in repo.branches for repo in hub.repos.values())
+    assert read["writing"] < 1.1 * sum(f.stat().st_size for f in large.glob("*.safetensors"))
+
+    uploaded = hub_contents(hub)
+    for entry in json.loads((out / "streamq-release.json").read_text())["outputs"]:
+        options = {"method": "rtn", "shard_size": entry["shard_size"], "no_eval": True}
+        streamq.release(large, tmp_path / "whole", make=_made_by(entry), **options)
+    assert but_cards(uploaded) == but_cards(repositories(tmp_path / "whole"))
+    assert streamq.verify(out).ok and streamq.status(out).state == "finished"
+
+
+def _made_by(entry):
+    return entry["label"].lower().removesuffix("bit")
+
+
+def test_nothing_is_removed_that_the_hub_has_not_confirmed(hub, source, out, tmp_path):
+    options = {"disk": 3_000_000, "shard_size": SHARD, "make": "Q8_0"}
+    hub.misreported = {"Tiny-MoE-Q8_0-00001-of-00007.gguf"}
+    with pytest.raises(streamq.StreamqError, match="another checksum"):
+        release(source, out, **options)
+    done = streamq.status(out).pieces_done
+    assert done and hub.repos[GGUF].tree().keys() == {".gitattributes"}
+    hub.misreported = set()
+    hub.fail("put", "corrupt", after=1)
+    with contextlib.suppress(streamq.StreamqError):
+        assert release(source, out, **options).outputs[0].pieces_resumed == done
+    release(source, out, **options)
+    release(source, tmp_path / "whole", "Q8_0", shard_size=SHARD, upload=None)
+    assert but_cards(hub_contents(hub)) == but_cards(repositories(tmp_path / "whole"))
+
+
+def test_files_that_the_hub_lost_meanwhile_are_made_again(hub, source, out, tmp_path):
+    options = {"disk": 3_000_000, "shard_size": SHARD, "make": "Q8_0,mlx-8"}
+    hub.fail("commit", 403, after=2)
+    with pytest.raises(streamq.InputError, match="forbids"):
+        release(source, out, **options)
+    with pytest.raises(streamq.InputError, match=f"Give --upload {USER}"):
+        release(source, out, **options | {"upload": None, "disk": None})
+    del hub.repos[GGUF].branches[STAGING]
+    release(source, out, **options)
+    release(source, tmp_path / "whole", "Q8_0,mlx-8", shard_size=SHARD, upload=None)
+    assert but_cards(hub_contents(hub)) == but_cards(repositories(tmp_path / "whole"))
+
+    del hub.repos[GGUF]
+    assert {each.problem for each in streamq.verify(out).damaged} == {
+        "the Hub lacks it, or has other bytes"
+    }
+    release(source, out, **options)
+    assert but_cards(hub_contents(hub)) == but_cards(repositories(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("change", [fix_template, change_weight])
+def test_an_update_works_from_files_that_are_only_on_the_hub(
+    change, hub, source, out, tmp_path, monkeypatch
+):
+    options = {"shard_size": SHARD, "make": "Q8_0,mlx-8", "method": "rtn"}
+    release(source, out, disk=3_000_000, **options)
+    first, commits = hub.received, len(hub.repos[GGUF].commits)
+    change(source)
+    result = release(source, out, disk=3_000_000, update=True, **options)
+    assert {o.pieces - o.pieces_resumed for o in result.outputs} == {int(change is change_weight)}
+    assert hub.received - first < first / 4 and not weights_on(out)
+    assert [each.branch for each in hub.repos[GGUF].commits[commits:]].count("main") == 1
+    release(source, tmp_path / "fresh", upload=None, **options)
+    ours, fresh = hub_contents(hub), repositories(tmp_path / "fresh")
+    assert ours.keys() == fresh.keys()
+    assert all(ours[name] == fresh[name] for name in ours if name.endswith(("gguf", "tensors")))
+    assert streamq.verify(out).ok
+
+
+def test_a_hub_source_is_streamed_and_its_fix_fetches_no_weight(hub, source, out, tmp_path):
+    hub.push("maker/Tiny-MoE", source)
+    options = {"shard_size": SHARD, "make": "mlx-8", "disk": 3_000_000}
+    release("maker/Tiny-MoE", out, **options)
+    assert not list((hub.folder / "home").rglob("*.safetensors"))
+    fix_template(fixed := copy_of(source, tmp_path / "fixed"))
+    commit, stages = hub.push("maker/Tiny-MoE", fixed), set()
+    release("maker/Tiny-MoE", out, update=True, progress=lambda s, *_: stages.add(s), **options)
+    assert not stages & {"checking the source", "writing", "estimating importance"}
+    card = hub_contents(hub)["Tiny-MoE-MLX-8bit/README.md"].decode()
+    assert "maker/Tiny-MoE" in card and commit in card
+
+
+def test_a_disk_that_is_too_small_names_one_that_serves(hub, source, out):
+    with pytest.raises(streamq.InputError, match=r"Give --disk (\d+MiB)") as refusal:
+        release(source, out, "Q8_0", disk="1MB", shard_size="10MB")
+    assert not out.exists()
+    release(
+        source,
+        out,
+        "Q8_0",
+        disk=re.search(r"--disk (\d+MiB)", str(refusal.value))[1],
+        shard_size="10MB",
+    )
+    assert not weights_on(out)
+
+
+def test_disk_added_later_frees_it(hub, source, out):
+    release(source, out, "Q8_0")
+    whole = hub_contents(hub)
+    release(source, out, "Q8_0", disk="1GB")
+    assert not weights_on(out) and hub_contents(hub) == whole
