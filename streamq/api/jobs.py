@@ -18,7 +18,7 @@ from streamq.engine.job import Job, holds_finished_work, undone_if_refused
 from streamq.engine.resume import is_deleted, read_earlier
 from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import Finished, new_store, open_finished, writable_folder
-from streamq.engine.swap import settle
+from streamq.engine.swap import settle, tidy
 from streamq.engine.writing import Outcome
 from streamq.errors import explained_os_errors
 from streamq.planning import summary
@@ -160,6 +160,7 @@ def _update(
         return None
     planned = updating.plan_update(old, source, planner, resources)
     if updating.is_idle(planned):
+        tidy(folder)
         return planned, Outcome(old.manifest, old.store.layout.piece_count, True), ()
     with (
         planned.resources.runner(planned.needs) as runner,

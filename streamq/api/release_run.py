@@ -20,7 +20,7 @@ from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import EARLY
 from streamq.engine.state.lock import Fence, locked
 from streamq.engine.stores.finished import Finished
-from streamq.engine.swap import settle
+from streamq.engine.swap import settle, tidy
 from streamq.errors import InputError, StreamqError
 from streamq.methods.method import NeedsImportanceError
 from streamq.planning.layout import Layout
@@ -32,7 +32,7 @@ from streamq.releases.folder import Entry, ReleaseFolder, begun_record
 from streamq.releases.item_options import flags_of, options_for
 from streamq.releases.items import Item
 from streamq.releases.uploads import Uploads
-from streamq.releases.writing import too_small
+from streamq.releases.writing import FOR_PAGES, too_small
 from streamq.results import ReleasedOutput, ReleaseResult
 from streamq.sizes import format_size
 
@@ -97,6 +97,8 @@ class ReleaseRun:
         listed = {order.entry.path for order in self._orders}
         for entry in [entry for entry in record.outputs if entry.path not in listed]:
             self._survey(Order(entry, None), is_dry)
+        for group in self._jobs.groups(self._orders):
+            self._resources.allot(self._jobs.needs(group))
         self._refuse_small_disk()
         if self._uploads and not is_dry:
             self._uploads.check(record.outputs)
@@ -167,7 +169,8 @@ class ReleaseRun:
         needed, free = self._disk_bytes(), self._folder.free_bytes()
         if self._to.disk is not None:
             needed = min(needed, self._to.disk - self._folder.used_bytes())
-            others = sum(each.disk_bytes - each.weight_bytes for each in own)
+            others = sum(each.disk_bytes - each.weight_bytes + FOR_PAGES for each in own)
+            others += sum(e.stored_bytes() for e in {each.estimate for each in own} if e)
             largest = max((each.largest_file for each in own), default=0)
             if others + (largest := largest * (1 + self._resources.is_cluster)) > self._to.disk:
                 raise too_small(self._release, self._to.disk, others, largest)
@@ -190,7 +193,11 @@ class ReleaseRun:
         with locked(self._folder) as fence:
             release.record.is_finished = False
             release.save()
-            self._free_disk()
+            for order in (
+                each for each in self._orders if each.old_checksum and not each.footprint
+            ):
+                tidy(release.output(order.entry))
+                self._free_disk(order.entry)
             if any(order.footprint and not order.old_checksum for order in self._orders):
                 self._fetch(disk_bytes)
                 self._estimate(fence)
@@ -208,17 +215,12 @@ class ReleaseRun:
         own = self._resources
         return ThreadRunner(Resources(own.memory, own.workers).allot(needs).workers, own.progress)
 
-    def _free_disk(self) -> None:
-        """Of outputs that were finished without --disk."""
-        if self._to.disk is None or not self._uploads:
-            return
-        for order in (each for each in self._orders if each.old_checksum and not each.footprint):
-            finished, output = (
-                self._release.finished(order.entry),
-                self._release.output(order.entry),
-            )
-            self._uploads.stage(self._uploads.unsent(order.entry, finished, self._local_runner()))
-            output.remove(finished.store.weight_files)
+    def _free_disk(self, entry: Entry) -> None:
+        """Of an output that was finished without --disk."""
+        if self._to.disk is not None and self._uploads:
+            finished = self._release.finished(entry)
+            self._uploads.stage(self._uploads.unsent(entry, finished, self._local_runner()))
+            finished.store.folder.remove(finished.store.weight_files)
 
     def _fetch(self, disk_bytes: int) -> None:
         """A Hub id is downloaded if there is room for it, but never under --disk."""

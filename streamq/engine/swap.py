@@ -2,7 +2,7 @@
 
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
-from streamq.engine.state.job_record import UPDATE
+from streamq.engine.state.job_record import EARLY, UPDATE, WORK
 from streamq.engine.state.lock import locked
 from streamq.engine.state.manifest import MANIFEST, read_manifest
 from streamq.engine.stores.finished import Finished, is_being_replaced, with_manifest
@@ -15,6 +15,15 @@ def settle(output: Folder) -> None:
     if isinstance(output, LocalFolder) and (is_being_replaced(output) or output.stat(_CLEARED)):
         with locked(output):
             swap_in(output)
+
+
+def tidy(output: Folder) -> None:
+    """For a finished output that needs no work: removes what a killed run has left in it."""
+    if output.list(WORK):
+        with locked(output):
+            output.remove_tree(EARLY)
+            output.remove_tree(UPDATE)
+    output.remove_if_empty(WORK)
 
 
 def update_folder(output: LocalFolder) -> LocalFolder:

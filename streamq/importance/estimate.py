@@ -76,6 +76,14 @@ class Estimate(Stage):
         each = (_bytes_for(block, self._slots[number]) for number, block in self._blocks.items())
         return 2 * EACH_KERNEL + max(each)
 
+    def stored_bytes(self) -> int:
+        """Roughly, since some families have several streams of probes."""
+        slots = (slot for own in self._slots.values() for slot in own.values())
+        width = max(w.shape[-1] for own in self._blocks[None].weights.values() for w in own)
+        return sum(2 * s.matrices * s.columns for s in slots) + 4 * PROBES * width * len(
+            self._slots
+        )
+
     @property
     def checksum(self) -> str:
         """Of the names and values alone."""

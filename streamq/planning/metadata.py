@@ -10,18 +10,13 @@ from streamq.checkpoints.card import Card, base_name, read_card
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.front_matter import writable
 from streamq.planning.settings import (
-    CARD,
     DRAWN_TEXT,
-    IMATRIX_FILE,
-    OVERRIDES,
     WITH_METADATA,
     Settings,
 )
 from streamq.planning.updates import without_idle_metadata
 from streamq.targets.target import MOST_COUNTED, ImatrixFile
 
-# Of a job's identity. Its keys for the output's header and layout follow from these.
-METADATA_KEYS = frozenset({WITH_METADATA, CARD, IMATRIX_FILE, OVERRIDES})
 # An id, or a name with at most a root or a dot before it. A longer path names no model.
 _SAVED_AS = re.compile(r"(?:\.{0,2}/)?([^/\\]{1,255})/?|(\w[\w.-]{0,254}/[\w.-]{1,255})")
 

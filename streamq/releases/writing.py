@@ -17,7 +17,7 @@ from streamq.releases.uploads import Uploads
 from streamq.sizes import MiB, format_size
 
 _File = tuple[int, int]  # The number of a job, and that of one of its weight files.
-_FOR_PAGES = MiB // 4  # For each output.
+FOR_PAGES = MiB // 4  # For each output.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _room(jobs: Sequence[Writing], files: dict[_File, Extent], disk: Disk) -> in
     others = disk.release.folder.used_bytes() - begun
     for work in (job.work for job in jobs):
         weights = sum(file.size for file in work.weight_files if file.name not in work.staying)
-        others += work.output_bytes - weights + bookkeeping_bytes(work) + _FOR_PAGES
+        others += work.output_bytes - weights + bookkeeping_bytes(work) + FOR_PAGES
     largest = max((file.size for file in files.values() if not file.is_begun), default=0)
     if others + largest > disk.size:
         raise too_small(disk.release, disk.size, others, largest)

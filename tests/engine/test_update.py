@@ -12,6 +12,8 @@ from support.quantized_sources import deepseek_v3, requantized
 from support.releases import EXPERT, change_weight, copy_of, counted_reads, fix_template, to_release
 
 import streamq
+from streamq.checkpoints.checkpoint import read_as_stored
+from streamq.checkpoints.source import find_source
 from streamq.engine import makers
 from streamq.engine.known_sources import user_cache
 
@@ -154,15 +156,8 @@ def test_an_imatrix_is_needed_only_where_weights_changed(convert, source, tmp_pa
 def test_a_changed_scale_of_a_quantized_source_counts(convert, source, tmp_path):
     requantized(source, deepseek_v3)
     convert("old", "mlx", method="rtn", bits=4)
-    header = json.loads(
-        (data := (file := source / "model.safetensors").read_bytes())[8:][
-            : int.from_bytes(data[:8], "little")
-        ]
-    )
-    start = (
-        8 + int.from_bytes(data[:8], "little") + header[f"{EXPERT}_scale_inv"]["data_offsets"][0]
-    )
-    flip_bit(file, 8 * start + 22)
+    scales = read_as_stored(find_source(source)).tensors[f"{EXPERT}_scale_inv"]
+    flip_bit(source / scales.file, 8 * scales.offset + 22)
     result = convert("old", "mlx", method="rtn", bits=4, update=True)
     assert result.pieces - result.pieces_resumed == 1
     convert("fresh", "mlx", method="rtn", bits=4)

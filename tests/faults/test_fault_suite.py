@@ -22,3 +22,16 @@ def test_a_part_of_the_fault_suite(interruptions, slow_rounds):
     )
     assert ending.returncode == 0, ending.stderr
     assert all(repr(kind) in ending.stdout for kind in KINDS)
+
+
+def test_a_part_of_the_faults_of_releases():
+    paths = os.pathsep.join(map(str, (*HERE.parents[:2], HERE.parents[1] / "scripts")))
+    scenes = ["update of splits", "release", "upload under --disk"]
+    ending = subprocess.run(
+        [sys.executable, HERE / "release_faults.py", "--interruptions", "3", *scenes],
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    assert ending.returncode == 0, ending.stderr
+    assert ending.stdout.count("interruptions survived") == len(scenes)

@@ -18,8 +18,8 @@ from streamq import notices
 from streamq.api.planner import plan_again
 from streamq.checkpoints.card import Card
 from streamq.importance.imatrix import read_imatrix
-from streamq.planning.metadata import METADATA_KEYS, refreshed
-from streamq.planning.settings import WITH_METADATA
+from streamq.planning.metadata import refreshed
+from streamq.planning.settings import CARD, IMATRIX_FILE, OVERRIDES, WITH_METADATA
 from streamq.targets.gguf.description import card_keys
 from streamq.targets.gguf.model_names import counted_size
 
@@ -48,6 +48,8 @@ CARDS = [
     "model_name: Its Own\nmodel_creator: Someone\nmodel_type: mistral\nversion: v3\nurl: U\n"
     "description: '{{ 1 }} %s <b> \\n \"'\nmodel_size_label: 9B\nfinetune: f\ndoi: D",
 ]
+
+METADATA_KEYS = {WITH_METADATA, CARD, IMATRIX_FILE, OVERRIDES}  # Of a job's identity.
 
 
 def keys_in(file, *prefixes):
