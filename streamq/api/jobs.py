@@ -133,7 +133,7 @@ def quantize(
                 outcome = Job(planned.work, new_store(folder, planned.work), runner, restart).run()
             of_workers = runner.warnings
     work, _, _, notes, warnings, _ = planned
-    notes = [*notes, *(() if work.kept_in else plan_notes(work.plan))]
+    notes = [*notes, *(() if work.kept else plan_notes(work.plan))]
     later = (warning for stage in work.stages for warning in stage.warnings)
     warnings = [*dict.fromkeys([*plan_warnings(work.plan), *warnings, *later]), *of_workers]
     result = _job_result(folder, work.layout, outcome, started, warnings, notes)

@@ -92,9 +92,7 @@ class ReleaseJobs:
 
     def _plan_update(self, order: Order, old: Finished, is_dry: bool) -> Planned | None:
         away, own = self.release.away(order.entry, old), self.resources
-        kept_in = (
-            self.uploads.folder(order.entry) if away and self.update and self.uploads else None
-        )
+        on_hub = partial(self.uploads.folder, order.entry, away) if self.uploads else None
         resources = Resources(own.memory, own.workers, progress=own.progress) if is_dry else own
         planned = plan_update(
             old,
@@ -103,7 +101,7 @@ class ReleaseJobs:
             resources,
             is_asked=self.update,
             away=away,
-            kept_in=kept_in,
+            elsewhere=on_hub,
         )
         return None if is_idle(planned) else planned
 

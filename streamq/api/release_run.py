@@ -84,8 +84,7 @@ class ReleaseRun:
         if owner:
             self._uploads = Uploads(release, owner, self._to.is_public, self._resources.progress)
         if self._uploads and not is_dry:
-            for path in self._uploads.lost():
-                del record.sent[path]
+            self._uploads.forget_lost()
         self._jobs = ReleaseJobs(
             release, source, self._resources, self._uploads, self._update, self._restart
         )

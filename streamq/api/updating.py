@@ -1,8 +1,9 @@
 """--update: what a finished output needs after its source has changed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace as with_fields
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -50,12 +51,12 @@ def plan_update(
     *,
     is_asked: bool = True,
     away: Collection[str] = (),
-    kept_in: Folder | None = None,
+    elsewhere: Callable[[], Folder] | None = None,
 ) -> Planned:
     """Unless the update `is_asked` for, this refuses one that is not idle.
 
     `planner` has the command's options, if the command names this output. `away` are weight files
-    that only `kept_in` has.
+    that lie only `elsewhere`.
     """
     output, manifest = old.store.folder, old.manifest
     if not isinstance(output, LocalFolder) or old.store.has_file_per_part:
@@ -64,22 +65,19 @@ def plan_update(
             "`streamq export` it and update that, or give --restart."
         )
     settings = _settings_for(old, source, planner, is_asked)
-    origin, kept_in = origin_of(manifest.checksum), kept_in or LocalFolder(output.root)
-    imatrix = (
-        source.imatrix if source.imatrix and source.imatrix.checksum == settings.imatrix else None
-    )
+    origin, imatrix = origin_of(manifest.checksum), source.imatrix
+    imatrix = imatrix if imatrix and imatrix.checksum == settings.imatrix else None
     estimates = source.estimates_named(ascii(origin.results))
-    checkpoint = source.checkpoint
-    plan = plan_again(checkpoint, settings, manifest, imatrix, source.model, estimates)
-    needs = plan.memory_needs(
-        not all(isinstance(f, LocalFolder) for f in (checkpoint.source.folder, kept_in))
-    )
+    plan = plan_again(source.checkpoint, settings, manifest, imatrix, source.model, estimates)
+    whole = Conversion(plan)
+    needs = plan.memory_needs(bool(away) or not isinstance(whole.source, LocalFolder))
     needs = with_fields(needs, bookkeeping=needs.bookkeeping + old.memory_needs(False).bookkeeping)
     _refuse_damage(old, away, is_asked)
+    kept_in = elsewhere if away and elsewhere else partial(LocalFolder, output.root)
     with resources.runner(needs) as runner:
-        runner.admit((whole := Conversion(plan)).source, whole.source_files, None)
+        runner.admit(whole.source, whole.source_files, None)
         unchanged = unchanged_tensors(old, origin, kept_in, whole, runner, source.hashes)
-    work = Update(plan, old, kept_in, unchanged)
+    work = Update(plan, old, unchanged)
     work.results = origin.results
     changed = sorted({weight.stored.name for weight in plan.model.weights} - unchanged)
     if work.is_idle:
@@ -94,6 +92,7 @@ def plan_update(
     has_chosen_codes = bool(settings.tuning or settings.calibration)
     if has_chosen_codes and not work.keeps_all:
         return _from_scratch(output, planner, changed)
+    work.kept_in = kept_in()
     notes = [_what_is_redone(work, changed)]
     if not work.keeps_all:
         if settings.imatrix and not imatrix:

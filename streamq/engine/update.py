@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 
 from streamq.checkpoints.packings.packing import stored_parts
 from streamq.containers.checksums import checksum, combined_checksum
-from streamq.containers.folder import Folder, Span
+from streamq.containers.folder import Span
 from streamq.engine.conversion import Conversion
 from streamq.engine.makers import Piece, Slot, Transfer
 from streamq.engine.manifest_records import KeptFigures, build_manifest
@@ -19,12 +19,10 @@ from streamq.planning.plan import Plan, activation_scales_of, global_scales_of
 
 
 class Update(Conversion):
-    def __init__(
-        self, plan: Plan, old: Finished, kept_in: Folder, unchanged: Collection[str]
-    ) -> None:
-        """`kept_in` has the old files, by their shown names. `unchanged` are source tensors."""
+    def __init__(self, plan: Plan, old: Finished, unchanged: Collection[str]) -> None:
+        """`unchanged` are source tensors. Set `kept_in` to where the old files are, as shown."""
         super().__init__(plan)
-        self.old, self.kept_in, self._unchanged = old, kept_in, unchanged
+        self.old, self._unchanged = old, unchanged
         self.is_outdated = bool(old.manifest.outdated_importance)
         self.results: dict[str, str] = {}  # Those of earlier stages, for a job that runs none.
         self._places = {output.name: index for index, output in enumerate(old.manifest.outputs)}

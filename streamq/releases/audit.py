@@ -12,7 +12,7 @@ from streamq.engine.state.lock import is_locked
 from streamq.engine.state.manifest import DamagedManifestError
 from streamq.engine.stores.finished import is_output
 from streamq.errors import StreamqError
-from streamq.releases.folder import ReleaseFolder
+from streamq.releases.folder import Entry, ReleaseFolder
 from streamq.releases.uploads import Uploads
 from streamq.results import Damage, OutputStatus, Status, Verification
 
@@ -28,7 +28,7 @@ def verify_release(
             "`streamq status` shows where it stands."
         )
     found: list[Verification] = []
-    only_on_hub: set[str] = set()
+    on_hub: list[tuple[Entry, str, str]] = []
     for entry in record.outputs:
         output, away = release.output(entry), list[str]()
         if not output.list():
@@ -37,15 +37,17 @@ def verify_release(
             continue
         if is_output(output):
             with suppress(DamagedManifestError):  # The verifier reports that.
-                away += release.away(entry, release.finished(entry))
-        only_on_hub.update(release.path_of(entry, name) for name in away)
+                away += release.away(entry, finished := release.finished(entry))
+                on_hub += ((entry, n, s) for n, s in finished.file_checksums().items() if n in away)
         found.append(_within(entry.repository, entry.label, verify(output, away)))
     damaged = [damage for each in found for damage in each.damaged]
-    if only_on_hub and record.owner:
-        notices.tell(f"{len(only_on_hub):,} file(s) lie only on the Hub, and go by its checksums.")
-        lost = only_on_hub.intersection(Uploads(release, record.owner, False, None).lost())
+    if on_hub and record.owner:
+        notices.tell(f"{len(on_hub):,} file(s) lie only on the Hub, and go by its checksums.")
+        Uploads(release, record.owner, False, None).forget_lost()
         damaged += (
-            Damage(path, None, "the Hub lacks it, or has other bytes") for path in sorted(lost)
+            Damage(release.path_of(entry, name), None, "the Hub lacks it, or has other bytes")
+            for entry, name, checksum in on_hub
+            if not release.is_sent(entry, name, checksum)
         )
     return Verification(
         ok=not damaged and all(each.ok for each in found),

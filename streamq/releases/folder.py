@@ -3,8 +3,6 @@
 The record holds no path, time or host, so equal releases give equal bytes.
 """
 
-from collections.abc import Collection
-
 import msgspec
 
 from streamq.checkpoints.card import read_card
@@ -49,13 +47,6 @@ class Entry(msgspec.Struct, omit_defaults=True):
         return self.path.partition("/")[0]
 
 
-class Sent(msgspec.Struct, frozen=True):
-    """A weight file whose checksum the Hub has confirmed."""
-
-    checksum: str  # From `file_checksums`, which ties it to a manifest or a journal.
-    digest: Digest
-
-
 class ScoredText(msgspec.Struct, frozen=True):
     name: str
     checksum: str  # Of the files and the count that were asked for.
@@ -74,7 +65,9 @@ class Record(msgspec.Struct, kw_only=True):
     text: ScoredText | None = None
     unscored: str | None = None  # Why outputs lack scores.
     owner: str | None = None
-    sent: dict[str, Sent] = {}  # By path.
+    # The weight files that the Hub has confirmed, by path, and then by `file_checksums`, which
+    # ties each to a manifest or a journal. During an update, a path has an old one and a new one.
+    sent: dict[str, dict[str, Digest]] = {}
     is_finished: bool = False
 
 
@@ -160,7 +153,7 @@ class ReleaseFolder:
 
     def save(self) -> None:
         """Call it with the folder locked."""
-        self.record.sent = dict(sorted(self.record.sent.items()))
+        self.record.sent = {path: own for path, own in sorted(self.record.sent.items()) if own}
         data = msgspec.json.format(msgspec.json.encode(self.record)) + b"\n"
         if self.folder.read_whole(RECORD) != data:
             self.folder.replace(RECORD, data, WORK)
@@ -184,15 +177,18 @@ class ReleaseFolder:
         return f"{entry.repository}/{self.output(entry).shown(file)}"
 
     def is_sent(self, entry: Entry, file: str, checksum: str) -> bool:
-        sent = self.record.sent.get(self.path_of(entry, file))
-        return sent is not None and sent.checksum == checksum
+        return checksum in self.record.sent.get(self.path_of(entry, file), ())
 
-    def away(self, entry: Entry, finished: Finished) -> Collection[str]:
+    def away(self, entry: Entry, finished: Finished) -> dict[str, Digest]:
         """Its weight files that are only on the Hub."""
         if not self.record.sent:
-            return ()
+            return {}
         sums, output = finished.file_checksums(), finished.store.folder
-        return [n for n, own in sums.items() if not output.stat(n) and self.is_sent(entry, n, own)]
+        return {
+            name: self.record.sent[self.path_of(entry, name)][own]
+            for name, own in sums.items()
+            if not output.stat(name) and self.is_sent(entry, name, own)
+        }
 
 
 def open_release(folder: Folder) -> ReleaseFolder:

@@ -12,7 +12,7 @@ from streamq.engine.runners.runner import Meter, Runner
 from streamq.engine.state.manifest import MANIFEST, decode_headline
 from streamq.engine.stores.finished import Finished
 from streamq.errors import InputError, StreamqError, bulleted
-from streamq.releases.folder import Entry, ReleaseFolder, Sent
+from streamq.releases.folder import Entry, ReleaseFolder
 from streamq.releases.hub_repo import Digest, HubFile, HubRepo
 from streamq.results import Progress
 
@@ -45,16 +45,17 @@ class Uploads:
                         f"{taken[0]}. Delete them there, or give another --name or --upload."
                     )
 
-    def lost(self) -> list[str]:
-        """The files that were sent, and that the Hub now lacks or has otherwise."""
-        sent, lost = self._release.record.sent, []
+    def forget_lost(self) -> None:
+        """Takes the files off the record that the Hub now lacks, or has otherwise."""
+        sent = self._release.record.sent
         for name in dict.fromkeys(path.partition("/")[0] for path in sent):
             places = [self.repository(name).files(staged) for staged in (False, True)]
             for path in (path for path in sent if path.startswith(f"{name}/")):
-                found = (place.get(path.partition("/")[2]) for place in places)
-                if not any(file and file.is_same(sent[path].digest) for file in found):
-                    lost.append(path)
-        return lost
+                sent[path] = {
+                    checksum: digest
+                    for checksum, digest in sent[path].items()
+                    if any(_has(place, path, digest) for place in places)
+                }
 
     def stage(self, files: Mapping[str, tuple[Path, str]]) -> None:
         """From their paths in the release to where they lie and their checksums.
@@ -66,7 +67,7 @@ class Uploads:
             digests = self.repository(name, size=_size(own.values())).stage(own)
             for file, digest in digests.items():
                 path = f"{name}/{file}"
-                self._release.record.sent[path] = Sent(files[path][1], digest)
+                self._release.record.sent.setdefault(path, {})[files[path][1]] = digest
             self._release.save()
 
     def unsent(
@@ -92,37 +93,26 @@ class Uploads:
         """All the finished outputs of one repository, with these other files, in one commit."""
         release, name = self._release, entries[0].repository
         local = {page: release.folder.path(f"{name}/{page}") for page in pages}
-        weights: dict[str, str] = {}
-        unsent: dict[str, tuple[Path, str]] = {}
+        weights: dict[str, str] = {}  # From each one's name to its checksum.
         stale: list[str] = []
         for entry in entries:
             finished, output = release.finished(entry), release.output(entry)
-            unsent |= self.unsent(entry, finished, runner)
-            weights |= {
-                output.shown(n): release.path_of(entry, n) for n in finished.store.weight_files
-            }
+            unsent = self.unsent(entry, finished, runner)
+            local |= {path.partition("/")[2]: file for path, (file, _) in unsent.items()}
             local |= {output.shown(n): output.path(n) for n in (*finished.store.files, MANIFEST)}
+            weights |= {output.shown(n): own for n, own in finished.file_checksums().items()}
             stale += map(output.shown, self._earlier_files(entry))
-        local |= {file: unsent[path][0] for file, path in weights.items() if path in unsent}
-        sent = {
-            f: release.record.sent[path].digest for f, path in weights.items() if f not in local
-        }
-        repository = self.repository(name, _size(local.values()))
+        record, repository = release.record, self.repository(name, _size(local.values()))
+        sent = {f: record.sent[f"{name}/{f}"][own] for f, own in weights.items() if f not in local}
         repository.publish(local, sent, stale)
         there = repository.files()
-        for path, (_, checksum) in unsent.items():
-            release.record.sent[path] = Sent(checksum, _digest(there[path.partition("/")[2]]))
-        for file in set(stale) - weights.keys():
-            release.record.sent.pop(f"{name}/{file}", None)
-        release.save()
-        if not any(self._is_only_staged(name, path, there) for path in release.record.sent):
+        record.sent |= {f"{name}/{file}": {} for file in stale}
+        record.sent |= {f"{name}/{f}": {own: _digest(there[f])} for f, own in weights.items()}
+        ours = ((path, own) for path, own in record.sent.items() if path.startswith(f"{name}/"))
+        # Those of an unfinished output lie only on the branch.
+        if all(_has(there, path, digest) for path, own in ours for digest in own.values()):
             repository.drop_staging()
-
-    def _is_only_staged(self, name: str, path: str, there: Mapping[str, HubFile]) -> bool:
-        """As the files of an output that is unfinished are."""
-        repository, _, file = path.partition("/")
-        digest = self._release.record.sent[path].digest
-        return repository == name and not (file in there and there[file].is_same(digest))
+        release.save()
 
     def _earlier_files(self, entry: Entry) -> list[str]:
         """Those of the output that this one replaces on the Hub."""
@@ -138,8 +128,20 @@ class Uploads:
         root = f"hf://{repository.repo_id}@{repository.head()}"
         return f"{root}/{output.shown(first_file)}" if output.is_named_as_file else root
 
-    def folder(self, entry: Entry) -> Folder:
-        return find_source(f"hf://{self._owner}/{entry.repository}").folder
+    def folder(self, entry: Entry, away: Mapping[str, Digest]) -> Folder:
+        """The repository, for an update to copy from."""
+        repository = self.repository(entry.repository)
+        there = repository.files()
+        if not all(_has(there, self._release.path_of(entry, n), own) for n, own in away.items()):
+            raise InputError(
+                f"its upload to {repository.url} is unfinished. Finish it first, with the source "
+                "as it was (--revision) and no --update, or give --restart."
+            )
+        return find_source(f"hf://{repository.repo_id}").folder
+
+
+def _has(files: Mapping[str, HubFile], path: str, digest: Digest) -> bool:
+    return (file := files.get(path.partition("/")[2])) is not None and file.is_same(digest)
 
 
 def _size(paths: Iterable[Path]) -> int:

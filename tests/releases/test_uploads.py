@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from unittest import mock
 
 import pytest
 from support.cluster import Cluster
@@ -20,6 +21,7 @@ from support.releases import (
 from support.writable_hub import USER, writable_hub
 
 import streamq
+from streamq.engine.writing import Writing
 from streamq.releases.hub_repo import STAGING
 
 MAKE = "Q8_0,Q4_K_M,mlx-8,mlx-4,W4A16"
@@ -188,6 +190,19 @@ def test_an_update_works_from_files_that_are_only_on_the_hub(
     assert ours.keys() == fresh.keys()
     assert all(ours[name] == fresh[name] for name in ours if name.endswith(("gguf", "tensors")))
     assert streamq.verify(out).ok
+
+
+def test_an_update_that_stops_after_sending_a_file_goes_on(hub, source, out):
+    options = {"shard_size": SHARD, "make": "Q8_0", "disk": 3_000_000}
+    release(source, out, **options)
+    old = hub_contents(hub)
+    fix_template(source)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writing, "finish", mock.Mock(side_effect=KeyboardInterrupt))
+        release(source, out, update=True, **options)
+    assert hub_contents(hub) == old
+    assert release(source, out, update=True, **options).outputs[0].state == "updated"
+    assert streamq.verify(out).ok and hub_contents(hub) != old
 
 
 def test_a_hub_source_is_streamed_and_its_fix_fetches_no_weight(hub, source, out, tmp_path):

@@ -1,7 +1,7 @@
 """Finds which of a source's tensors a finished output still holds as they are now."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -28,13 +28,18 @@ def has_other_config(old: Finished, origin: Origin, work: Conversion) -> bool:
 
 
 def unchanged_tensors(
-    old: Finished, origin: Origin, kept_in: Folder, work: Conversion, runner: Runner, hashes: Hashes
+    old: Finished,
+    origin: Origin,
+    kept_in: Callable[[], Folder],
+    work: Conversion,
+    runner: Runner,
+    hashes: Hashes,
 ) -> set[str]:
     """It reads only files that may have changed, unless the config has."""
     changed = _laid_out_otherwise(old, work)
     changed |= _of_other_values(old, origin, work, runner, hashes, changed)
     if has_other_config(old, origin, work):
-        changed |= _meaning_otherwise(old, kept_in, work, runner, changed)
+        changed |= _meaning_otherwise(old, kept_in(), work, runner, changed)
     return {weight.stored.name for _, weight, _ in work.plan.pieces_by_weight()} - changed
 
 
