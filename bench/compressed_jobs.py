@@ -22,7 +22,7 @@ TINY = {"experts": 2, "hidden": 128, "width": 128}
 ROUNDS = 3
 _INTERPRETER = "STREAMQ_BENCH_LLMCOMPRESSOR"
 _FIRST_RUN = "streamq, first run (compiles)"
-_MODEL_FREE_PTQ = """
+MODEL_FREE_PTQ = """
 import sys
 from llmcompressor import model_free_ptq
 ignore = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
@@ -46,7 +46,7 @@ def commands(source: Path, output: Path) -> dict[str, list[str | Path]]:
         "`auto-round --model_free`": [*auto_round, *theirs.split()],
     }
     if interpreter := os.environ.get(_INTERPRETER):
-        found["`model_free_ptq`"] = [interpreter, "-c", _MODEL_FREE_PTQ, source, output]
+        found["`model_free_ptq`"] = [interpreter, "-c", MODEL_FREE_PTQ, source, output]
     return found
 
 

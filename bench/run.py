@@ -21,6 +21,7 @@ import kernels
 import psutil
 import quality
 import recipes
+import releases
 import scale
 import sources
 import streaming_pass
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "codebook-jobs": gguf_jobs.run_codebooks,
     "compressed": compressed_jobs.run,
     "budgets": budgets.run,
+    "release": releases.run,
     "scale": scale.run,
     "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,
