@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support.files import contents, flip_bit, load_tensors, raw_tensors
+from support.files import contents, edit_json, flip_bit, load_tensors, raw_tensors
 from support.plans import without_update
 from support.stored import assert_as_unbroken, copy_of_samples, resume_killed_job
 
@@ -176,3 +176,26 @@ def test_a_killed_search_for_peaks_measures_only_the_rest(stored, monkeypatch):
     assert 0 < total - done < whole
     assert raw_tensors(stored / "resumed") == raw_tensors(stored / "991e5a5/peaks")
     assert_as_unbroken(result, "peaks")
+
+
+@pytest.mark.parametrize("name", ["finished", "searched"])
+def test_a_finished_output_is_updated_with_no_encoding(name, stored):
+    output, source = stored / name, stored / "source"
+    weights = contents(output)["model.safetensors"]
+    edit_json(source / "tokenizer_config.json", lambda config: config.update(chat_template="new"))
+    result = streamq.quantize(source, output, update=True, **OPTIONS)
+    assert result.pieces_resumed == result.pieces and not result.already_finished
+    assert contents(output)["model.safetensors"] == weights
+    assert b"new" in contents(output)["tokenizer_config.json"]
+    assert streamq.verify(output, source=source).ok
+
+
+def test_a_release_opens_and_takes_more_outputs(stored):
+    output, source = stored / "release", stored / "source"
+    assert streamq.verify(output, source=source).ok and status(output).state == "finished"
+    result = streamq.release(source, output, make="mlx-8", group_size=32, no_eval=True)
+    assert [(each.state, bool(each.kl_divergence)) for each in result.outputs] == [
+        ("made", False),
+        ("kept", True),
+    ]
+    assert "MLX-8bit" in (output / "source-MLX-3bit/README.md").read_text()

@@ -49,13 +49,22 @@ def test_an_output_that_the_source_links_into_is_refused(target, name, clean, tm
 
 
 @every_folder
+def test_files_added_to_a_job_stay_and_block_nothing(target, name, clean, tmp_path):
+    interrupt(clean, output := tmp_path / name, **options_for(target))
+    (output / "notes.txt").write_text("mine")
+    for restart in (False, True):
+        assert not convert(target, clean, output, restart=restart).already_finished
+    assert (output / "notes.txt").read_text() == "mine"
+
+
+@every_folder
 def test_someone_elses_files_are_never_touched(target, name, clean, tmp_path):
     output = tmp_path / name
     output.mkdir()
     for file, restarts, then in (
         ("config.json", [False, True], interrupt),
-        ("notes.txt", [False, True], streamq.quantize),
-        ("notes.txt", [True], None),
+        ("more.safetensors", [False, True], streamq.quantize),
+        ("more.safetensors", [True], None),
     ):
         (output / file).write_text("mine")
         before = contents(output)

@@ -32,6 +32,8 @@ _RUNS = {
     "calibrate": "calibrate model imatrix.gguf --tokens 2",
     "eval": "eval model out --text text --tokens 4 --context 2",
     "verify": "verify out",
+    "release": "release model release --make mlx-4 --method rtn --no-eval",
+    "status of a release": "status release",
 }
 _FAILURES = {
     "verify of damage": "verify damaged",
