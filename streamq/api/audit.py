@@ -61,10 +61,8 @@ def verify(
         return conversion_of(plan_behind(manifest, plan) if manifest else plan)
 
     def of_output(folder: Folder, skipped: Collection[str] = ()) -> Verification:
-        verifier = Verifier(
-            folder, None if source is None or skipped else work_from, resources, skipped
-        )
-        return verifier.verify_and_repair() if repair and not skipped else verifier.verify()
+        verifier = Verifier(folder, None if source is None else work_from, resources, skipped)
+        return verifier.verify_and_repair() if repair else verifier.verify()
 
     folder = output_at(output)
     resources = Resources(memory, workers, progress=progress)

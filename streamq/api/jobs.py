@@ -20,7 +20,7 @@ from streamq.engine.runners.resources import Resources
 from streamq.engine.stores.finished import Finished, new_store, open_finished, writable_folder
 from streamq.engine.swap import settle, tidy
 from streamq.engine.writing import Outcome
-from streamq.errors import explained_os_errors
+from streamq.errors import InputError, explained_os_errors
 from streamq.planning import summary
 from streamq.planning.folding import fold_decisions
 from streamq.planning.layout import Layout
@@ -126,11 +126,12 @@ def quantize(
         if source_once and (updated := _update(planner, source_once, folder, resources, restart)):
             planned, outcome, of_workers = updated
         else:
-            planner = Planner(options, resources) if update else planner
+            planner = Planner(options, resources, follows_source=True) if update else planner
             planned = planner.for_job(folder, restart)
             _tell_early(planned)
             with planned.resources.runner(planned.needs) as runner:
-                outcome = Job(planned.work, new_store(folder, planned.work), runner, restart).run()
+                store = new_store(folder, planned.work)
+                outcome = Job(planned.work, store, runner, restart, follows_source=update).run()
             of_workers = runner.warnings
     work, _, _, notes, warnings, _ = planned
     notes = [*notes, *(() if work.kept else plan_notes(work.plan))]
@@ -154,7 +155,8 @@ def _update(
     """None where there is no finished output, and so the job runs as ever."""
     from streamq.api import updating  # Other jobs start sooner without it.
 
-    updating.refuse_restart(restart)
+    if restart:
+        raise InputError("--update keeps what it can, and --restart nothing. Leave out one.")
     old = read_earlier(folder)
     if not isinstance(old, Finished) or is_deleted(folder, old.manifest):
         return None

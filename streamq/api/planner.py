@@ -62,12 +62,17 @@ class Planned(NamedTuple):
 
 class Planner:
     def __init__(
-        self, options: Options, resources: Resources, shared: SharedSource | None = None
+        self,
+        options: Options,
+        resources: Resources,
+        shared: SharedSource | None = None,
+        follows_source: bool = False,
     ) -> None:
         """Refuses what is wrong with the options alone. `fetch` a `shared` source before a job."""
-        self._options, self._resources, self._is_new = options, resources, True
+        self._resources, self._is_new = resources, True
         self._checkpoint: Checkpoint | None = None
-        self._shared, self.has_budget = shared, bool(options.budget)
+        self._shared, self._follows_source, self.options = shared, follows_source, options
+        self.has_budget = bool(options.budget)
         imatrix = (shared or SharedSource(options)).imatrix
         settings, warnings = settings_from(options, imatrix.checksum if imatrix else None)
         if imatrix:
@@ -124,7 +129,7 @@ class Planner:
         if not restart:
             self._continue(output)
         checkpoint = self._read()
-        if checkpoint.source.needs_download or self._options.budget:
+        if checkpoint.source.needs_download or self.options.budget:
             survey = functools.partial(self._survey, output=output, restart=restart)
             work = _tunable(checkpoint, survey)
             if checkpoint.source.needs_download:
@@ -134,7 +139,7 @@ class Planner:
             del work
         if checkpoint.source.needs_download:
             names = [*checkpoint.needed_files, *[README] * bool(self.settings.card)]
-            local = download(checkpoint.source, self._options.revision, names)
+            local = download(checkpoint.source, self.options.revision, names)
             checkpoint = read_checkpoint(local)
         writes = restart or not output.stat(MANIFEST)
         plan = functools.partial(self._plan, output=output, writes=writes)
@@ -169,7 +174,7 @@ class Planner:
             self._inputs = self._inputs._replace(earlier=identity)
 
     def _read(self) -> Checkpoint:
-        self._checkpoint = (self._shared or SharedSource(self._options)).checkpoint
+        self._checkpoint = (self._shared or SharedSource(self.options)).checkpoint
         if self._shared:
             self._inputs = self._inputs._replace(estimates=self._shared.estimates_named(""))
         if self._is_new:
@@ -185,13 +190,13 @@ class Planner:
     def _plan(
         self, checkpoint: Checkpoint, output: Folder | None = None, writes: bool = False
     ) -> FittedPlan:
-        if self._options.budget:
+        if self.options.budget:
             return self._fitting(checkpoint).fit(self._resources, output if writes else None)
         outline = make_outline(self._model(checkpoint), self.settings)
         if self._is_new and is_idle(outline):
             raise idle_job(outline)
         plan_with = functools.cache(
-            lambda rounding: make_plan(outline, rounding, self._options.strict)
+            lambda rounding: make_plan(outline, rounding, self.options.strict)
         )
 
         def cap_needed(rounding: Rounding) -> str | None:
@@ -207,23 +212,24 @@ class Planner:
         from streamq.budget.fitting import Fitting
 
         model = self._model(checkpoint)
-        return Fitting(model, self.settings, self._inputs, self._limit, self._options.strict)
+        return Fitting(model, self.settings, self._inputs, self._limit, self.options.strict)
 
     def _survey(self, checkpoint: Checkpoint, output: Folder, restart: bool) -> Conversion:
         """Refuses all that headers can show, before a download or a budget's measuring."""
-        if self._options.budget:
+        if self.options.budget:
             work = conversion_of(self._fitting(checkpoint).smallest_plan())
             if not earlier_identity(output):  # An earlier job can be held only against the mix.
                 Job(work, new_store(output, work), ThreadRunner(1, None), False).survey()
             return work
         planned = self._fitted(output, self._plan(checkpoint, output))
         with planned.resources.runner(planned.needs) as runner:
-            Job(planned.work, new_store(output, planned.work), runner, restart).survey()
+            store = new_store(output, planned.work)
+            Job(planned.work, store, runner, restart, None, self._follows_source).survey()
         return planned.work
 
     def _outlined(self, checkpoint: Checkpoint, output: Folder) -> Conversion:
         """From headers alone. For a budget, that is its smallest plan."""
-        if self._options.budget:
+        if self.options.budget:
             return conversion_of(self._fitting(checkpoint).smallest_plan())
         return conversion_of(self._plan(checkpoint, output).plan)
 
@@ -232,7 +238,7 @@ class Planner:
     ) -> Checkpoint:
         """Streamed, where the Hub's cache has no room for it beside the output."""
         needed = disk_needed(work, new_store(output, work), self._resources.is_cluster)
-        if self._options.budget:
+        if self.options.budget:
             needed += max(0, self._limit.allowed(work.plan) - work.output_bytes)
         if not has_output:
             output = LocalFolder(".")  # Where it would most likely go.

@@ -81,7 +81,9 @@ class ReleaseJobs:
             planned = planner.outlined(output, self.restart, measures=is_dry)
             if not planner.has_budget or not old:
                 store, never = new_store(output, planned.work), lambda *_: False
-                Job(planned.work, store, ThreadRunner(1, None), self.restart, never).survey()
+                Job(
+                    planned.work, store, ThreadRunner(1, None), self.restart, never, self.update
+                ).survey()
         else:
             planned = None
         if planned:
@@ -229,7 +231,7 @@ class ReleaseJobs:
             inner = stack.enter_context(replacing(output, order.old_checksum))
             job = update_job(work, inner, runner, elsewhere)
         else:
-            job = Job(work, new_store(output, work), runner, self.restart, elsewhere)
+            job = Job(work, new_store(output, work), runner, self.restart, elsewhere, self.update)
         return stack.enter_context(job.opened())
 
     def _note(self, order: Order, outcome: Outcome) -> None:

@@ -19,7 +19,7 @@ from streamq.engine.runners.threads import ThreadRunner
 from streamq.engine.stage import KeptWorkspace
 from streamq.engine.state.job_record import EARLY
 from streamq.engine.state.lock import Fence, locked
-from streamq.engine.stores.finished import Finished
+from streamq.engine.stores.finished import Finished, is_output
 from streamq.engine.swap import settle, tidy
 from streamq.errors import InputError, StreamqError
 from streamq.methods.method import NeedsImportanceError
@@ -28,8 +28,8 @@ from streamq.planning.memory import memory_needs
 from streamq.planning.options import Options
 from streamq.planning.summary import totals
 from streamq.releases import pages
-from streamq.releases.folder import Entry, ReleaseFolder, begun_record
-from streamq.releases.item_options import flags_of, options_for
+from streamq.releases.folder import RECORD, Entry, ReleaseFolder, begun_record
+from streamq.releases.item_options import flags_of, options_for, with_kept
 from streamq.releases.items import Item
 from streamq.releases.uploads import Uploads
 from streamq.releases.writing import FOR_PAGES, too_small
@@ -61,6 +61,7 @@ class ReleaseRun:
         self._started, self._folder, self._common = time.monotonic(), folder, common
         self._resources, self._scoring, self._to = resources, scoring, destination
         self._update, self._restart = update, restart
+        self._may_change = update or restart  # Whether the source may be another than before.
         self._orders: list[Order] = []
         self._warnings: list[str] = []
 
@@ -77,7 +78,8 @@ class ReleaseRun:
         checkpoint = source.checkpoint
         is_whole = checkpoint.source.only_file is None
         refuse_overlap(self._folder, checkpoint.source.folder, checkpoint.weight_files, is_whole)
-        record = begun_record(self._folder, checkpoint, name, base_model)
+        self._record_seen = self._folder.read_whole(RECORD)
+        record = begun_record(self._folder, checkpoint, name, base_model, self._may_change)
         self._release = release = ReleaseFolder(self._folder, record)
         self._take_owner(owner)
         self._uploads = None
@@ -103,14 +105,16 @@ class ReleaseRun:
             self._uploads.check(record.outputs)
 
     def _take_owner(self, owner: str | None) -> None:
-        record = self._release.record
+        release, record = self._release, self._release.record
+        there = [entry for entry in record.outputs if is_output(release.output(entry))]
+        record.sent = {p: own for p, own in record.sent.items() if any(e.has(p) for e in there)}
         if record.owner not in (None, owner) and any(not self._folder.stat(p) for p in record.sent):
             raise InputError(
                 f"{self._folder.locate()} has files that lie only on the Hub, under "
                 f"{record.owner}. Give --upload {record.owner}, or choose another folder."
             )
         if owner and owner != record.owner:
-            record.owner, record.sent = owner, {}
+            record.owner, record.sent, record.published = owner, {}, {}
 
     def _planner(self, item: Item, shard_size: int | None) -> Planner:
         options = options_for(item, self._common, shard_size)
@@ -142,7 +146,8 @@ class ReleaseRun:
             entry.shard_size = self._largest
             self._orders.remove(order)
             self._survey(order := Order(entry, self._planner(item, entry.shard_size)), is_dry)
-        entry.flags = list(flags_of(options_for(item, self._common, entry.shard_size)))
+        flags = list(flags_of(options_for(item, self._common, entry.shard_size)))
+        entry.flags = flags if is_new else with_kept(flags, entry.flags)
         if not known:
             record.outputs.append(entry)
 
@@ -190,6 +195,11 @@ class ReleaseRun:
             raise StreamqError(self._shortage)
         release, jobs, disk_bytes = self._release, self._jobs, self._disk_bytes()
         with locked(self._folder) as fence:
+            if self._folder.read_whole(RECORD) != self._record_seen:
+                raise StreamqError(
+                    f"Another run has changed {self._folder.locate()} meanwhile. Run the same "
+                    "command again."
+                )
             release.record.is_finished = False
             release.save()
             for order in (
@@ -272,25 +282,25 @@ class ReleaseRun:
 
     def _give_evidence(self) -> None:
         release, scoring, entries = self._release, self._scoring, self._finished()
-        pages.copy_licences(release, entries, self._source.checkpoint)
+        pages.copy_licences(release, entries, self._source.checkpoint, self._may_change)
         release.record.unscored = None if scoring else NOT_ASKED
         if scoring:
-            if unscored := scoring.unscored(release, entries):
+            away: list[Entry] = []
+            if is_due := scoring.is_due(release, entries):
                 self._source.fetch(self._folder, 0, streams=self._to.disk is not None)
-            if away := [e for e in unscored if release.away(e, release.finished(e))]:
-                # They are scored from the Hub, which also shows that it serves them whole.
+                away = [entry for entry in entries if release.away(entry, release.finished(entry))]
+            if away:  # They are scored from the Hub, which also shows that it serves them whole.
                 release.record.unscored = "Scoring had not finished."
                 self._publish(entries)
 
             def location(entry: Entry) -> Location:
                 if entry in away and self._uploads:
-                    return self._uploads.location(
-                        entry, release.finished(entry).store.weight_files[0]
-                    )
+                    first = release.finished(entry).store.weight_files[0]
+                    return self._uploads.location(entry, first)
                 return self._folder.path(entry.path)
 
             source = self._source.checkpoint.source
-            self._warnings += scoring.score(release, unscored, source, location)
+            self._warnings += scoring.score(release, entries if is_due else [], source, location)
         self._publish(entries)
 
     def _publish(self, entries: Sequence[Entry]) -> None:
@@ -300,7 +310,8 @@ class ReleaseRun:
             return
         for name in dict.fromkeys(entry.repository for entry in entries):
             own = [entry for entry in entries if entry.repository == name]
-            self._uploads.publish(own, pages.files_in(release, name), self._local_runner())
+            files = pages.files_in(release, name)
+            self._warnings += self._uploads.publish(own, files, self._local_runner())
 
     def _result(self, disk_bytes: int, is_dry: bool) -> ReleaseResult:
         outputs = [o for order in self._orders if (o := self._released(order, is_dry))]

@@ -7,14 +7,14 @@ from functools import cached_property
 from streamq import defaults
 from streamq.api import quality
 from streamq.checkpoints.source import Source
-from streamq.containers.checksums import combined_checksum
+from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError
 from streamq.extras import require_quality
 from streamq.forward.texts.text import Text, Texts
 from streamq.releases.folder import Entry, ReleaseFolder, Score, ScoredText
-from streamq.releases.pages import weights_checksum
+from streamq.releases.pages import score_of, weights_checksum
 
 NOT_ASKED = "The release was made with --no-eval."
 _NO_TORCH = "Scoring needs torch and transformers, which were not installed."
@@ -47,15 +47,12 @@ class Scoring:
         text, count = self._sample
         return combined_checksum([text.checksum, str(count)])
 
-    def unscored(self, release: ReleaseFolder, entries: Sequence[Entry]) -> list[Entry]:
-        """Scores from another text do not compare with new ones, so then all are."""
+    def is_due(self, release: ReleaseFolder, entries: Sequence[Entry]) -> bool:
+        """A score holds as long as the weights do, even if a new template gives other tokens."""
         if self.obstacle():
-            return []
-        if not release.record.text or release.record.text.checksum != self._checksum():
-            return list(entries)
-        manifests = (release.finished(entry).manifest.checksum for entry in entries)
-        pairs = zip(entries, manifests, strict=True)
-        return [entry for entry, own in pairs if not entry.score or entry.score.manifest != own]
+            return False
+        is_same = release.record.text and release.record.text.checksum == self._checksum()
+        return not (is_same and all(score_of(e, release.finished(e)) for e in entries))
 
     def score(
         self,
@@ -80,27 +77,29 @@ class Scoring:
             reference = quality.reference_of(job, own.progress)
         except InputError as error:
             record.unscored = _REFUSED
-            yield f"{len(entries):,} output(s) were not scored. {error}"
+            yield f"New outputs were not scored. {error}"
             return
         yield from job.sequences.warnings
-        scored = ScoredText(text.name, self._checksum(), job.sequences.tokens.size)
-        if record.text != scored:
+        ids = job.sequences.tokens
+        scored = ScoredText(text.name, self._checksum(), ids.size, checksum(ids.tobytes()))
+        if record.text != scored:  # Scores on other tokens would not compare with the new ones.
             record.text = scored
             for entry in record.outputs:
                 entry.score = None
         for entry in entries:
-            finished = release.finished(entry)
-            sums = weights_checksum(finished), finished.manifest.checksum
+            if score_of(entry, finished := release.finished(entry)):
+                continue
+            weights = weights_checksum(finished)
             del finished
             try:
                 found = quality.quality_of(reference, location(entry), f"scoring {entry.label}")
             except InputError as error:
-                entry.score = Score(*sums, notes=[_UNREAD])
+                entry.score = Score(weights, notes=[_UNREAD])
                 yield f"{entry.label} was not scored, so try it before you publish it. {error}"
             else:
                 if scores := found.scores:
                     figures = scores.kl_divergence, scores.kl_standard_error, scores.top1_agreement
-                    entry.score = Score(*sums, *figures, found.notes)
+                    entry.score = Score(weights, *figures, found.notes)
                 else:
-                    entry.score = Score(*sums, notes=found.notes)
+                    entry.score = Score(weights, notes=found.notes)
             release.save()

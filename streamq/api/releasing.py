@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from streamq import notices
 from streamq.api.release_run import Destination, ReleaseRun
 from streamq.api.release_scores import Scoring
-from streamq.api.updating import refuse_restart
 from streamq.containers.locations import Location
 from streamq.engine.runners.resources import Resources
 from streamq.errors import InputError, explained_os_errors
@@ -81,7 +80,6 @@ def release(
         revision=revision,
         strict=strict,
     )
-    refuse_restart(update and restart)
     for is_wrong, message in (
         (public and not upload, "--public is for --upload OWNER. Give that, or leave it out."),
         (

@@ -34,11 +34,6 @@ from streamq.recipes.recipe import BUDGET
 from streamq.sizes import format_size
 
 
-def refuse_restart(restart: bool) -> None:
-    if restart:
-        raise InputError("--update keeps what it can, and --restart nothing. Leave out one.")
-
-
 def is_idle(planned: Planned) -> bool:
     return isinstance(planned.work, Update) and planned.work.is_idle
 
@@ -118,7 +113,13 @@ def _settings_for(
     given = planner.settings if planner else stored
     if planner and (changes := _other_options(stored, given, planner.has_budget)):
         raise another_job(old.store.folder, "finished", changes, can_update=False)
-    settings = replace(stored, shard_size=given.shard_size, overrides=given.overrides)
+    has_shard_size = planner and planner.options.shard_size is not None
+    given = replace(given, overrides=given.overrides or stored.overrides)
+    settings = replace(
+        stored,
+        shard_size=(given if has_shard_size else stored).shard_size,
+        overrides=given.overrides,
+    )
     return refreshed(settings, given, source.checkpoint) if is_asked else settings
 
 

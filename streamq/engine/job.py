@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
+from streamq import notices
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.folder import Folder
 from streamq.containers.local_folder import LocalFolder
@@ -56,8 +57,13 @@ class Job:
         runner: Runner,
         restart: bool,
         elsewhere: Elsewhere | None = None,
+        follows_source: bool = False,
     ) -> None:
-        """With `elsewhere`, the caller takes finished files away, and answers for the disk."""
+        """With `elsewhere`, the caller takes finished files away, and answers for the disk.
+
+        One that `follows_source` starts again, in place of refusing a source that has changed.
+        """
+        self._follows_source = follows_source
         self.work, self.store, self.runner, self.restart = work, store, runner, restart
         self.output, self._elsewhere = store.folder, elsewhere
         self.identity = {**work.identity, "the kind of output": store.kind}
@@ -88,10 +94,10 @@ class Job:
         if isinstance(earlier, Finished) and not self.restart:
             return self._confirm(earlier)
         self.runner.admit(self.work.source, self.work.source_files, fence)
-        if isinstance(earlier, JobRecord) and not self.restart:
-            record, receipts = self._resume(earlier)
-        else:
-            record, receipts = self._begin(earlier), Receipts()
+        resumed = (
+            self._resume(earlier) if isinstance(earlier, JobRecord) and not self.restart else None
+        )
+        record, receipts = resumed or (self._begin(earlier), Receipts())
         del earlier
         record = self._clear(record)
         for stage in self.work.stages:
@@ -114,7 +120,11 @@ class Job:
         return earlier
 
     def _refuse_changes(self, changes: list[str], state: str) -> None:
-        if changes:
+        is_of_source = all(each.startswith(("the source's", "the output's")) for each in changes)
+        if changes and is_of_source and self._follows_source and state == "unfinished":
+            notices.tell(f"{self.output.locate()} is unfinished, and starts again: {changes[0]}.")
+            self.restart = True
+        elif changes:
             can_update = state == "finished" and not self.store.has_file_per_part
             raise another_job(self.output, state, changes, can_update)
 
@@ -128,11 +138,13 @@ class Job:
             )
         return Outcome(finished.manifest, self.work.layout.piece_count, already_finished=True)
 
-    def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts]:
+    def _resume(self, record: JobRecord) -> tuple[JobRecord, Receipts] | None:
         receipts = read_journal(self.output, record.folder)
         prepared = (f"{record.folder}/{stage.name}" for stage in self.work.stages)
         for each in (receipts, *(read_journal(self.output, folder) for folder in prepared)):
             self._refuse_changes(source_changes(self.work, record, each, self.runner), "unfinished")
+            if self.restart:
+                return None
         if record.stamps != self.stamps:
             record = write_record(self.output, replace(record, stamps=self.stamps))
         return record, receipts
@@ -182,12 +194,8 @@ class Job:
             del receipts[receipt.piece]
 
 
-class AnotherJobError(InputError):
-    pass
-
-
 def another_job(output: Folder, state: str, changes: list[str], can_update: bool) -> InputError:
-    return AnotherJobError(
+    return InputError(
         f"{output.locate()} holds another job, {state}:{bulleted(changes, 5)}"
         "Undo the change, choose another output, or add --restart to replace that job."
         + " If only the source has changed, --update redoes just what that touches."

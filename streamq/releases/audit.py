@@ -12,7 +12,7 @@ from streamq.engine.state.lock import is_locked
 from streamq.engine.state.manifest import DamagedManifestError
 from streamq.engine.stores.finished import is_output
 from streamq.errors import StreamqError
-from streamq.releases.folder import Entry, ReleaseFolder
+from streamq.releases.folder import ReleaseFolder
 from streamq.releases.uploads import Uploads
 from streamq.results import Damage, OutputStatus, Status, Verification
 
@@ -28,7 +28,9 @@ def verify_release(
             "`streamq status` shows where it stands."
         )
     found: list[Verification] = []
-    on_hub: list[tuple[Entry, str, str]] = []
+    on_hub = 0
+    if record.owner and not all(map(folder.stat, record.sent)):
+        Uploads(release, record.owner, False, None).forget_lost()  # Those then count as missing.
     for entry in record.outputs:
         output, away = release.output(entry), list[str]()
         if not output.list():
@@ -37,18 +39,12 @@ def verify_release(
             continue
         if is_output(output):
             with suppress(DamagedManifestError):  # The verifier reports that.
-                away += release.away(entry, finished := release.finished(entry))
-                on_hub += ((entry, n, s) for n, s in finished.file_checksums().items() if n in away)
+                away += release.away(entry, release.finished(entry))
         found.append(_within(entry.repository, entry.label, verify(output, away)))
+        on_hub += len(away)
     damaged = [damage for each in found for damage in each.damaged]
-    if on_hub and record.owner:
-        notices.tell(f"{len(on_hub):,} file(s) lie only on the Hub, and go by its checksums.")
-        Uploads(release, record.owner, False, None).forget_lost()
-        damaged += (
-            Damage(release.path_of(entry, name), None, "the Hub lacks it, or has other bytes")
-            for entry, name, checksum in on_hub
-            if not release.is_sent(entry, name, checksum)
-        )
+    if on_hub:
+        notices.tell(f"{on_hub:,} file(s) lie only on the Hub, and go by its checksums alone.")
     return Verification(
         ok=not damaged and all(each.ok for each in found),
         tensors=sum(each.tensors for each in found),

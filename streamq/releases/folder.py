@@ -3,11 +3,14 @@
 The record holds no path, time or host, so equal releases give equal bytes.
 """
 
+import re
+
 import msgspec
 
 from streamq.checkpoints.card import read_card
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.containers.folder import Folder, is_safe_name
+from streamq.containers.gguf_output import SUFFIX
 from streamq.containers.limits import JSON_ERRORS
 from streamq.containers.local_folder import LocalFolder
 from streamq.containers.locations import Location, output_at
@@ -23,8 +26,7 @@ VERSION = 1
 
 
 class Score(msgspec.Struct, frozen=True, omit_defaults=True):
-    weights: str  # A checksum of those that were scored,
-    manifest: str  # and that of their manifest, which changes with the tokenizer too.
+    weights: str  # A checksum of those that were scored.
     kl_divergence: float | None = None
     kl_standard_error: float | None = None
     top1_agreement: float | None = None
@@ -46,17 +48,29 @@ class Entry(msgspec.Struct, omit_defaults=True):
     def repository(self) -> str:
         return self.path.partition("/")[0]
 
+    def has(self, path: str) -> bool:
+        """Whether a weight file of this path in the release would be one of this output's."""
+        name = self.path.partition("/")[2].removesuffix(SUFFIX)
+        own = (
+            rf"(mmproj-)?{re.escape(name)}(-\d{{5}}-of-\d{{5}})?\.gguf"
+            if name
+            else r"[^/]*\.safetensors"
+        )
+        return bool(re.fullmatch(f"{re.escape(self.repository)}/{own}", path))
+
 
 class ScoredText(msgspec.Struct, frozen=True):
     name: str
     checksum: str  # Of the files and the count that were asked for.
     tokens: int
+    ids: str  # A checksum of the tokens.
 
 
 class Record(msgspec.Struct, kw_only=True):
     format: str = "streamq-release"
     version: int = VERSION
     name: str
+    source: str = ""  # Its Hub id, or the name of its folder.
     base_model: str | None = None
     front_matter: dict[str, str | list[str]] = {}
     licences: dict[str, str] = {}  # The checksums of the source's that were copied beside GGUF.
@@ -68,6 +82,7 @@ class Record(msgspec.Struct, kw_only=True):
     # The weight files that the Hub has confirmed, by path, and then by `file_checksums`, which
     # ties each to a manifest or a journal. During an update, a path has an old one and a new one.
     sent: dict[str, dict[str, Digest]] = {}
+    published: dict[str, str] = {}  # The other files that were uploaded, and a card's checksum.
     is_finished: bool = False
 
 
@@ -109,30 +124,44 @@ def release_folder(location: Location) -> LocalFolder:
 
 
 def begun_record(
-    folder: LocalFolder, checkpoint: Checkpoint, name: str | None, base_model: str | None
+    folder: LocalFolder,
+    checkpoint: Checkpoint,
+    name: str | None,
+    base_model: str | None,
+    may_change: bool,
 ) -> Record:
-    """The folder's record, or a new one, with what the source says of itself now."""
+    """The folder's record, or a new one. It takes up the source's card if that `may_change`."""
     if name is not None and (not name or hub_name(name) != name):
         raise InputError(
             f"--name {name!r} cannot be part of a name on the Hub. Use letters, digits and `-_.`"
             + (f", as in {hub_name(name)}." if hub_name(name) else ".")
         )
-    if base_model is not None and list(map(hub_name, steps := base_model.split("/"))) != steps * (
-        len(steps) == 2 and all(steps)
+    steps = (base_model or "").split("/")
+    if base_model is not None and not (
+        len(steps) == 2 and all(s and hub_name(s) == s for s in steps)
     ):
         raise InputError(f"--base-model {base_model!r} is not a Hub id. Write OWNER/NAME.")
     card = read_card(checkpoint.source)
-    base_model = base_model or card.hub_id
-    own = base_model.partition("/")[2] if base_model else card.name
-    record = read_record(folder) or Record(
-        name=name or hub_name(own).removesuffix("-GGUF") or "model"
-    )
+    own = hub_name(steps[1] if base_model else card.name).removesuffix("-GGUF") or "model"
+    record = (earlier := read_record(folder)) or Record(name=name or own)
     if name not in (None, record.name):
         raise InputError(
             f"{folder.locate()} holds a release named {record.name}. Leave out --name, or choose "
             "another folder."
         )
-    record.base_model = base_model or record.base_model
+    if earlier and not may_change:
+        record.base_model = base_model or record.base_model or card.hub_id
+        return record
+    if earlier and record.source != (card.hub_id or card.name):
+        if not name:
+            raise InputError(
+                f"{folder.locate()} holds a release of {record.source}, and the source is "
+                f"{card.hub_id or card.name}. Choose another folder, or give --name {record.name} "
+                "to publish this source under that name."
+            )
+        record.base_model = None
+    record.source = card.hub_id or card.name
+    record.base_model = base_model or record.base_model or card.hub_id
     record.source_bytes = sum(entry.size for entry in checkpoint.weight_files.values())
     stated: dict[str, str | list[str] | None] = {
         "license": card.license,
@@ -142,8 +171,9 @@ def begun_record(
         "pipeline_tag": card.pipeline_tag,
         "tags": list(card.tags),
     }
-    # A README that is out of reach must not take the licence off the cards.
-    record.front_matter = {key: own for key, own in stated.items() if own} or record.front_matter
+    is_offline = checkpoint.source.hub_commit and not checkpoint.source.on_hub  # It may lack one.
+    if (found := {key: value for key, value in stated.items() if value}) or not is_offline:
+        record.front_matter = found
     return record
 
 
@@ -154,6 +184,7 @@ class ReleaseFolder:
     def save(self) -> None:
         """Call it with the folder locked."""
         self.record.sent = {path: own for path, own in sorted(self.record.sent.items()) if own}
+        self.record.published = dict(sorted(self.record.published.items()))
         data = msgspec.json.format(msgspec.json.encode(self.record)) + b"\n"
         if self.folder.read_whole(RECORD) != data:
             self.folder.replace(RECORD, data, WORK)

@@ -1,6 +1,7 @@
 """Gives each output those of a release's options that its target takes."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from streamq.releases.items import Item
 from streamq.targets import TARGETS
 
 _FILES = ("recipe", "family", "imatrix", "text")
+_KEPT = {"--method", "--shard-size", "--override-kv"}
 _NOT_SHOWN = ("source", "output", "revision", "strict")  # They change no byte, or go elsewhere.
 
 
@@ -65,3 +67,9 @@ def flags_of(options: Options) -> Iterator[str]:
         for each in value if isinstance(value, list | tuple) else [value]:
             yield _flag(name)
             yield base_name(os.fspath(each)) if name in _FILES else str(each)
+
+
+def with_kept(flags: list[str], earlier: list[str]) -> list[str]:
+    """A finished output keeps these from its earlier command, where the new one is silent."""
+    pairs = itertools.pairwise(earlier)
+    return [*flags, *(word for own in pairs if own[0] in _KEPT - {*flags} for word in own)]

@@ -61,7 +61,7 @@ def _listed(release: ReleaseFolder, entry: Entry, finished: Finished) -> Listed:
     source = [record.base_model or record.name]
     if manifest.hub and manifest.hub.model == record.base_model:
         source += "--revision", manifest.hub.commit
-    score = score_of(entry, finished) or Score("", "", notes=[*filter(None, [record.unscored])])
+    score = score_of(entry, finished) or Score("", notes=[*filter(None, [record.unscored])])
     outdated = "It was updated to a later state of its source, with importance from an earlier one."
     return Listed(
         entry.label,
@@ -94,19 +94,25 @@ def _usual_runtime(finished: Finished) -> str | None:
     return "mlx-vlm" if settings.to == "mlx" and WITH_TOWER in settings.updates else None
 
 
-def copy_licences(release: ReleaseFolder, entries: Sequence[Entry], checkpoint: Checkpoint) -> None:
+def copy_licences(
+    release: ReleaseFolder, entries: Sequence[Entry], checkpoint: Checkpoint, may_change: bool
+) -> None:
     """Other targets copy them with the rest of the source's small files."""
-    names = [name for name in checkpoint.side_files if _LICENCE.fullmatch(name)]
-    for repository in {entry.repository for entry in entries if is_gguf_name(entry.path)}:
-        for name in names:
-            path, data = f"{repository}/{name}", checkpoint.source.folder.read_whole(name) or b""
-            found = release.folder.read_whole(path)
-            if found != data and (
-                found is None or checksum(found) == release.record.licences.get(name)
-            ):
-                release.folder.replace(path, data, WORK)
-                release.folder.sync([path])
-            release.record.licences[name] = checksum(data)
+    folder, earlier = release.folder, release.record.licences
+    repository = next((entry.repository for entry in entries if is_gguf_name(entry.path)), None)
+    if not repository or (earlier and not may_change):
+        return
+    names = (name for name in checkpoint.side_files if _LICENCE.fullmatch(name))
+    now = {name: checkpoint.source.folder.read_whole(name) or b"" for name in names}
+    for name in filter(_LICENCE.fullmatch, earlier | now):
+        found = folder.read_whole(path := f"{repository}/{name}")
+        if found is None or checksum(found) == earlier.get(name):  # Or else it is the user's.
+            if name in now:
+                folder.replace(path, now[name], WORK)
+            else:
+                folder.remove([path])
+            folder.sync([path])
+    release.record.licences = {name: checksum(data) for name, data in now.items()}
 
 
 def files_in(release: ReleaseFolder, repository: str) -> list[str]:
@@ -127,7 +133,7 @@ def write_pages(release: ReleaseFolder, listing: Listing) -> Iterator[str]:
         old, new = folder.read_whole(path), _sealed(text.encode()) if text else None
         if old == new:
             continue
-        if old is not None and old != _sealed(old[:-_SEAL_LENGTH]):
+        if old is not None and is_edited(old):
             yield (
                 f"{folder.locate(path)} is yours or has your changes, so it stays, and may be out "
                 "of date. To get streamq's, move it away and run the same command again."
@@ -137,6 +143,10 @@ def write_pages(release: ReleaseFolder, listing: Listing) -> Iterator[str]:
         else:
             folder.remove([path])
     folder.sync(pages)
+
+
+def is_edited(page: bytes) -> bool:
+    return page != _sealed(page[:-_SEAL_LENGTH])
 
 
 def _sealed(data: bytes) -> bytes:

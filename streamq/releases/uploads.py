@@ -1,22 +1,20 @@
 """Sends a release's folders to the Hub, each as a repository."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from streamq.checkpoints.source import find_source
+from streamq.containers.checksums import checksum
 from streamq.containers.folder import Folder
-from streamq.containers.limits import JSON_ERRORS
 from streamq.engine.audit.damage import find_damage
 from streamq.engine.runners.runner import Meter, Runner
-from streamq.engine.state.manifest import MANIFEST, decode_headline
+from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.stores.finished import Finished
 from streamq.errors import InputError, StreamqError, bulleted
 from streamq.releases.folder import Entry, ReleaseFolder
-from streamq.releases.hub_repo import Digest, HubFile, HubRepo
+from streamq.releases.hub_repo import STAGING, Digest, HubFile, HubRepo
+from streamq.releases.pages import README, is_edited
 from streamq.results import Progress
-
-_WEIGHTS = (".safetensors", ".gguf")
 
 
 class Uploads:
@@ -35,11 +33,8 @@ class Uploads:
             (repository := self.repository(name)).check()
             there = repository.files()
             for entry in (entry for entry in entries if entry.repository == name):
-                output = self._release.output(entry)
-                stem = Path(entry.path).stem if output.is_named_as_file else ""
-                own = (n for n in there if n.startswith((f"{stem}.", f"{stem}-0")) or not stem)
-                taken = [file for file in own if file.endswith(_WEIGHTS)]
-                if taken and output.shown(MANIFEST) not in there:
+                taken = [file for file in there if entry.has(f"{name}/{file}")]
+                if taken and self._release.output(entry).shown(MANIFEST) not in there:
                     raise InputError(
                         f"{repository.url} holds weights that streamq did not make, such as "
                         f"{taken[0]}. Delete them there, or give another --name or --upload."
@@ -52,8 +47,8 @@ class Uploads:
             places = [self.repository(name).files(staged) for staged in (False, True)]
             for path in (path for path in sent if path.startswith(f"{name}/")):
                 sent[path] = {
-                    checksum: digest
-                    for checksum, digest in sent[path].items()
+                    own: digest
+                    for own, digest in sent[path].items()
                     if any(_has(place, path, digest) for place in places)
                 }
 
@@ -89,38 +84,72 @@ class Uploads:
             if name not in sent
         }
 
-    def publish(self, entries: Sequence[Entry], pages: Iterable[str], runner: Runner) -> None:
-        """All the finished outputs of one repository, with these other files, in one commit."""
+    def publish(self, entries: Sequence[Entry], pages: Iterable[str], runner: Runner) -> list[str]:
+        """All the finished outputs of one repository, with these other files, in one commit.
+
+        It returns warnings.
+        """
         release, name = self._release, entries[0].repository
         local = {page: release.folder.path(f"{name}/{page}") for page in pages}
         weights: dict[str, str] = {}  # From each one's name to its checksum.
-        stale: list[str] = []
         for entry in entries:
             finished, output = release.finished(entry), release.output(entry)
             unsent = self.unsent(entry, finished, runner)
             local |= {path.partition("/")[2]: file for path, (file, _) in unsent.items()}
             local |= {output.shown(n): output.path(n) for n in (*finished.store.files, MANIFEST)}
             weights |= {output.shown(n): own for n, own in finished.file_checksums().items()}
-            stale += map(output.shown, self._earlier_files(entry))
         record, repository = release.record, self.repository(name, _size(local.values()))
+        before, warnings = repository.files(), list[str]()
+        card = checksum(local[README].read_bytes()) if README in local else ""
+        if self._has_other_card(name, card):
+            del local[README]
+            card = record.published.get(f"{name}/{README}", "")
+            warnings.append(
+                f"The card of {repository.url} was written or edited there, so it stays, and may "
+                "be out of date. To get this one, delete it there and run the same command again."
+            )
+        others = [n for n in before if n.endswith(f".{MANIFEST}") and n not in local]
+        warnings += (
+            f"{repository.url} also has {n.removesuffix(f'.{MANIFEST}')}, which is not a finished "
+            "output of this release. It is not updated, and is not on the card."
+            for n in others
+        )
+        own = (n for n in before if any(entry.has(f"{name}/{n}") for entry in entries))
+        stale = {*own, *(n for n in before if f"{name}/{n}" in record.published)} - {
+            *others,
+            README,
+        }
         sent = {f: record.sent[f"{name}/{f}"][own] for f, own in weights.items() if f not in local}
         repository.publish(local, sent, stale)
-        there = repository.files()
-        record.sent |= {f"{name}/{file}": {} for file in stale}
+        self._note_published(repository, weights, stale, local, card)
+        return warnings
+
+    def _has_other_card(self, name: str, ours: str) -> bool:
+        data, record = self.repository(name).read(README), self._release.record
+        known = ours, record.published.get(f"{name}/{README}")
+        return bool(ours and data and is_edited(data) and checksum(data) not in known)
+
+    def _note_published(
+        self,
+        repository: HubRepo,
+        weights: Mapping[str, str],
+        stale: Iterable[str],
+        local: Iterable[str],
+        card: str,
+    ) -> None:
+        record, there = self._release.record, repository.files()
+        name = repository.repo_id.partition("/")[2]
+        for path in (f"{name}/{file}" for file in stale):
+            record.sent.pop(path, None)
+            record.published.pop(path, None)
         record.sent |= {f"{name}/{f}": {own: _digest(there[f])} for f, own in weights.items()}
+        record.published |= {f"{name}/{file}": "" for file in local if file not in weights}
+        record.published[f"{name}/{README}"] = card
         ours = ((path, own) for path, own in record.sent.items() if path.startswith(f"{name}/"))
         # Those of an unfinished output lie only on the branch.
         if all(_has(there, path, digest) for path, own in ours for digest in own.values()):
             repository.drop_staging()
-        release.save()
-
-    def _earlier_files(self, entry: Entry) -> list[str]:
-        """Those of the output that this one replaces on the Hub."""
-        name = self._release.output(entry).shown(MANIFEST)
-        with suppress(*JSON_ERRORS):
-            data = self.repository(entry.repository).read(name)
-            return [file.name for file in decode_headline(data).files] if data else []
-        return []
+        self._release.save()
 
     def location(self, entry: Entry, first_file: str) -> str:
         """For a published output. Its URL names the commit."""
@@ -131,13 +160,14 @@ class Uploads:
     def folder(self, entry: Entry, away: Mapping[str, Digest]) -> Folder:
         """The repository, for an update to copy from."""
         repository = self.repository(entry.repository)
-        there = repository.files()
-        if not all(_has(there, self._release.path_of(entry, n), own) for n, own in away.items()):
-            raise InputError(
-                f"its upload to {repository.url} is unfinished. Finish it first, with the source "
-                "as it was (--revision) and no --update, or give --restart."
-            )
-        return find_source(f"hf://{repository.repo_id}").folder
+        for branch in ("main", STAGING):
+            there = repository.files(staged=branch == STAGING)
+            if all(_has(there, self._release.path_of(entry, n), own) for n, own in away.items()):
+                return find_source(f"hf://{repository.repo_id}@{branch}").folder
+        raise InputError(
+            f"{repository.url} has its files on no one branch, so it cannot be updated. Make it "
+            "anew: list it in --make, and add --restart."
+        )
 
 
 def _has(files: Mapping[str, HubFile], path: str, digest: Digest) -> bool:

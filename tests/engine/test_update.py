@@ -287,3 +287,10 @@ def test_what_cannot_be_updated_says_why(source, tmp_path):
         streamq.quantize(source, store, method="rtn", update=True)
     with pytest.raises(streamq.InputError, match="Leave out one"):
         streamq.quantize(source, store, update=True, restart=True)
+
+
+def test_a_config_that_ties_another_head_is_refused(convert, source):
+    convert("old", "gguf")
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    with pytest.raises(streamq.InputError, match="but the config ties them"):
+        convert("old", "gguf", update=True)

@@ -130,7 +130,18 @@ def test_a_new_release_replaces_the_old_at_once(hub, files, tmp_path):
     assert all(state in (old, seen[-1]) for state in seen)
 
 
-def test_a_repository_goes_public_only_when_it_is_whole(hub, files):
+def release_and_open(files):
+    release(files)
+    HubRepo(REPO, public=True).publish(files, {}, ())
+
+
+def test_a_new_repository_that_is_to_be_public_never_counts_as_private(hub, files):
+    HubRepo(REPO, public=True).stage(files)
+    assert not hub.repos[REPO].private and not held(hub)
+
+
+def test_a_private_repository_goes_public_only_when_it_is_whole(hub, files):
+    hub.create(REPO, private=True)
     seen = []
     hub.on_request = lambda kind, _: kind == "settings" and seen.append(held(hub))
     release(files, public=True)
@@ -212,7 +223,7 @@ def test_the_check_only_reads(hub):
 def test_any_request_may_fail_for_a_while(how, hub, files):
     for kind in KINDS:
         hub.fail(kind, how)
-    release(files, public=True)
+    release_and_open(files)
     # An older client does not verify an object whose upload it had to begin again.
     assert {kind for kind in KINDS if hub.failures[kind]} <= {"verify"}
     assert (held(hub), branches_committed_to(hub)) == (CONTENTS, [STAGING, "main"])
@@ -289,6 +300,7 @@ def test_a_file_above_the_limit_is_refused_unsent(hub, files):
 
 @pytest.mark.parametrize(("name", "branch"), [(PARTED, STAGING), ("README.md", "main")])
 def test_another_checksum_stops_the_release(name, branch, hub, files):
+    hub.create(REPO, private=True)
     hub.misreported.add(name)
     with pytest.raises(StreamqError, match=f"to {branch}, .* another checksum for {name}"):
         release(files, public=True)
@@ -329,9 +341,9 @@ def test_a_commit_by_someone_else_is_not_overwritten(hub, files, tmp_path):
 def test_a_release_that_stopped_sends_no_whole_file_again(kind, hub, files):
     hub.fail(kind, 401, times=100)
     with pytest.raises(StreamqError):
-        release(files, public=True)
+        release_and_open(files)
     hub.failures.clear()
-    release(files, public=True)
+    release_and_open(files)
     assert (held(hub), branches_committed_to(hub)) == (CONTENTS, [STAGING, "main"])
     assert hub.count("verify") <= 2
     assert len(hub.uploads) <= 2 + {"part": 3, "put": 3, "complete": 1}.get(kind, 0)

@@ -215,7 +215,6 @@ def test_ladders_sizes_and_recipe_files(source, out, tmp_path):
         ({"disk": "1GB"}, "Give --upload"),
         ({"public": True}, "is for --upload"),
         ({"eval_tokens": 9}, "--no-eval scores nothing"),
-        ({"update": True, "restart": True}, "Leave out one"),
         ({"memory": "20MiB"}, "The smallest cap"),
     ],
 )
@@ -314,3 +313,41 @@ def test_the_function_and_its_command_know_the_same_options():
     for field in dataclasses.fields(Options):
         if field.name in parameters and field.name not in ("source", "output"):
             assert parameters[field.name].default == field.default
+
+
+def test_another_model_does_not_inherit_the_name_or_the_licence(source, out, tmp_path):
+    release(source, out, "q8_0", base_model="maker/Tiny-MoE")
+    other = shutil.copytree(source, tmp_path / "Other", ignore=shutil.ignore_patterns("[RL][EI]*"))
+    with pytest.raises(streamq.InputError, match="holds a release of Tiny-MoE"):
+        release(other, out, "q8_0", restart=True)
+    release(other, out, "q8_0", restart=True, name="Tiny-MoE")
+    card = ModelCard.load(out / "Tiny-MoE-GGUF/README.md").data
+    assert not (card.license or card.base_model or list(out.glob("*/LICENSE")))
+
+
+def test_an_output_and_its_command_keep_what_a_later_run_leaves_out(source, out):
+    release(
+        source, out, "Q4_K_M", method="rtn", override_kv="general.author=str:Me", shard_size="1MB"
+    )
+    fix_template(source)
+    release(source, out, "Q4_K_M,mlx-4", update=True)
+    card = (out / "Tiny-MoE-GGUF/README.md").read_text()
+    assert all(
+        each in card for each in ("--method rtn", "general.author=str:Me", "--shard-size 1MB")
+    )
+    assert b"general.author" in next(out.glob("*/*-00001-of-*.gguf")).read_bytes()
+
+
+@pytest.mark.parametrize("change", [fix_template, change_weight])
+def test_an_update_starts_unfinished_outputs_again(change, source, out, tmp_path):
+    def stop(stage, done, total):
+        if stage == "writing" and done == total:
+            raise KeyboardInterrupt
+
+    release(source, out, "Q4_K_M", method="rtn")
+    with pytest.raises(KeyboardInterrupt):
+        release(source, out, method="rtn", progress=stop)
+    change(source)
+    states = [found.state for found in release(source, out, method="rtn", update=True).outputs]
+    assert sorted(states) == ["made", "made", "updated"]
+    assert streamq.verify(out, source=source).ok

@@ -23,6 +23,7 @@ from support.writable_hub import USER, writable_hub
 import streamq
 from streamq.engine.writing import Writing
 from streamq.releases.hub_repo import STAGING
+from streamq.releases.uploads import Uploads
 
 MAKE = "Q8_0,Q4_K_M,mlx-8,mlx-4,W4A16"
 DISK, SHARD = 7_000_000, 400_000
@@ -166,9 +167,7 @@ def test_files_that_the_hub_lost_meanwhile_are_made_again(hub, source, out, tmp_
     assert but_cards(hub_contents(hub)) == but_cards(repositories(tmp_path / "whole"))
 
     del hub.repos[GGUF]
-    assert {each.problem for each in streamq.verify(out).damaged} == {
-        "the Hub lacks it, or has other bytes"
-    }
+    assert "it is missing" in {each.problem for each in streamq.verify(out).damaged}
     release(source, out, **options)
     assert but_cards(hub_contents(hub)) == but_cards(repositories(tmp_path / "whole"))
 
@@ -237,3 +236,64 @@ def test_disk_added_later_frees_it(hub, source, out):
     whole = hub_contents(hub)
     release(source, out, "Q8_0", disk="1GB")
     assert not weights_on(out) and hub_contents(hub) == whole
+
+
+def test_one_lost_file_is_repaired_and_sent_again(hub, source, out):
+    options = {"shard_size": SHARD, "make": "mlx-8", "disk": 3_000_000}
+    release(source, out, **options)
+    whole, [repo] = hub_contents(hub), hub.repos.values()
+    files = dict(repo.at("main").files)
+    del files[max(name for name in files if name.endswith("tensors"))]
+    repo.commit("main", "Delete", files)
+    with pytest.raises(streamq.StreamqError, match="--repair"):
+        release(source, out, **options)
+    assert streamq.verify(out, source=source, repair=True).ok
+    release(source, out, **options)
+    assert hub_contents(hub) == whole
+    change_weight(source)
+    assert streamq.verify(out, source=source).source_differences
+
+
+def test_a_card_that_was_edited_on_the_hub_stays(hub, source, out, tmp_path):
+    release(source, out, "Q8_0")
+    card = out / "Tiny-MoE-GGUF/README.md"
+    for _ in range(2):  # Edited here, it is uploaded.
+        card.write_text(card.read_text() + "Mine.\n")
+        release(source, out, "Q8_0")
+        assert hub_contents(hub) == repositories(out)
+    (edit := tmp_path / "edit").mkdir()
+    (edit / "README.md").write_text("Edited there.")
+    hub.push(GGUF, edit)
+    result = release(source, out, "Q4_0")
+    assert hub.repos[GGUF].tree()["README.md"].read_text() == "Edited there."
+    assert any("edited there" in warning for warning in result.warnings)
+
+
+def test_an_output_that_only_the_hub_has_left_is_named_and_kept(hub, source, out):
+    release(source, out, "Q8_0,Q4_0")
+    for file in out.glob("*/*-Q4_0.gguf*"):
+        file.unlink()
+    release(source, out, "Q8_0", upload=None)
+    assert any(
+        "also has Tiny-MoE-Q4_0.gguf" in each for each in release(source, out, "Q8_0").warnings
+    )
+    assert sum("Q4_0" in name for name in hub.repos[GGUF].tree()) == 2
+
+
+def test_an_update_copies_from_files_that_were_only_staged(hub, source, out):
+    options = {"shard_size": SHARD, "make": "Q8_0", "disk": 3_000_000}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Uploads, "publish", mock.Mock(side_effect=KeyboardInterrupt))
+        release(source, out, **options)
+    fix_template(source)
+    [found] = release(source, out, update=True, **options).outputs
+    assert found.pieces_resumed == found.pieces and streamq.verify(out, source=source).ok
+
+
+def test_a_renamed_licence_replaces_the_old_one(hub, source, out):
+    release(source, out, "Q8_0,mlx-8")
+    (source / "LICENSE").rename(source / "LICENSE.txt")
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    release(source, out, "Q8_0,mlx-8", update=True)
+    assert hub_contents(hub) == repositories(out) and not list(out.glob("*/LICENSE"))
+    assert "license: mit" in (out / "Tiny-MoE-GGUF/README.md").read_text()

@@ -48,12 +48,8 @@ def test_all_outputs_are_scored_against_one_pass_as_eval_scores_them(source, tmp
     assert release(source, out, "W4A16")[1] == ["source", "scoring W4A16"]
     assert len(release(source, out, eval_tokens=2 * TOKENS)[1]) == 5  # Or they would not compare.
     fix_template(source)
-    assert all(
-        kl
-        for kl, _ in scores_of(
-            release(source, out, update=True, no_eval=True, eval_tokens=None)[0]
-        ).values()
-    )
+    result, passes = release(source, out, update=True, eval_tokens=2 * TOKENS)
+    assert not passes and all(divergence for divergence, _ in scores_of(result).values())
     change_weight(source)
     result, _ = release(source, out, update=True, no_eval=True, eval_tokens=None)
     assert {*scores_of(result).values()} == {(None, None)} and not list(out.rglob("*.svg"))

@@ -74,11 +74,14 @@ def _of_other_values(
     same_files = {
         n for n, stamp in work.origin().stamps.items() if stamp and stamp == origin.stamps.get(n)
     }
+    # A new config may tie a head to the embedding, which it then has to equal.
+    may_tie = has_other_config(old, origin, work)
     suspects = [
         (weight, numbers)
         for _, weight, numbers in work.plan.pieces_by_weight()
         if weight.stored.name not in skip and not weight.is_copy
-        if any(
+        if (may_tie and weight.twin)
+        or any(
             p.file not in same_files
             for t in (weight.stored, weight.twin)
             if t

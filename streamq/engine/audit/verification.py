@@ -93,13 +93,17 @@ class Verifier:
         findings = find_damage(found, runner, self.skipped)
         comparison = Comparison([], [], None)
         if work:
-            comparison = compare(found, work, findings.pieces, runner)
+            by_file = found.store.layout.pieces_by_file()
+            away = {
+                n for file in self.skipped for numbers in by_file.get(file, ()) for n in numbers
+            }
+            comparison = compare(found, work, {*findings.pieces, *away}, runner)
         damaged = findings.as_damage(found)
         if fence and work and (findings.files or findings.pieces):
             refuse_overlap(self.output, work.source, work.source_files, work.source_is_whole_folder)
             if not comparison.source_differences:
                 repair(found, findings, work, fence, runner)
-                remaining = find_damage(found, runner).as_damage(found)
+                remaining = find_damage(found, runner, self.skipped).as_damage(found)
                 repaired = repaired + [damage for damage in damaged if damage not in remaining]
                 damaged = remaining
         unread = {*self.skipped, *(each.file for each in damaged if not each.tensor)}
