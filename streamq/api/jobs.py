@@ -290,7 +290,7 @@ def plan(
                 folder, output is not None
             )
         disk = disk_needed(work, new_store(folder, work), resources.is_cluster)
-    cap, tasks, peak = resources.allot(needs)
+    cap, tasks, peak, _ = resources.allot(needs)
     found = summary.summarize(work.plan, disk, peak, cap, tasks, explain)
     files = list(map(folder.shown, found.files))
     if start := planner.nearest_family():

@@ -188,6 +188,7 @@ class ReleaseJobs:
             + max(each.estimate_bytes for each in own),
             max(each.needs.each_task for each in own) + LARGEST_WINDOW,
             any(each.needs.remote for each in own),
+            first.needs.is_large,
         )
 
     def make(self, group: Sequence[Order], disk: int | None) -> list[str]:

@@ -245,11 +245,9 @@ class ReleaseRun:
         group = next(iter(self._jobs.groups(self._orders)))
         new = (order.footprint for order in self._orders if not order.old_checksum)
         estimates = dict.fromkeys(each.estimate for each in new if each and each.estimate)
-        own, checkpoint = self._resources, self._source.checkpoint
-        local = Resources(
-            None if own.is_cluster else own.memory, own.workers, progress=own.progress
-        )
-        with local.runner(self._jobs.needs(group)) as runner:
+        checkpoint = self._source.checkpoint
+        with self._resources.runner(self._jobs.needs(group)) as runner:
+            runner.admit(checkpoint.source.folder, checkpoint.weight_files, fence)
             for number, estimate in enumerate(estimates):
                 estimate.recall(estimate.origin)
                 estimate.run(

@@ -59,10 +59,7 @@ class Fitting:
         return plan
 
     def fit(self, resources: Resources, output: Folder | None) -> FittedPlan:
-        """It measures on this machine's threads, also where the job runs on a cluster.
-
-        With an `output`, what it estimates is kept there for the job, and for a run that resumes.
-        """
+        """With an `output`, what it estimates is kept there for the job, and for a resumed one."""
         plan, limit = self.smallest_plan(), self._limit
         allowed, least = limit.allowed(plan), self._spent(self._smallest)
         allowance = allowed - (limit.counted(plan) - least)
@@ -71,8 +68,9 @@ class Fitting:
         measurements = Measurements(self._checkpoint, self._rounding, self._units.free)
         bookkeeping = needs.bookkeeping + self._rounding.driver_bytes
         needs = replace(needs, program=needs.program + _KERNELS, bookkeeping=bookkeeping)
-        local = Resources(resources.memory, resources.workers, progress=resources.progress)
-        with local.runner(needs) as runner:
+        if output is None:  # A dry run touches no cluster.
+            resources = Resources(resources.memory, resources.workers, progress=resources.progress)
+        with resources.runner(needs) as runner:
             if stages := measurements.stages():
                 run_early(stages, self._checkpoint, runner, output)
         is_linear = LOW_BIT_BUDGETS not in self._settings.updates

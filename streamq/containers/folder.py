@@ -36,6 +36,7 @@ class Folder(ABC):
     """File names are relative, with `/`. A folder holds no handles, so it can go to a worker."""
 
     is_named_as_file = False  # Then it shares its directory with files that are not its own.
+    is_local = False  # Then any process on this host can read it cheaply.
     is_spooled = False  # Then it is best read in long runs, and by one process each.
 
     @abstractmethod
@@ -108,6 +109,9 @@ class Folder(ABC):
                 yield window[span.offset - start : span.offset - start + span.size]
             del window
             first = stop
+
+    def read_ahead(self, spans: Iterable[Span]) -> None:  # noqa: B027
+        """These will be read soon. It may wait for the disk, and ignores faults."""
 
     def _read_onward(self, span: Span) -> Bytes:
         """For a reader that will not come back for what lies before."""

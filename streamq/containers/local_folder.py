@@ -1,5 +1,6 @@
 """A directory: mapped reads, positioned writes, and syncs."""
 
+import ctypes
 import errno
 import fcntl
 import functools
@@ -8,6 +9,7 @@ import mmap
 import os
 import shutil
 import stat
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,12 +27,15 @@ from streamq.containers.folder import FileStat, Folder, Span
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "fuse", "macfuse", "lustre", "gpfs", "ceph", "9p")
 _SMALLEST_MAP = 2**16
 _SYNCS_AT_ONCE = 16
-_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+_ADVICE_BYTES = 2**20  # Linux reads only about this much for one call.
+_POPULATE_READ = 22  # Linux 5.14 has this advice.
 LARGEST_TRANSFER = 2**30  # Linux moves part of a request of 2 GiB or more; macOS refuses it.
 _LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 class LocalFolder(Folder):
+    is_local = True
+
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(root).absolute()
 
@@ -70,6 +75,16 @@ class LocalFolder(Folder):
                 return self._copy(descriptor, span)
         except (FileNotFoundError, NotADirectoryError):
             raise self.missing(span) from None
+
+    def read_ahead(self, spans: Iterable[Span]) -> None:
+        if not hasattr(os, "posix_fadvise"):
+            return
+        for name, own in itertools.groupby(spans, lambda span: span.file):
+            with suppress(OSError), self.opened(name, os.O_RDONLY) as descriptor:
+                for span in own:
+                    for at in range(0, span.size, _ADVICE_BYTES):
+                        size = min(_ADVICE_BYTES, span.size - at)
+                        os.posix_fadvise(descriptor, span.offset + at, size, os.POSIX_FADV_WILLNEED)
 
     def _can_map(self, name: str, device: int) -> bool:
         if plain_reads():
@@ -242,10 +257,25 @@ def plain_reads() -> bool:
 def _map(descriptor: int, span: Span) -> Bytes:
     """Mapped pages count as RSS, so map only the span. It is unmapped with its last view."""
     skip = span.offset % mmap.ALLOCATIONGRANULARITY
+    flags, populate = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), _populating()
+    flags = mmap.MAP_SHARED if populate else flags
     window = mmap.mmap(
-        descriptor, skip + span.size, _MAP_FLAGS, mmap.PROT_READ, offset=span.offset - skip
+        descriptor, skip + span.size, flags, mmap.PROT_READ, offset=span.offset - skip
     )
-    return np.frombuffer(window, np.uint8, offset=skip)
+    data = np.frombuffer(window, np.uint8)
+    if populate:
+        populate(data.ctypes.data, data.size, _POPULATE_READ)
+    return data[skip:]
+
+
+@functools.cache
+def _populating() -> Callable[[int, int, int], int] | None:
+    """Python 3.11's mmap holds the GIL while it reads the pages, and ctypes does not."""
+    if sys.platform != "linux" or sys.version_info >= (3, 12):
+        return None
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return advise if advise(0, 0, _POPULATE_READ) == 0 else None
 
 
 _mappable_devices: dict[int, bool] = {}

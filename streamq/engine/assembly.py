@@ -1,4 +1,4 @@
-"""The task that finishes a weight file, from the parts that a cluster's workers have staged."""
+"""The task that fills a weight file, from the parts that a cluster's workers have staged."""
 
 import fcntl
 import os
@@ -32,22 +32,23 @@ class FinishFile:
     folder: LocalFolder
     fence: Fence
     file: str
-    header: bytes
+    header: bytes | None  # With none, more parts are to come.
     staged: list[bytes]  # Each an encoded StagedFile: as objects they could fill the driver.
 
     def __call__(self) -> int:
+        """The bytes that are now in place."""
         with self.folder.opened(self.file, os.O_RDWR) as descriptor:
             deadline = time.monotonic() + LOCK_SECONDS
             while self.staged and not self._lock(descriptor):
                 if time.monotonic() > deadline:
-                    return self._finish_a_copy()
+                    return 0 if self.header is None else self._finish_a_copy()
                 time.sleep(LOCK_SECONDS / 100)
             return self._finish(descriptor)
 
     def _finish(self, descriptor: int) -> int:
         self.fence.check()
         total = self._copy_all(descriptor)
-        write_fully(descriptor, 0, self.header)
+        write_fully(descriptor, 0, self.header or b"")
         os.fsync(descriptor)
         return total
 

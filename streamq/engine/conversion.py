@@ -15,6 +15,7 @@ from streamq.engine import known_sources
 from streamq.engine.makers import Encode, Piece, Slot
 from streamq.engine.manifest_records import build_manifest, source_checksums
 from streamq.engine.runners.runner import Runner
+from streamq.engine.stage import Steps
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.engine.work import Work, identity_changes
@@ -66,12 +67,23 @@ class Conversion(Work):
                 "and --restart."
             )
 
-    def reading_order(self) -> Iterator[int]:
-        runs = sorted(
-            (weight.stored.file, weight.stored.offset, weight.start, numbers.start, numbers.stop)
-            for _, weight, numbers in self.plan.pieces_by_weight()
+    def _in_source_order(self) -> list[tuple[Weight, range]]:
+        runs = ((weight, numbers) for _, weight, numbers in self.plan.pieces_by_weight())
+        return sorted(
+            runs, key=lambda run: (run[0].stored.file, run[0].stored.offset, run[0].start)
         )
-        return (number for *_, start, stop in runs for number in range(start, stop))
+
+    def reading_order(self) -> Iterator[int]:
+        return (n for _, numbers in self._in_source_order() for n in numbers if n not in self.kept)
+
+    def in_steps(self, steps: Steps) -> list[tuple[int, list[range]]]:
+        found: list[list[range]] = [[] for _ in range(steps.count)]
+        sizes = [0] * steps.count
+        for weight, numbers in self._in_source_order():
+            if numbers and numbers[0] not in self.kept:
+                found[step := steps.step_of(weight)].append(numbers)
+                sizes[step] += self._bytes_read(weight, numbers)
+        return list(zip(sizes, found, strict=True))
 
     def _find(self, number: int) -> tuple[int, Weight, range]:
         """A piece's tensor, its weight, and its elements within that weight."""

@@ -70,12 +70,15 @@ class Job:
         self.stamps = {name: entry.stamp for name, entry in work.source_files.items()}
 
     def run(self) -> Outcome:
-        with self.opened() as found:
+        with self.opened(interleaves=True) as found:
             return found if isinstance(found, Outcome) else found.run()
 
     @contextmanager
-    def opened(self) -> Iterator[Writing | Outcome]:
-        """Locked, and with its stages run. It gives the outcome if there is nothing to do."""
+    def opened(self, interleaves: bool = False) -> Iterator[Writing | Outcome]:
+        """Locked, and with its stages run, or the outcome if there is nothing to do.
+
+        If it `interleaves`, the last stage may leave its steps to `Writing.run`.
+        """
         work = self.work
         refuse_overlap(self.output, work.source, work.source_files, work.source_is_whole_folder)
         # A refusal, or a job with nothing to do, leaves the output as it is: look before locking.
@@ -86,10 +89,10 @@ class Job:
             return
         del earlier
         with locked(self.output) as fence:
-            yield self._open_locked(fence)
+            yield self._open_locked(fence, interleaves)
             self.output.remove_tree(EARLY)
 
-    def _open_locked(self, fence: Fence) -> Writing | Outcome:
+    def _open_locked(self, fence: Fence, interleaves: bool) -> Writing | Outcome:
         earlier = self.survey()
         if isinstance(earlier, Finished) and not self.restart:
             return self._confirm(earlier)
@@ -100,10 +103,19 @@ class Job:
         record, receipts = resumed or (self._begin(earlier), Receipts())
         del earlier
         record = self._clear(record)
+        steps = None
         for stage in self.work.stages:
-            self._run_stage(stage, record, receipts, fence)
+            workspace = self._workspace(stage, record, receipts, fence)
+            if interleaves and stage is self.work.stages[-1]:
+                steps = stage.begin(workspace)
+            else:
+                stage.run(workspace)
+            for receipt in list(filter(stage.outdates, receipts.values())):
+                del receipts[receipt.piece]
         self.work.refuse_unmeasured()
-        return Writing(self.work, self.store, self.runner, record, receipts, fence, self._elsewhere)
+        return Writing(
+            self.work, self.store, self.runner, record, receipts, fence, self._elsewhere, steps
+        )
 
     def survey(self) -> Earlier:
         """What the output holds now. Refuses if the job could not go on from there."""
@@ -176,22 +188,20 @@ class Job:
         inherited = Owned(arrays=(record.inherited - record.owned).arrays)
         return write_record(self.output, replace(record, inherited=inherited, cleared=True))
 
-    def _run_stage(self, stage: Stage, record: JobRecord, receipts: Receipts, fence: Fence) -> None:
+    def _workspace(
+        self, stage: Stage, record: JobRecord, receipts: Receipts, fence: Fence
+    ) -> KeptWorkspace:
         own, early = f"{record.folder}/{stage.name}", f"{EARLY}/{stage.name}"
-        stage.run(
-            KeptWorkspace(
-                self.runner,
-                self.work.source,
-                self.work.source_files,
-                CURE,
-                fence=fence,
-                subfolder=early if self.output.list(early) else own,
-                pin_file=f"{own}-used",
-                has_pieces=bool(receipts),
-            )
+        return KeptWorkspace(
+            self.runner,
+            self.work.source,
+            self.work.source_files,
+            CURE,
+            fence=fence,
+            subfolder=early if self.output.list(early) else own,
+            pin_file=f"{own}-used",
+            has_pieces=bool(receipts),
         )
-        for receipt in list(filter(stage.outdates, receipts.values())):
-            del receipts[receipt.piece]
 
 
 def another_job(output: Folder, state: str, changes: list[str], can_update: bool) -> InputError:
@@ -214,6 +224,7 @@ def run_early(
         return
     refuse_overlap(output, source, files, whole=checkpoint.source.only_file is None)
     with locked(output) as fence:
+        runner.admit(source, files, fence)
         for stage in stages:
             subfolder = f"{EARLY}/{stage.name}"
             stage.run(KeptWorkspace(runner, source, files, fence=fence, subfolder=subfolder))

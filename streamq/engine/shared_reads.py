@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamq.containers.checksums import checksum
+from streamq.containers.fetched import runs_of
 from streamq.containers.folder import WINDOW_BYTES, Folder, Span
 from streamq.engine.makers import Piece
 from streamq.engine.runners.runner import Meter, Runner
@@ -50,23 +51,6 @@ def places_of(works: Sequence[Work], wanted: Iterable[Iterable[int]]) -> Places:
     return found[np.argsort(found["position"], kind="stable")]
 
 
-def _joined(spans: Iterable[Span]) -> list[Span]:
-    """In order, and with no overlap."""
-    joined: list[Span] = []
-    for span in sorted(spans):
-        if (
-            joined
-            and (last := joined[-1]).file == span.file
-            and span.offset < last.offset + last.size
-        ):
-            joined[-1] = Span(
-                last.file, last.offset, max(last.size, span.offset + span.size - last.offset)
-            )
-        else:
-            joined.append(span)
-    return joined
-
-
 class Window(NamedTuple):
     spans: list[Span]
     pieces: list[tuple[int, Piece]]  # Each with its job.
@@ -79,7 +63,7 @@ class Window(NamedTuple):
 def windows(pieces: Iterable[tuple[int, Piece]]) -> Iterator[Window]:
     window = Window([], [])
     for job, piece in pieces:
-        size, grown = window.size, Window(_joined([*window.spans, *piece.reads]), window.pieces)
+        size, grown = window.size, Window(runs_of([*window.spans, *piece.reads]), window.pieces)
         # It is the first span that counts: neighbours share their scales.
         first = piece.reads[0]
         overlaps = any(
@@ -88,7 +72,7 @@ def windows(pieces: Iterable[tuple[int, Piece]]) -> Iterator[Window]:
         )
         if window.pieces and (not overlaps or grown.size > max(size, piece.size, LARGEST_WINDOW)):
             yield window
-            grown = Window(_joined(piece.reads), [])
+            grown = Window(runs_of(piece.reads), [])
         window = grown
         window.pieces.append((job, piece))
     if window.pieces:
@@ -101,6 +85,9 @@ class MakeWindows:
     windows: list[Window]
     sinks: Mapping[int, tuple[Sink, Fence]]
     sync: bool
+
+    def read_ahead(self) -> None:
+        self.source.read_ahead(runs_of(span for window in self.windows for span in window.spans))
 
     def __call__(self) -> list[tuple[int, Made]]:
         for _, fence in self.sinks.values():

@@ -21,8 +21,28 @@ from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.tasks import Made
 from streamq.errors import InputError, StreamqError, explained_os_errors
+from streamq.models.weights import Weight
 from streamq.planning.memory import MemoryNeeds
 from streamq.results import ExpertCoverage
+
+
+class Steps(ABC):
+    """A stage that is under way, and goes through the source a layer at a time."""
+
+    count: int
+    done: int
+
+    @abstractmethod
+    def step_of(self, weight: Weight) -> int:
+        """After which the weight's pieces can be made. The last, if the stage never reads it."""
+
+    @abstractmethod
+    def take(self, source: Folder) -> None:
+        """The next step. It is called from one thread, while pieces are made from others."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Makes `take` end soon."""
 
 
 class Stage(ABC):
@@ -38,6 +58,11 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, workspace: "Workspace") -> None: ...
+
+    def begin(self, workspace: "Workspace") -> Steps | None:
+        """For a job's last stage: runs it, or leaves steps to take between the job's pieces."""
+        self.run(workspace)
+        return None
 
     def fit(
         self, needs: MemoryNeeds, resources: Resources, output: Folder
@@ -115,8 +140,15 @@ class Workspace:
     def clear(self) -> None:
         self._starts.clear()
 
-    def pin(self, checksum: str, refusal: str) -> None:
-        """For a result that bears on all pieces: refuses one unlike what finished pieces used."""
+    def pinned(self) -> str | None:
+        """The checksum of the result that finished pieces used. None if there are none."""
+        return None
+
+    def pin(self, checksum: str, refusal: str, earlier: Collection[str] = ()) -> None:
+        """For a result that bears on pieces: refuses one unlike what finished pieces used.
+
+        A result that grows has the checksums of its `earlier` states, which they may have used.
+        """
 
     def scan(self, label: str, numbers: Iterable[int], piece: Callable[[int], Piece]) -> Receipts:
         """Makes pieces that write nothing, for their receipts. It skips those that it has."""
@@ -170,13 +202,17 @@ class KeptWorkspace(Workspace):
     def clear(self) -> None:
         self.fence.folder.remove_tree(self.subfolder)
 
-    def pin(self, checksum: str, refusal: str) -> None:
-        if self.pin_file is None:
+    def pinned(self) -> str | None:
+        if self.pin_file is None or not self.has_pieces:
+            return None
+        return (self.fence.folder.read_whole(self.pin_file) or b"").decode("latin-1")
+
+    def pin(self, checksum: str, refusal: str, earlier: Collection[str] = ()) -> None:
+        if self.pin_file is None or (used := self.pinned()) == checksum:
             return
-        if not self.has_pieces:
-            self._write(self.pin_file, checksum.encode())
-        elif self.fence.folder.read_whole(self.pin_file) != checksum.encode():
+        if used is not None and used not in earlier:
             raise InputError(f"{self.fence.folder.locate()} holds an unfinished job {refusal}")
+        self._write(self.pin_file, checksum.encode())
 
     def scan(self, label: str, numbers: Iterable[int], piece: Callable[[int], Piece]) -> Receipts:
         receipts = read_journal(self.fence.folder, self.subfolder)

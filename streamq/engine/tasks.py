@@ -9,6 +9,7 @@ import numpy as np
 
 from streamq.containers.checksums import checksum
 from streamq.containers.dtypes import Bytes
+from streamq.containers.fetched import runs_of
 from streamq.containers.folder import Folder, MissingBytesError, Span
 from streamq.engine.makers import Piece, Slot
 from streamq.engine.sinks import Sink
@@ -91,6 +92,9 @@ class MakePieces:
     fence: Fence | None = None
     sync: bool = False  # A worker must: the driver cannot sync another host's cache.
 
+    def read_ahead(self) -> None:
+        self.source.read_ahead(runs_of(span for piece in self.pieces for span in piece.reads))
+
     def __call__(self) -> Made:
         if self.fence:
             self.fence.check()
@@ -113,6 +117,11 @@ class HashPieces:
     folder: Folder
     pieces: list[tuple[int, Sequence[Span]]]
     whole_files: bool = False  # Whether each span, with its padding, must be all of its file.
+
+    def read_ahead(self) -> None:
+        if not self.whole_files:
+            spans = (Span(s.file, s.offset, s.size) for _, own in self.pieces for s in own)
+            self.folder.read_ahead(runs_of(spans))
 
     def __call__(self) -> list[Hashed]:
         return [

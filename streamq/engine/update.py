@@ -94,9 +94,6 @@ class Update(Conversion):
             lambda n: self.old.checksums(self._old_number(n)) if n in self.kept else None,
         )
 
-    def reading_order(self) -> Iterator[int]:
-        return (number for number in super().reading_order() if number not in self.kept)
-
     def piece(self, number: int, slots: tuple[Slot, ...]) -> Piece:
         if number not in self.kept:
             return super().piece(number, slots)

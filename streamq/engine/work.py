@@ -7,7 +7,7 @@ from streamq.containers.checksums import checksum
 from streamq.containers.folder import FileStat, Folder, Span
 from streamq.engine.makers import Encode, Piece, Slot, Transfer
 from streamq.engine.runners.runner import Runner
-from streamq.engine.stage import Stage
+from streamq.engine.stage import Stage, Steps
 from streamq.engine.state.manifest import FileRecord, Manifest
 from streamq.engine.state.receipt import Receipts
 from streamq.planning.layout import Layout
@@ -37,6 +37,10 @@ class Work(ABC):
     @abstractmethod
     def reading_order(self) -> Iterator[int]:
         """Every piece that is not `kept`, in an order that reads the source from start to end."""
+
+    def in_steps(self, steps: Steps) -> list[tuple[int, list[range]]]:
+        """For each step, the bytes and the numbers of the pieces that can be made after it."""
+        raise NotImplementedError
 
     @abstractmethod
     def recipe_for(self, number: int) -> tuple[tuple[Span, ...], Encode | Transfer]:

@@ -1,19 +1,23 @@
 """The second half of a job, once it is locked and its stages have run: pieces, then publishing."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from streamq.containers.folder import Folder
+from streamq.containers.folder import Folder, Span
 from streamq.containers.local_folder import LocalFolder
+from streamq.engine.disk import disk_needed
 from streamq.engine.makers import Piece
 from streamq.engine.ownership import refuse_taken_names, remove_owned
+from streamq.engine.pipeline import Pipeline, Scratch
 from streamq.engine.resume import drop_lost_pieces, find_lost_pieces
 from streamq.engine.runners.runner import Meter, Runner
-from streamq.engine.stage import Workspace
+from streamq.engine.stage import Steps, Workspace
 from streamq.engine.state.job_record import RECORD, JobRecord, write_record
 from streamq.engine.state.journal import Journal
 from streamq.engine.state.lock import Fence
@@ -25,6 +29,7 @@ from streamq.engine.tasks import Made, MakePieces
 from streamq.engine.work import Work
 from streamq.errors import StreamqError
 
+_FETCHED = "fetched-"
 CURE = "Run the same command again: it checks the work so far against the file as it is now."
 # Given a weight file's name and its checksum from `file_checksums`: is it safe somewhere else?
 Elsewhere = Callable[[str, str], bool]
@@ -49,7 +54,9 @@ class Writing:
         receipts: Receipts,
         fence: Fence,
         elsewhere: Elsewhere | None = None,
+        steps: Steps | None = None,
     ) -> None:
+        self._steps = steps
         self.work, self.store, self.runner = work, store, runner
         self.record, self.receipts, self.fence = record, receipts, fence
         self.pieces_of = work.layout.pieces_by_file()
@@ -98,30 +105,74 @@ class Writing:
         work, done = self.work, sum(receipt.source_bytes for receipt in self.receipts.values())
         meter = self.runner.meter("writing", work.source_bytes, done)
         self.open_files(self.files, meter)
-        numbers = (number for number in work.reading_order() if number not in self.receipts)
-        self._make(work.source, map(self.piece, numbers), meter)
+        if self._steps:
+            self._make_in_steps(self._steps, meter)
+        else:
+            self._make(self._tasks(work.source, self._lacking(work.reading_order())), meter)
         return self.finish()
+
+    def _lacking(self, numbers: Iterable[int]) -> Iterator[int]:
+        return (number for number in numbers if number not in self.receipts)
+
+    def _make_in_steps(self, steps: Steps, meter: Meter) -> None:
+        work, output = self.work, self.store.folder
+        runs = work.in_steps(steps)
+        by_step = [list(self._lacking(chain.from_iterable(own))) for _, own in runs]
+        step_of = {number: step for step, own in enumerate(by_step) for number in own}
+        left, lock = list(map(len, by_step)), threading.Lock()
+
+        def reads(step: int) -> list[Span]:
+            return [span for number in by_step[step] for span in work.recipe_for(number)[0]]
+
+        def tasks() -> Iterator[MakePieces | None]:
+            for step, numbers in enumerate(by_step):
+                while not (source := pipeline.source_for(step)):
+                    yield None
+                yield from self._tasks(source, numbers)
+
+        def note(made: Made) -> None:
+            with lock:
+                left[step := step_of[made.receipts[0].piece]] -= len(made.receipts)
+                if not left[step]:
+                    pipeline.release(step)
+
+        scratch = None
+        if isinstance(output, LocalFolder):
+            prefix = f"{self.record.folder}/{_FETCHED}"
+            names = (f"{self.record.folder}/{name}" for name in output.list(self.record.folder))
+            output.remove(name for name in names if name.startswith(prefix))
+            needed = max(0, disk_needed(work, self.store, False) - output.used_bytes())
+            scratch = Scratch(output, prefix, (output.free_bytes() - needed) * 9 // 10)
+        sizes = [size * bool(own) for (size, _), own in zip(runs, by_step, strict=True)]
+        with Pipeline(steps, sizes, reads, work.source, scratch, self.runner) as pipeline:
+            self._make(tasks(), meter, note)
 
     def open_files(self, files: Collection[str], meter: Meter) -> None:
         """They get their size, and the pieces that they keep from an earlier output."""
         self.draft.open(files)
         if origin := self.work.kept_in:
             kept = (n for file in files for n in self.numbers_in(file) if n in self.work.kept)
-            self._make(origin, map(self.piece, (n for n in kept if n not in self.receipts)), meter)
+            self._make(self._tasks(origin, self._lacking(kept)), meter)
 
-    def _make(self, source: Folder, pieces: Iterable[Piece], meter: Meter) -> None:
+    def _tasks(self, source: Folder, numbers: Iterable[int]) -> Iterator[MakePieces]:
         runner, sink = self.runner, self.draft.sink(self.runner.is_cluster)
-        tasks = (
-            MakePieces(source, batch, sink, self.fence, sync=runner.is_cluster)
-            for batch in runner.batches(source, pieces, lambda piece: piece.size)
-        )
+        for batch in runner.batches(source, map(self.piece, numbers), lambda piece: piece.size):
+            yield MakePieces(source, batch, sink, self.fence, sync=runner.is_cluster)
+
+    def _make(
+        self,
+        tasks: Iterable[MakePieces | None],
+        meter: Meter,
+        note: Callable[[Made], None] = lambda _: None,
+    ) -> None:
         with self.journal() as record:
 
             def collect(made: Made) -> None:
                 record(made)
+                note(made)
                 meter.advance(sum(receipt.source_bytes for receipt in made.receipts))
 
-            runner.run(tasks, collect)
+            self.runner.run(tasks, collect)
 
     @contextmanager
     def journal(self) -> Iterator[Callable[[Made], None]]:
@@ -135,6 +186,7 @@ class Writing:
         def record(made: Made) -> None:
             self.receipts.update((receipt.piece, receipt) for receipt in made.receipts)
             journal.add(made.receipts, made.unsynced, made.source_files)
+            self.draft.assemble_some(made.receipts, self.runner)
 
         # Receipts must be true of the recorded stamps: a file that is swapped may be swapped back.
         with Journal(output, self.record.folder, self._refuse_changed_source, evict) as journal:

@@ -3,20 +3,21 @@
 import functools
 import math
 import uuid
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 
 from streamq.containers.checksums import checksum, combined_checksum
 from streamq.containers.dtypes import ITEM_SIZES, Floats, widen
-from streamq.containers.folder import Span
+from streamq.containers.folder import Folder, Span
 from streamq.engine.known_sources import keep_result, kept_result
-from streamq.engine.stage import ChangedSourceError, Stage, Workspace
+from streamq.engine.runners.runner import Pending, Result
+from streamq.engine.stage import ChangedSourceError, Stage, Steps, Workspace
 from streamq.errors import InputError, StreamqError
 from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
-from streamq.families.arithmetic.layer import PROBES, WINDOW, Block, ProbedLayer, Threads
+from streamq.families.arithmetic.layer import PROBES, WINDOW, Block, ProbedLayer, State, Threads
 from streamq.importance.imatrix_names import ImatrixNames, ImatrixSlot
 from streamq.importance.layer_files import (
     VERSION,
@@ -27,13 +28,17 @@ from streamq.importance.layer_files import (
     without_probes,
 )
 from streamq.models.roles import Role
-from streamq.models.weights import Model
+from streamq.models.weights import Model, Weight
 from streamq.planning.memory import EACH_KERNEL, LEAST_FOR_TASK
 from streamq.planning.rounding import ImportanceRow, key_of
 from streamq.sizes import MiB
 
 _LABEL = "estimating importance"
-_MOST_THREADS = 4  # They outrun a disk.
+_REFUSAL = (
+    "whose importance was estimated from other weights than the source has now. Undo the change, "
+    "choose another output, or add --restart to replace that job."
+)
+_MOST_THREADS = 4  # On the driver, for the probes' own arithmetic.
 _CACHED_ROWS = 32
 _THIS_RUN = uuid.uuid4().hex
 _NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
@@ -55,6 +60,9 @@ class Estimate(Stage):
         self._implausible: dict[str, set[int]] = {}
         self._files = {n: f"{'head' if n is None else n}.bin" for n in self._blocks}
         self._recalled: str | None = None
+        self._states: list[str] = []  # Its checksum after each layer.
+        self._workspace: Workspace
+        self._read: Callable[[Span, str], Floats]
         self.is_shared = False  # By several jobs. It then runs only once.
 
     @functools.cached_property
@@ -119,78 +127,32 @@ class Estimate(Stage):
         return data
 
     def run(self, workspace: Workspace) -> None:
-        self._is_sent = workspace.runner.is_cluster
-        if not (self.is_shared and self._rows):
-            self._find(workspace)
-        workspace.pin(
-            self.checksum,
-            "whose importance was estimated from other weights than the source has now. Undo the "
-            "change, choose another output, or add --restart to replace that job.",
-        )
+        self._is_sent = workspace.runner.sends_tasks
+        if self.is_shared and self._rows:
+            workspace.pin(self._states[-1], _REFUSAL, self._states)
+        else:
+            _Pass(self, workspace).catch_up(lambda: False)
 
-    def _find(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._read = functools.lru_cache(_CACHED_ROWS)(functools.partial(_read_row, workspace))
-        if not all(entry.stamp for entry in workspace.source_files.values()):
-            workspace.clear()  # Nothing would show that its files are stale.
-        threads = min(workspace.runner.driver_threads, _MOST_THREADS)
-        pool = ThreadPoolExecutor(threads, thread_name_prefix="streamq")
-        try:
-            if self._recalled:
-                self._take_kept(workspace, self._recalled)
-            else:
-                with np.errstate(all="ignore"):
-                    self._cross_layers(workspace, pool, threads)
-        finally:
-            pool.shutdown(wait=True, cancel_futures=True)
-        if self._implausible:
-            self.warnings = [
-                f"The estimate of importance overflowed or vanished for {len(self._implausible):,} "
-                f"tensor(s), such as {next(iter(self._implausible))}, so their columns all count "
-                "the same. Check that the source model works, or give --imatrix."
-            ]
+    def begin(self, workspace: Workspace) -> Steps | None:
+        if self.is_shared or self._recalled:
+            return super().begin(workspace)
+        self._is_sent = workspace.runner.sends_tasks
+        steps, used = _Pass(self, workspace), workspace.pinned()
+        # The layers that finished pieces used must prove to be the same, before any more are made.
+        steps.catch_up(lambda: used is None or used in self._states)
+        return steps
 
-    def _take_kept(self, workspace: Workspace, name: str) -> None:
-        """It copies them, since another job may clear the cache meanwhile."""
-        for number, file in self._files.items():
-            if not (layer := unpack(data := self._kept_layer(name, number) or b"", name)):
-                raise StreamqError(
-                    f"{kept_result(name).locate(file)} changed while it was being read. Run the "
-                    "same command again."
-                )
-            workspace.store(file, data)
-            self._add(file, layer)
-
-    def _cross_layers(self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int) -> None:
-        checkpoint, shared = self._checkpoint, Threads(pool, threads)
-        layers = {
-            n: ProbedLayer(workspace.source, block, shared) for n, block in self._blocks.items()
-        }
-        size, count = sum(entry.size for entry in checkpoint.weight_files.values()), len(layers)
-        source = self._source()
-        state, meter = probing.enter(layers[None]), None  # Stored layers show no progress.
-        for done, number in enumerate([*range(count - 1), None]):
-            layer, name = layers.pop(number), self._files[number]
-            probes = (checksum(values.tobytes()) for values in state.values())
-            origin = combined_checksum([source, workspace.path(name), *probes])
-            if not (file := unpack(workspace.load(name), origin)):
-                meter = meter or workspace.runner.meter(_LABEL, size, size * done // count)
-                state = (probing.leave if number is None else probing.cross)(layer, state)
-                data = pack(origin, self._slots[number], layer.importance, state)
-                workspace.store(name, data)
-                file = unpack(data, origin)
-                assert file
-                del data
-            self._add(name, file)
-            state = file.state
-            del file
-            try:
-                workspace.check()
-            except ChangedSourceError:
-                workspace.clear()  # The file may be swapped back.
-                raise
-            if meter:
-                meter.advance(size * (done + 1) // count - size * done // count)
+    def _kept_file(self, workspace: Workspace, number: int | None) -> LayerFile:
+        """It copies it, since another job may clear the cache meanwhile."""
+        assert self._recalled
+        name, data = self._files[number], self._kept_layer(self._recalled, number) or b""
+        if not (file := unpack(data, self._recalled)):
+            raise StreamqError(
+                f"{kept_result(self._recalled).locate(name)} changed while it was being read. Run "
+                "the same command again."
+            )
+        workspace.store(name, data)
+        return file
 
     def _add(self, name: str, file: LayerFile) -> None:
         for entry, table in file.tables.items():
@@ -201,6 +163,109 @@ class Estimate(Stage):
             values = widen(rows.ravel(), "BF16").reshape(len(rows), -1)
             if (odd := np.flatnonzero(~are_plausible(values))).size:
                 self._implausible[entry] = set(odd.tolist())
+        self._states.append(self.checksum)
+        if self._implausible:
+            self.warnings = [
+                f"The estimate of importance overflowed or vanished for {len(self._implausible):,} "
+                f"tensor(s), such as {next(iter(self._implausible))}, so their columns all count "
+                "the same. Check that the source model works, or give --imatrix."
+            ]
+
+
+class _Pass(Steps):
+    """The layers in order, and then what lies outside them."""
+
+    def __init__(self, estimate: Estimate, workspace: Workspace) -> None:
+        self._estimate, self._workspace = estimate, workspace
+        self.count, self.done, self._is_stopped = len(estimate._blocks), 0, False
+        self._steps = {
+            weight.stored.name: number
+            for number, block in estimate._blocks.items()
+            if number is not None
+            for key in block.measured
+            for weight in block.weights[key]
+        }
+        self._source, self._used = estimate._source(), workspace.pinned()
+        self._outer: ProbedLayer | None = None
+        self._state: State = {}
+        self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="probes")
+        estimate._workspace, estimate._states = workspace, []
+        estimate._read = functools.lru_cache(_CACHED_ROWS)(functools.partial(_read_row, workspace))
+        if not all(entry.stamp for entry in workspace.source_files.values()):
+            workspace.clear()  # Nothing would show that its files are stale.
+
+    def step_of(self, weight: Weight) -> int:
+        return self._steps.get(weight.stored.name, self.count - 1)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def catch_up(self, is_far_enough: Callable[[], bool]) -> None:
+        """Layers that are stored show no progress."""
+        size, meter = sum(entry.size for entry in self._workspace.source_files.values()), None
+
+        def show() -> None:
+            nonlocal meter
+            meter = meter or self._workspace.runner.meter(
+                _LABEL, size, size * self.done // self.count
+            )
+
+        while self.done < self.count and not is_far_enough():
+            self.take(self._workspace.source, show)
+            if meter:
+                meter.advance(size * self.done // self.count - size * (self.done - 1) // self.count)
+
+    @np.errstate(all="ignore")
+    def take(self, source: Folder, before_work: Callable[[], None] = lambda: None) -> None:
+        estimate, workspace = self._estimate, self._workspace
+        number = None if self.done == self.count - 1 else self.done
+        if estimate._recalled:
+            file = estimate._kept_file(workspace, number)
+        else:
+            file = self._cross(number, source, before_work)
+        estimate._add(estimate._files[number], file)
+        self._state, self.done = file.state, self.done + 1
+        try:
+            workspace.check()
+        except ChangedSourceError:
+            workspace.clear()  # The file may be swapped back.
+            raise
+        states = estimate._states
+        if self._used is None or self._used in states or number is None:
+            workspace.pin(states[-1], _REFUSAL, states)
+
+    def _cross(
+        self, number: int | None, source: Folder, before_work: Callable[[], None]
+    ) -> LayerFile:
+        estimate, workspace = self._estimate, self._workspace
+        runner, name = workspace.runner, estimate._files[number]
+        threads = Threads(
+            self._pool, min(runner.driver_threads, _MOST_THREADS), self._submit, runner.slots
+        )
+        if not self._outer:
+            self._outer = ProbedLayer(workspace.source, estimate._blocks[None], threads)
+            self._state = probing.enter(self._outer)
+        probes = (checksum(values.tobytes()) for values in self._state.values())
+        origin = combined_checksum([self._source, workspace.path(name), *probes])
+        if file := unpack(workspace.load(name), origin):
+            return file
+        before_work()
+        if number is None:
+            state = probing.leave(layer := self._outer, self._state)
+        else:
+            layer = ProbedLayer(source, estimate._blocks[number], threads)
+            state = probing.cross(layer, self._state)
+        workspace.store(
+            name, data := pack(origin, estimate._slots[number], layer.importance, state)
+        )
+        file = unpack(data, origin)
+        assert file
+        return file
+
+    def _submit(self, task: Callable[[], Result]) -> Pending[Result]:
+        if self._is_stopped:
+            raise CancelledError
+        return self._workspace.runner.submit(task)
 
 
 def _read_row(workspace: Workspace, span: Span, expected: str) -> Floats:
@@ -224,6 +289,6 @@ def _bytes_for(block: Block, slots: Mapping[str, ImatrixSlot]) -> int:
     each_thread = copies * window * max(ITEM_SIZES[w.stored.dtype] for w in read or kinds)
     if experts := block.weights.get("expert_down"):  # Each thread has an expert's activations.
         each_thread += 4 * PROBES * (2 * experts[0].shape[0] + 6 * experts[0].shape[1])
-    # It has no more threads than the job has tasks, and those wait meanwhile.
+    # Its tasks take the place of the job's, and seldom need more.
     beyond_tasks = _MOST_THREADS * max(0, each_thread - LEAST_FOR_TASK)
     return 4 * activations + rows + beyond_tasks + 16 * MiB

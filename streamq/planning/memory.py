@@ -22,6 +22,8 @@ PROGRAM = 100 * MiB  # Python, numpy, Dask, and the Hub client.
 _COMPILER = 125 * MiB  # numba, at the peak of its first compile.
 EACH_KERNEL = 12 * MiB
 LEAST_FOR_TASK = 5 * WINDOW_BYTES
+PROCESS = 96 * MiB  # A worker process without its tasks. It compiles nothing.
+_LARGE = 2**29  # Weights.
 _REMOTE_CLIENT = 70 * MiB
 _DASK_WORKER = 50 * MiB
 _EACH_SOURCE_TENSOR = 900
@@ -36,6 +38,7 @@ class MemoryNeeds:
     bookkeeping: int
     each_task: int
     remote: bool
+    is_large: bool = False  # Whether the job takes much longer than starting a process.
 
     def peak(self, workers: int) -> int:
         return self.program + self.bookkeeping + workers * self.each_task
@@ -91,7 +94,9 @@ def memory_needs(
         + layout.piece_count * _EACH_PIECE
         + 2 * largest_file
     )
-    return MemoryNeeds(PROGRAM + compiler + remote * _REMOTE_CLIENT, bookkeeping, each_task, remote)
+    program = PROGRAM + compiler + remote * _REMOTE_CLIENT
+    is_large = sum(math.prod(tensor.shape) for tensor in layout.tensors) >= _LARGE
+    return MemoryNeeds(program, bookkeeping, each_task, remote, is_large)
 
 
 def _bytes_spanned(weight: Weight, longest: int) -> int:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import pytest
 from generate_checkpoint import RandomValues, generate, write_checkpoint
@@ -46,7 +47,10 @@ def probed(model, threads):
 
 
 @each_type
-def test_it_notes_the_inputs_of_every_matrix_alike_on_any_threads(model_type, tmp_path):
+def test_it_notes_the_inputs_of_every_matrix_alike_on_any_threads(
+    model_type, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("streamq.families.arithmetic.layer.TASK_VALUES", 2000)
     model = tiny_model(tmp_path / "model", model_type)
     layers = probed(model, Threads())
     for layer in layers:
@@ -56,7 +60,12 @@ def test_it_notes_the_inputs_of_every_matrix_alike_on_any_threads(model_type, tm
                 assert rows.shape[1] == weight.shape[-1], key
                 assert np.isfinite(rows).all() and rows.any(), key
     with ThreadPoolExecutor(3) as pool:
-        shared = probed(model, Threads(pool, 3))
+        shared = probed(
+            model,
+            Threads(
+                pool, 3, lambda task: pool.submit(cloudpickle.loads(cloudpickle.dumps(task))), 3
+            ),
+        )
     np.testing.assert_equal([a.importance for a in shared], [b.importance for b in layers])
 
 

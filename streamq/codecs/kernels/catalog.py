@@ -4,23 +4,47 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamq.codecs.kernels.machine_code import MachineCode
 
 Kernel = Callable[..., Any]
 
 _lock = threading.Lock()
 
 
-@functools.cache
-def _load(module: str, factory: str, *constants: int) -> Kernel:
-    from streamq.codecs.kernels import cache
-    from streamq.codecs.kernels.machine_code import NativeKernel
+_compilers: list[Callable[..., "MachineCode"]] = []
 
+
+def compile_elsewhere(ask: Callable[..., "MachineCode"]) -> None:
+    """`ask` takes the arguments of `machine_code`. This process then never imports numba."""
+    _compilers.append(ask)
+
+
+def machine_code(module: str, factory: str, *constants: int) -> "MachineCode":
+    with _lock:
+        return _code(module, factory, *constants)
+
+
+@functools.cache
+def _code(module: str, factory: str, *constants: int) -> "MachineCode":
+    from streamq.codecs.kernels import cache
+
+    if _compilers:
+        return _compilers[-1](module, factory, *constants)
     name = "-".join([module, factory, *(str(int(constant)) for constant in constants)])
     if (code := cache.find(name)) is None:
         code = getattr(importlib.import_module(f"{__package__}.{module}"), factory)(*constants)
         cache.keep(name, code)
-    return NativeKernel(code)
+    return code
+
+
+@functools.cache
+def _load(module: str, factory: str, *constants: int) -> Kernel:
+    from streamq.codecs.kernels.machine_code import NativeKernel
+
+    return NativeKernel(_code(module, factory, *constants))
 
 
 def _entry(module: str, factory: str) -> Callable[..., Kernel]:

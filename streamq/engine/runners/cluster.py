@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from streamq import notices
 from streamq.containers.folder import FileStat, Folder
 from streamq.engine.runners.cluster_watch import Watch
-from streamq.engine.runners.runner import Result, Runner
+from streamq.engine.runners.runner import Pending, Result, Runner
 from streamq.engine.runners.worker_check import (
     Checked,
     Expectations,
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _TASKS_PER_THREAD = 3  # In flight: enough to hide a round trip, few enough to lose little.
 _POLL_SECONDS = 1.0
+_END: Any = object()
 _TASK_BYTES = 64 * MiB
 _SPOOLED_TASK_BYTES = 512 * MiB  # Each task takes a request or two of its own.
 
@@ -64,7 +65,7 @@ def connect(address: str | None, scheduler_file: str | None) -> Iterator["Client
 
 
 class ClusterRunner(Runner):
-    is_cluster = True
+    is_cluster = sends_tasks = True
 
     def __init__(self, client: "Client", tasks_at_once: int, progress: Progress | None) -> None:
         self.client: Any = client
@@ -73,7 +74,7 @@ class ClusterRunner(Runner):
         self.watch = Watch(client)
         self.warnings = self.watch.warnings
         self._keys = itertools.count()
-        self._threads = 0
+        self._threads, self.slots = 0, 1
         self._counted_at = 0.0
 
     def admit(self, source: Folder, files: Mapping[str, FileStat], fence: Fence | None) -> None:
@@ -122,7 +123,7 @@ class ClusterRunner(Runner):
         if time.monotonic() - self._counted_at > _POLL_SECONDS or not self._threads:
             threads = self.client.nthreads().values()
             self._threads = sum(min(count, self.tasks_at_once) for count in threads)
-            self._counted_at = time.monotonic()
+            self._counted_at, self.slots = time.monotonic(), max(1, self._threads)
         return self._threads
 
     def batches(
@@ -132,18 +133,28 @@ class ClusterRunner(Runner):
             return batches(pieces, size, _SPOOLED_TASK_BYTES, stretch=32)
         return batches(pieces, size, _TASK_BYTES)
 
-    def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
-        pending = iter(tasks)
+    def submit(self, task: Callable[[], Result]) -> Pending[Result]:
+        return _OnWorker(self._submit(task, priority=1))
+
+    def run(
+        self, tasks: Iterable[Callable[[], Result] | None], collect: Callable[[Result], None]
+    ) -> None:
+        pending, has_more = iter(tasks), True
         in_flight: set[Any] = set()
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
-            while True:
+            while has_more or in_flight:
                 with _explained():
-                    room = _TASKS_PER_THREAD * max(1, self._count_threads()) - len(in_flight)
-                for task in itertools.islice(pending, max(0, room)):
-                    in_flight.add(self._submit(task, finished))
-                if not in_flight:
-                    return
+                    most = _TASKS_PER_THREAD * max(1, self._count_threads())
+                is_waiting = False
+                while has_more and not is_waiting and len(in_flight) < most:
+                    task = next(pending, _END)
+                    has_more, is_waiting = task is not _END, task is None
+                    if has_more and task:
+                        in_flight.add(future := self._submit(task))
+                        future.add_done_callback(finished.put)
+                if not in_flight or (is_waiting and finished.empty()):
+                    continue
                 done = _drain(finished)
                 in_flight -= set(done)
                 for result in self._gather(done):
@@ -152,13 +163,13 @@ class ClusterRunner(Runner):
             with suppress(Exception):  # Those that have started go on; the fence makes that safe.
                 self.client.cancel(list(in_flight))
 
-    def _submit(self, task: Callable[[], Result], finished: "queue.SimpleQueue[Any]") -> Any:
+    def _submit(self, task: Callable[[], Result], priority: int = 0) -> Any:
         key = f"streamq-{self._expected.run}-{next(self._keys)}"
         with _explained():
             checked = Checked(self._expected, task)
-            future = self.client.submit(_outcome, checked, self.watch.topic, key=key)
-            future.add_done_callback(finished.put)
-        return future
+            return self.client.submit(
+                _outcome, checked, self.watch.topic, key=key, priority=priority
+            )
 
     def _gather(self, futures: list[Any]) -> Iterator[Any]:
         if not self._threads:
@@ -170,6 +181,21 @@ class ClusterRunner(Runner):
         yield from (result for result, error in outcomes if error is None)
         if errors := [error for _, error in outcomes if error is not None]:
             raise errors[0]
+
+
+class _OnWorker:
+    def __init__(self, future: Any) -> None:
+        self._future = future
+
+    def done(self) -> bool:
+        return bool(self._future.done())
+
+    def result(self) -> Any:
+        with _explained():
+            result, error = self._future.result()
+        if error is not None:
+            raise error
+        return result
 
 
 def _outcome(task: Callable[[], Result], topic: str) -> tuple[Result | None, Exception | None]:

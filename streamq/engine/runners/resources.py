@@ -1,8 +1,9 @@
 """From --memory, --workers and the scheduler options to a runner that keeps the cap."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +12,7 @@ from streamq.engine.runners.machine import default_memory_cap, usable_cores
 from streamq.engine.runners.runner import Runner
 from streamq.engine.runners.threads import ThreadRunner
 from streamq.errors import InputError
-from streamq.planning.memory import MemoryNeeds
+from streamq.planning.memory import PROCESS, MemoryNeeds
 from streamq.results import Progress
 from streamq.sizes import parse_size
 
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 
 _THREADS_PER_CORE_FOR_URLS = 4  # They mostly wait.
 _UNLIMITED = 2**62
+_FEWEST_CORES_FOR_PROCESSES = 3
 
 
 class Allotment(NamedTuple):
     cap: int
     workers: int
     peak: int
+    processes: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,21 @@ class Resources:
         if self.is_cluster:
             needs = needs.on_dask_worker()
         workers = min(wanted, needs.tasks_within(cap))
-        return Allotment(cap, workers, needs.peak(workers))
+        if self.is_cluster or not _wants_processes(needs, min(workers, usable_cores())):
+            return Allotment(cap, workers, needs.peak(workers))
+        # Beyond a few threads in one process, more add nothing, so a tight cap buys both.
+        fewer = min(workers, (cap - needs.peak(0)) // (needs.each_task + PROCESS // 2))
+        processes = min(fewer, usable_cores(), (cap - needs.peak(fewer)) // PROCESS)
+        if processes < 2:
+            return Allotment(cap, workers, needs.peak(workers))
+        return Allotment(cap, fewer, needs.peak(fewer) + processes * PROCESS, processes)
 
     @contextmanager
     def runner(self, needs: MemoryNeeds) -> Iterator[Runner]:
         if not self.is_cluster:
-            yield ThreadRunner(self.allot(needs).workers, self.progress)
+            _, workers, _, processes = self.allot(needs)
+            with closing(ThreadRunner(workers, self.progress, processes)) as threads:
+                yield threads
             return
         from streamq.engine.runners.cluster import ClusterRunner, connect
 
@@ -83,3 +95,9 @@ class Resources:
             runner = ClusterRunner(client, at_once, self.progress)
             with runner.watch.running():
                 yield runner
+
+
+def _wants_processes(needs: MemoryNeeds, cores: int) -> bool:
+    if (asked := os.environ.get("STREAMQ_PROCESSES")) in ("0", "1"):
+        return asked == "1"
+    return needs.is_large and cores >= _FEWEST_CORES_FOR_PROCESSES and bool(sys.executable)

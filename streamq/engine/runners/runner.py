@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from streamq.containers.folder import FileStat, Folder, Span
 from streamq.engine.makers import Piece
@@ -14,6 +14,13 @@ from streamq.engine.tasks import Hashed, HashPieces, Item, Made, MakePieces
 from streamq.results import Progress
 
 Result = TypeVar("Result")
+_Given = TypeVar("_Given", covariant=True)
+
+
+class Pending(Protocol[_Given]):
+    def done(self) -> bool: ...
+
+    def result(self) -> _Given: ...
 
 
 class Meter:
@@ -33,6 +40,8 @@ class Meter:
 
 class Runner(ABC):
     is_cluster: bool
+    sends_tasks: bool  # To other processes.
+    slots: int  # How many tasks run at once.
     driver_threads = 1  # For work that no task can do.
     progress: Progress | None
     warnings: Sequence[str] = ()  # Of what happened to its workers.
@@ -42,8 +51,17 @@ class Runner(ABC):
         """Make sure that whoever runs tasks sees this source, and the fence's output."""
 
     @abstractmethod
-    def run(self, tasks: Iterable[Callable[[], Result]], collect: Callable[[Result], None]) -> None:
-        """Tasks are drawn lazily. `collect` may be called from several threads."""
+    def run(
+        self, tasks: Iterable[Callable[[], Result] | None], collect: Callable[[Result], None]
+    ) -> None:
+        """Tasks are drawn lazily, and None says that the next is not ready yet.
+
+        `collect` may be called from several threads. A task may have a `read_ahead` method.
+        """
+
+    @abstractmethod
+    def submit(self, task: Callable[[], Result]) -> Pending[Result]:
+        """From any thread. It goes before the tasks of a `run` that have not started."""
 
     @abstractmethod
     def batches(

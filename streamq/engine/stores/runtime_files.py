@@ -11,7 +11,7 @@ from streamq.containers.dtypes import Buffer
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.assembly import FinishFile, StagedFile
 from streamq.engine.makers import Slot
-from streamq.engine.runners.runner import Runner
+from streamq.engine.runners.runner import Pending, Runner
 from streamq.engine.sinks import InPlace, Sink, Staged
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.lock import Fence
@@ -19,7 +19,10 @@ from streamq.engine.state.manifest import MANIFEST
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.stores.store import Draft, Store
 from streamq.engine.tasks import consecutive
+from streamq.sizes import MiB
 from streamq.targets.target import WeightFile
+
+WORTH_COPYING = 128 * MiB  # Of staged parts, into a weight file that is still being made.
 
 
 class RuntimeFiles(Store):
@@ -56,6 +59,12 @@ class FilesDraft(Draft):
     fence: Fence
     weights: Sequence[WeightFile]
 
+    def __post_init__(self) -> None:
+        # By weight file: staged parts that wait, and the one task that is copying others.
+        self._waiting: dict[str, list[StagedFile]] = defaultdict(list)
+        self._copying: dict[str, tuple[Pending[int], list[str]]] = {}
+        self._placed: set[tuple[str, str]] = set()  # A weight file's name and a staged file's.
+
     @cached_property
     def work_names(self) -> dict[str, str]:
         names = enumerate(self.store.owned().files)
@@ -89,13 +98,34 @@ class FilesDraft(Draft):
     def sink(self, on_cluster: bool) -> Sink:
         return Staged(self.folder, self.record.folder) if on_cluster else InPlace(self.folder)
 
+    def assemble_some(self, receipts: Sequence[Receipt], runner: Runner) -> None:
+        if not (staged := receipts[0].staged):
+            return
+        for file, parts in self._by_weight_file(staged.file, receipts).items():
+            (waiting := self._waiting[file]).append(parts)
+            is_busy = file in self._copying and not self._copying[file][0].done()
+            if (
+                not is_busy
+                and sum(part[1] for each in waiting for part in each.parts) >= WORTH_COPYING
+            ):
+                self._await_copying(file)
+                encoded = list(map(msgspec.msgpack.encode, self._waiting.pop(file)))
+                task = FinishFile(self.folder, self.fence, self.work_names[file], None, encoded)
+                self._copying[file] = runner.submit(task), [each.name for each in waiting]
+
+    def _await_copying(self, file: str) -> None:
+        if (copying := self._copying.pop(file, None)) and copying[0].result():
+            self._placed.update((file, name) for name in copying[1])
+
     def finish_weights(self, receipts: Receipts, runner: Runner, files: Collection[str]) -> None:
         pieces_in: dict[str, list[int]] = defaultdict(list)
         total, pieces = 0, self.store.layout.pieces_by_file()
-        for number in (n for file in files for numbers in pieces.get(file, ()) for n in numbers):
-            if span := receipts[number].staged:
-                pieces_in[span.file].append(number)
-                total += span.size
+        for file in files:
+            self._await_copying(file)
+            for number in (number for numbers in pieces.get(file, ()) for number in numbers):
+                if (span := receipts[number].staged) and (file, span.file) not in self._placed:
+                    pieces_in[span.file].append(number)
+                    total += span.size
         staged: dict[str, list[bytes]] = defaultdict(list)
         for name, numbers in pieces_in.items():
             for file, parts in self._by_weight_file(name, (receipts[n] for n in numbers)).items():

@@ -12,7 +12,7 @@ from streamq.engine.runners.runner import Runner
 from streamq.engine.sinks import Sink
 from streamq.engine.state.job_record import JobRecord, Owned
 from streamq.engine.state.lock import Fence
-from streamq.engine.state.receipt import Receipts
+from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.planning.layout import Layout
 from streamq.planning.settings import Settings
 from streamq.targets.target import WeightFile
@@ -72,6 +72,9 @@ class Draft(ABC):
 
     @abstractmethod
     def sink(self, on_cluster: bool) -> Sink: ...
+
+    def assemble_some(self, receipts: Sequence[Receipt], runner: Runner) -> None:  # noqa: B027
+        """Hears of new pieces, so that little is left for `finish_weights`."""
 
     @abstractmethod
     def finish_weights(

@@ -1,19 +1,24 @@
 """MLPs, mixtures of them, and which experts each probe goes to."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamq.containers.dtypes import Floats
-from streamq.families.arithmetic.layer import ProbedLayer, Routes, Threads
+from streamq.containers.folder import Folder
+from streamq.families.arithmetic.layer import Block, ProbedLayer, Routes, Threads
 from streamq.families.arithmetic.numerics import finite, mean_squares, shares, sigmoid
 from streamq.models.roles import Role
 
 _FEWEST_PROBES = 16  # An expert that gets fewer also takes those that it came closest to getting.
 _PRIOR_PROBES = 8  # What the estimate that an expert is shrunk towards counts for.
 _COLUMNS_AT_ONCE = 512
+_MOST_VALUES = 2**25  # Of the up projections of one task's experts.
 
 
 def moe(layer: ProbedLayer, inputs: Floats) -> Floats:
@@ -43,19 +48,39 @@ def mlp(layer: ProbedLayer, inputs: Floats, kind: str = "mlp") -> Floats:
     return layer.project(f"{kind}_down", hidden)
 
 
-def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
-    experts, everyone = routes.weights.shape[1], mean_squares(inputs)
+class _Probed(NamedTuple):
+    """What one expert gets."""
 
-    def run(expert: int) -> tuple[Floats, Floats, Floats | None]:
-        own = replace(layer, threads=Threads(), expert=expert)  # It has one thread.
-        routed = int(routes.chosen[:, expert].sum())
-        probes = routes.nearest[: max(routed, _FEWEST_PROBES), expert]
-        taken = inputs[probes]
-        if layer.spec.weighs_inputs:
-            taken = taken * routes.scores[probes, expert, None]
+    probes: NDArray[np.intp]
+    routed: int  # How many of those it was chosen for.
+    scores: Floats
+
+
+@dataclass(frozen=True)
+class _Experts:
+    source: Folder
+    block: Block  # With only these experts' weights.
+    inputs: Floats
+    each: list[_Probed]
+
+    @np.errstate(all="ignore")
+    def __call__(self) -> list[tuple[Floats, Floats, Floats | None]]:
+        everyone = mean_squares(self.inputs)
+        return [self._run(number, own, everyone) for number, own in enumerate(self.each)]
+
+    def _run(
+        self, number: int, given: _Probed, everyone: Floats
+    ) -> tuple[Floats, Floats, Floats | None]:
+        own, (probes, routed, scores) = (
+            ProbedLayer(self.source, self.block, Threads(), number),
+            given,
+        )
+        taken = self.inputs[probes]
+        if own.spec.weighs_inputs:
+            taken = taken * scores[:, None]
         ups = own.linear("expert_up", taken)
-        gates = own.linear("expert_gate", taken) if "expert_gate" in layer else ups
-        opened, passed = layer.spec.expert_activation(gates, ups)
+        gates = own.linear("expert_gate", taken) if "expert_gate" in own else ups
+        opened, passed = own.spec.expert_activation(gates, ups)
         hidden = opened * passed
         entering = _shrunk(mean_squares(taken), len(probes), everyone)
         # A few probes miss the channels that fire rarely, so give every channel a typical share.
@@ -63,12 +88,28 @@ def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
         leaving = _shrunk(mean_squares(hidden), len(probes), even)
         return entering, leaving, own.linear("expert_down", hidden[:routed]) if routed else None
 
+
+def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
+    experts, counts = routes.weights.shape[1], routes.chosen.sum(axis=0).tolist()
+    weights = {key: own for key, own in layer.block.weights.items() if key.startswith("expert_")}
+
+    def task(some: list[int]) -> _Experts:
+        block = Block(layer.spec, {key: [own[n] for n in some] for key, own in weights.items()})
+        probes = [routes.nearest[: max(counts[n], _FEWEST_PROBES), n] for n in some]
+        each = [
+            _Probed(p, counts[n], routes.scores[p, n]) for n, p in zip(some, probes, strict=True)
+        ]
+        return _Experts(layer.source, block, inputs, each)
+
     entering = np.empty((experts, inputs.shape[1]), np.float32)
     leaving = np.empty((experts, layer.weight("expert_down").shape[1]), np.float32)
     # Read in the source's order, where 10 often comes before 2, but summed in the experts' own.
-    places = [(w.stored.file, w.stored.offset, w.start) for w in layer.block.weights["expert_up"]]
+    places = [(w.stored.file, w.stored.offset, w.start) for w in weights["expert_up"]]
     order, results = sorted(range(experts), key=places.__getitem__), {}
-    for expert, result in zip(order, layer.threads.map(run, order), strict=True):
+    most = max(1, _MOST_VALUES // math.prod(layer.weight("expert_up").shape))
+    length = min(most, -(-experts // (2 * layer.threads.workers)))
+    tasks = (task(order[first : first + length]) for first in range(0, experts, length))
+    for expert, result in zip(order, chain.from_iterable(layer.threads.run(tasks)), strict=True):
         entering[expert], leaving[expert], results[expert] = result
     outputs = np.zeros_like(inputs)
     for expert, done in sorted(results.items()):

@@ -3,9 +3,10 @@
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -26,7 +27,7 @@ from streamq.models.weights import Weight, read_stored, read_values
 
 PROBES = 64
 WINDOW = 2**21  # The values that a thread reads at once.
-_WORTH_SHARING = 2**18  # Values. A smaller matrix is done before another thread wakes.
+TASK_VALUES = 2**22  # The driver multiplies by fewer sooner than a worker could start.
 _BYTES = 256  # A vocabulary starts with about this many tokens in no order.
 
 Item = TypeVar("Item")
@@ -99,22 +100,35 @@ class Block:
 
 @dataclass(frozen=True)
 class Threads:
+    """The driver's threads, for work on the probes, and the workers, for work on the weights."""
+
     pool: Executor | None = None
     count: int = 1
+    submit: Callable[[Callable[[], Any]], Any] | None = None  # It gives a future.
+    workers: int = 1
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """In order, so that sums do not depend on timing, and only a few results ahead."""
         if self.pool is None or self.count == 1:
-            yield from map(work, items)
-            return
+            return map(work, items)
         quietly = np.errstate(all="ignore")(work)  # Each thread has its own state.
-        running: deque[Future[Result]] = deque()
-        for item in items:
-            running.append(self.pool.submit(quietly, item))
-            if len(running) > 2 * self.count:
-                yield running.popleft().result()
-        while running:
+        return _in_order(partial(self.pool.submit, quietly), items, self.count)
+
+    def run(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+        """They may go to another host."""
+        if self.submit is None:
+            return (task() for task in tasks)
+        return _in_order(self.submit, tasks, self.workers)
+
+
+def _in_order(submit: Callable[[Item], Any], items: Iterable[Item], count: int) -> Iterator[Any]:
+    """So that sums do not depend on timing. It runs only a few results ahead."""
+    running: deque[Any] = deque()
+    for item in items:
+        running.append(submit(item))
+        if len(running) > 2 * count:
             yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 @dataclass(frozen=True)
@@ -183,25 +197,42 @@ class ProbedLayer:
     def _product(self, weight: Weight, inputs: Floats) -> Floats:
         rows, columns = weight.shape
         row_step, column_step = weight.strides or (columns, 1)
+        tasks = min(self.threads.workers, rows * columns // TASK_VALUES)
+        if column_step > row_step or not (tasks and self.threads.submit):
+            return _Product(self.source, weight, range(rows), inputs)()
+        height, inputs = -(-rows // tasks), np.ascontiguousarray(inputs)
+        shares = (range(top, min(top + height, rows)) for top in range(0, rows, height))
+        products = (_Product(self.source, weight, own, inputs) for own in shares)
+        return np.concatenate(list(self.threads.run(products)), axis=1)
+
+
+@dataclass(frozen=True)
+class _Product:
+    source: Folder
+    weight: Weight
+    rows: range
+    inputs: Floats
+
+    @np.errstate(all="ignore")
+    def __call__(self) -> Floats:
+        weight, rows, inputs = self.weight, self.rows, self.inputs
+        columns = weight.shape[1]
+        row_step, column_step = weight.strides or (columns, 1)
         if column_step > row_step:  # Stored transposed, so a window is some of the columns.
             width = max(1, WINDOW // column_step)
-            outputs = np.zeros((len(inputs), rows), np.float32)
+            outputs = np.zeros((len(inputs), len(rows)), np.float32)
             for left in range(0, columns, width):
                 own = inputs[:, left : left + width]
-                start, shape = weight.start + left * column_step, (rows, own.shape[1])
+                start, shape = weight.start + left * column_step, (len(rows), own.shape[1])
                 part = msgspec.structs.replace(weight, start=start, shape=shape)
-                outputs += self._window(part, range(rows), own)
+                outputs += self._window(part, rows, own)
             return outputs
-        height = max(1, WINDOW // row_step)
-        if rows * columns >= _WORTH_SHARING:
-            height = min(height, -(-rows // self.threads.count))
-        if height >= rows:
-            return self._window(weight, range(rows), inputs)
-        windows = [range(top, min(top + height, rows)) for top in range(0, rows, height)]
-        inputs, outputs = np.ascontiguousarray(inputs), np.empty((len(inputs), rows), np.float32)
-        parts = self.threads.map(lambda window: self._window(weight, window, inputs), windows)
-        for window, done in zip(windows, parts, strict=True):
-            outputs[:, window.start : window.stop] = done
+        if (height := max(1, WINDOW // row_step)) >= len(rows):
+            return self._window(weight, rows, inputs)
+        inputs = np.ascontiguousarray(inputs)
+        outputs = np.empty((len(inputs), len(rows)), np.float32)
+        for top in range(0, len(rows), height):
+            outputs[:, top : top + height] = self._window(weight, rows[top : top + height], inputs)
         return outputs
 
     def _window(self, weight: Weight, rows: range, inputs: Floats) -> Floats:

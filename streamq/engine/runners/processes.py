@@ -1,0 +1,131 @@
+"""Processes that run the threads' tasks, since the Python between kernel calls shares one lock.
+
+multiprocessing would either fork a process that has threads, or run the user's script again. These
+start afresh, get their kernels from the driver, and end when it does, even if it is killed.
+"""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+from streamq.codecs.kernels import catalog
+from streamq.containers.folder import Folder
+from streamq.errors import StreamqError
+
+Result = TypeVar("Result")
+
+_START = (
+    "import os, sys; sys.path[:] = sys.argv[1].split(os.pathsep); "
+    f"from {__name__} import serve; serve(sys.argv[2:])"
+)
+_RESULT, _FAILURE, _KERNEL = range(3)
+
+
+class Processes:
+    def __init__(self, count: int, threads: int) -> None:
+        """They share the `threads` among them. They start with the first task."""
+        self._shares = [len(range(first, threads, count)) for first in range(count)]
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._connections: list[Connection] = []
+        self._lock = threading.Lock()
+
+    def _start(self) -> None:
+        ends = []
+        for share in self._shares:
+            ours, theirs = zip(*(Pipe() for _ in range(share)), strict=True)
+            descriptors = [each.fileno() for each in theirs]
+            path = os.pathsep.join(sys.path)
+            # -P keeps out the current folder, which may be a checkpoint's. A session of its own
+            # keeps Ctrl-C from a task that the driver wants to finish.
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, path, *map(str, descriptors)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+            self._children.append(child)
+            self._connections += ours
+            ends += enumerate(ours)
+            for each in theirs:
+                each.close()
+        for _, connection in sorted(ends, key=lambda end: end[0]):  # Each process in turn.
+            self._idle.put(connection)
+
+    def execute(self, task: Callable[[], Result]) -> Result:
+        if not _is_local(task):
+            return task()
+        import cloudpickle
+
+        with self._lock:
+            if not self._children:
+                self._start()
+        data, connection = cloudpickle.dumps(task), self._idle.get()
+        try:
+            kind, value = _ask(connection, data)
+            while kind == _KERNEL:
+                kind, value = _ask(connection, pickle.dumps(catalog.machine_code(*value)))
+        finally:
+            self._idle.put(connection)
+        if kind == _FAILURE:
+            raise value
+        return value  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        for child in self._children:
+            child.communicate()  # It ends at the end of its input.
+        for connection in self._connections:
+            connection.close()
+
+
+def _ask(connection: Connection, data: bytes) -> Any:
+    try:
+        connection.send_bytes(data)
+        return connection.recv()
+    except (EOFError, OSError):
+        raise StreamqError(
+            "A worker process has died, perhaps for lack of memory. Run the same command again, "
+            "with a lower --memory or with STREAMQ_PROCESSES=0; finished work is kept."
+        ) from None
+
+
+def _is_local(task: object) -> bool:
+    """A remote folder's client and its temporary file are the driver's."""
+    values = getattr(task, "__dict__", {}).values()
+    folders = [getattr(each, "folder", each) for each in values]
+    folders = [each for each in folders if isinstance(each, Folder)]
+    return bool(folders) and all(folder.is_local for folder in folders)
+
+
+def serve(descriptors: list[str]) -> None:
+    own = threading.local()
+
+    def ask_driver(*kernel: Any) -> Any:
+        own.connection.send((_KERNEL, kernel))
+        return own.connection.recv()
+
+    def work(connection: Connection) -> None:
+        own.connection = connection
+        try:
+            while data := connection.recv_bytes():
+                try:
+                    reply = _RESULT, pickle.loads(data)()
+                except Exception as error:
+                    reply = _FAILURE, error
+                connection.send(reply)
+        finally:
+            os._exit(1)  # Or the driver would wait for ever.
+
+    catalog.compile_elsewhere(ask_driver)
+    for descriptor in descriptors:
+        threading.Thread(target=work, args=[Connection(int(descriptor))], daemon=True).start()
+    sys.stdin.buffer.read()
+    os._exit(0)
