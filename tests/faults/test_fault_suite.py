@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import namespace_faults
 import pytest
 from saboteur import KINDS
 
@@ -35,3 +36,18 @@ def test_a_part_of_the_faults_of_releases():
     )
     assert ending.returncode == 0, ending.stderr
     assert ending.stdout.count("interruptions survived") == len(scenes)
+
+
+@pytest.mark.slow  # CI may lack the right to make namespaces, and allows no skips.
+def test_a_part_of_the_faults_across_namespaces():
+    paths = os.pathsep.join(map(str, (*HERE.parents[:2], HERE.parents[1] / "scripts")))
+    ending = subprocess.run(
+        [sys.executable, HERE / "namespace_faults.py", "--rounds", "4"],
+        env=os.environ | {"PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+    )
+    if ending.returncode == namespace_faults.REFUSED:
+        pytest.skip(ending.stderr)
+    assert ending.returncode == 0, ending.stderr
+    assert all(repr(kind) in ending.stdout for kind in namespace_faults.KINDS)
