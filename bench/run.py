@@ -13,6 +13,7 @@ import cluster_costs
 import codebooks
 import compressed_jobs
 import feedback
+import full_size
 import ggml_kernels
 import gguf_jobs
 import hub_requests
@@ -52,11 +53,13 @@ BENCHMARKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join([*BENCHMARKS, "quality", "tuning", "codebooks", "feedback", "feedback-peer"])
+    resuming = ["quality", "tuning", "codebooks", "feedback", "feedback-peer"]
+    names = ", ".join([*BENCHMARKS, "full-size (only if named)", *resuming])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {names}")
     parser.add_argument("--folder", type=Path, default=Path("bench-data"), help="on a real disk")
     parser.add_argument("--keep", type=Path, help="a folder in which the last five resume")
     quality.add_arguments(parser)
+    full_size.add_arguments(parser)
     arguments = parser.parse_args()
     benchmarks = BENCHMARKS | {
         "quality": lambda folder: quality.run(folder, arguments),
@@ -67,6 +70,8 @@ def main() -> None:
             (arguments.keep or folder).absolute() / "gptq-peer"
         ),
     }
+    chosen = arguments.names or list(benchmarks)
+    benchmarks["full-size"] = lambda folder: full_size.run(folder, arguments)
     if unknown := set(arguments.names) - benchmarks.keys():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     packages = ", ".join(f"{name} {version(name)}" for name in ("numba", "dask", "mlx", "mlx-lm"))
@@ -74,7 +79,7 @@ def main() -> None:
     print(f"{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB; {packages}")
     os.environ["STREAMQ_TEXT_FROM_START"] = "1"  # The docs' figures are of a text's first tokens.
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.names or benchmarks:
+    for name in chosen:
         print(f"\n## {name}\n", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             benchmarks[name](Path(folder).absolute())

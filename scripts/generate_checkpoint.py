@@ -121,7 +121,7 @@ def _tokenizer(vocabulary: int) -> dict[str, Any]:
     }
 
 
-def _byte_tokenizer() -> dict[str, Any]:
+def byte_tokenizer() -> dict[str, Any]:
     """The smallest that GGUF can hold: GPT-2's spelling of each byte, and one merge."""
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     letters = map(chr, [*visible, *range(256, 512 - len(visible))])
@@ -163,7 +163,7 @@ def generate(
     runs = None if headers_only else RandomValues(seed, dtype).runs
     write_checkpoint(output, config, family_tensors(family, config, dtype, fused), runs, shard_size)
     if for_gguf:
-        _write_json(output / "tokenizer.json", _byte_tokenizer())
+        _write_json(output / "tokenizer.json", byte_tokenizer())
     return output
 
 

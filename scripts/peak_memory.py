@@ -22,15 +22,25 @@ class Usage(NamedTuple):
     peak_bytes: int  # Of the largest process. streamq starts no others.
 
 
+def measured(command: Sequence[object]) -> list[str]:
+    """A command that runs `command`, and prints what `ending_of` reads."""
+    return [sys.executable, "-c", _GO_BETWEEN, *map(str, command)]
+
+
+def ending_of(printed: str) -> tuple[int, Usage]:
+    code, seconds, peak = json.loads(printed)
+    return code, Usage(seconds, peak * (1 if sys.platform == "darwin" else 1024))
+
+
 def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Usage:
     ending = subprocess.run(
-        [sys.executable, "-c", _GO_BETWEEN, *map(str, command)],
+        measured(command),
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
         check=True,
     )
-    code, seconds, peak = json.loads(ending.stdout)
+    code, usage = ending_of(ending.stdout)
     if code:
         raise RuntimeError(f"{command} exited with {code}:\n{ending.stderr}")
-    return Usage(seconds, peak * (1 if sys.platform == "darwin" else 1024))
+    return usage
