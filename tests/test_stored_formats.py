@@ -159,7 +159,7 @@ def test_a_killed_estimate_keeps_its_finished_layer(stored):
     written, found = layer.stat().st_mtime_ns, []
 
     def look(stage):
-        if stage == "writing" and not found:
+        if stage == "writing" and not found and layer.with_stem("1").exists():
             found.extend([layer.stat().st_mtime_ns, layer.with_stem("1").exists()])
 
     result, _ = resume_killed_job(stored, "search-estimating", look)

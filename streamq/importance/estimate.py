@@ -14,6 +14,7 @@ from streamq.containers.folder import Folder, Span
 from streamq.engine.known_sources import keep_result, kept_result
 from streamq.engine.runners.runner import Pending, Result
 from streamq.engine.stage import ChangedSourceError, Stage, Steps, Workspace
+from streamq.engine.state.receipt import Receipt
 from streamq.errors import InputError, StreamqError
 from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
@@ -61,6 +62,7 @@ class Estimate(Stage):
         self._files = {n: f"{'head' if n is None else n}.bin" for n in self._blocks}
         self._recalled: str | None = None
         self._states: list[str] = []  # Its checksum after each layer.
+        self._lost: list[str] = []
         self._workspace: Workspace
         self._read: Callable[[Span, str], Floats]
         self.is_shared = False  # By several jobs. It then runs only once.
@@ -129,7 +131,8 @@ class Estimate(Stage):
     def run(self, workspace: Workspace) -> None:
         self._is_sent = workspace.runner.sends_tasks
         if self.is_shared and self._rows:
-            workspace.pin(self._states[-1], _REFUSAL, self._states)
+            self._pinned(workspace)
+            self._pin(workspace)
         else:
             _Pass(self, workspace).catch_up(lambda: False)
 
@@ -137,10 +140,22 @@ class Estimate(Stage):
         if self.is_shared or self._recalled:
             return super().begin(workspace)
         self._is_sent = workspace.runner.sends_tasks
-        steps, used = _Pass(self, workspace), workspace.pinned()
+        steps = _Pass(self, workspace)
         # The layers that finished pieces used must prove to be the same, before any more are made.
-        steps.catch_up(lambda: used is None or used in self._states)
+        steps.catch_up(lambda: steps.used is None or steps.used in self._states)
         return steps
+
+    def _pinned(self, workspace: Workspace) -> str | None:
+        """The state that finished pieces used. If that is lost, they are made again."""
+        used = workspace.pinned()
+        self._lost = [used] if used is not None and len(used) != len(checksum(b"")) else []
+        return None if self._lost else used
+
+    def _pin(self, workspace: Workspace) -> None:
+        workspace.pin(self._states[-1], _REFUSAL, [*self._states, *self._lost])
+
+    def outdates(self, receipt: Receipt) -> bool:
+        return bool(self._lost)
 
     def _kept_file(self, workspace: Workspace, number: int | None) -> LayerFile:
         """It copies it, since another job may clear the cache meanwhile."""
@@ -185,7 +200,7 @@ class _Pass(Steps):
             for key in block.measured
             for weight in block.weights[key]
         }
-        self._source, self._used = estimate._source(), workspace.pinned()
+        self._source, self.used = estimate._source(), estimate._pinned(workspace)
         self._outer: ProbedLayer | None = None
         self._state: State = {}
         self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="probes")
@@ -230,9 +245,8 @@ class _Pass(Steps):
         except ChangedSourceError:
             workspace.clear()  # The file may be swapped back.
             raise
-        states = estimate._states
-        if self._used is None or self._used in states or number is None:
-            workspace.pin(states[-1], _REFUSAL, states)
+        if self.used is None or self.used in estimate._states or number is None:
+            estimate._pin(workspace)
 
     def _cross(
         self, number: int | None, source: Folder, before_work: Callable[[], None]

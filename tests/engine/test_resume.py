@@ -101,7 +101,7 @@ def test_a_restart_leaves_nothing_of_the_old_job(earlier, shared_model, any_outp
 
 def test_journaled_bytes_that_the_disk_lost_are_made_again(shared_model, any_output):
     done = interrupt(shared_model, any_output)
-    lost = [*any_output.glob(".streamq-work/*/*.part"), *any_output.glob("model.embed*/c*")]
+    lost = [*any_output.glob(".streamq-work/*/*.part"), *any_output.glob("model.layers.0*/c*")]
     for file in lost:
         file.write_bytes(bytes(file.stat().st_size))
     assert streamq.quantize(shared_model, any_output).pieces_resumed < done

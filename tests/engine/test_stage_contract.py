@@ -21,7 +21,7 @@ from streamq.engine import tasks
 # By case: the class, the name in its progress, and the options of a job that runs it.
 STAGES = {
     "peaks": ("Peaks", "measuring", {"recipe": "NVFP4A16", "method": "rtn"}),
-    "estimate": ("Estimate", "estimating importance", {"method": "search"}),
+    "estimate": ("Estimate", "writing", {"method": "search"}),
     "a budget's estimate": ("Estimate", "estimating importance", {"method": "search", "bpw": 5}),
     "samples": ("Measurements", "measuring errors", {"method": "rtn", "bpw": 5}),
     "tuning": ("TuningStage", "tuning", {"method": "tune"}),

@@ -68,11 +68,11 @@ class Resources:
         if self.is_cluster:
             needs = needs.on_dask_worker()
         workers = min(wanted, needs.tasks_within(cap))
-        if self.is_cluster or not _wants_processes(needs, min(workers, usable_cores())):
+        if self.is_cluster or not (most := _most_processes(needs, workers)):
             return Allotment(cap, workers, needs.peak(workers))
         # Beyond a few threads in one process, more add nothing, so a tight cap buys both.
         fewer = min(workers, (cap - needs.peak(0)) // (needs.each_task + PROCESS // 2))
-        processes = min(fewer, usable_cores(), (cap - needs.peak(fewer)) // PROCESS)
+        processes = min(fewer, most, (cap - needs.peak(fewer)) // PROCESS)
         if processes < 2:
             return Allotment(cap, workers, needs.peak(workers))
         return Allotment(cap, fewer, needs.peak(fewer) + processes * PROCESS, processes)
@@ -97,7 +97,10 @@ class Resources:
                 yield runner
 
 
-def _wants_processes(needs: MemoryNeeds, cores: int) -> bool:
+def _most_processes(needs: MemoryNeeds, workers: int) -> int:
     if (asked := os.environ.get("STREAMQ_PROCESSES")) in ("0", "1"):
-        return asked == "1"
-    return needs.is_large and cores >= _FEWEST_CORES_FOR_PROCESSES and bool(sys.executable)
+        return workers * int(asked)
+    cores = min(workers, usable_cores())
+    return cores * (
+        needs.is_large and cores >= _FEWEST_CORES_FOR_PROCESSES and bool(sys.executable)
+    )

@@ -18,6 +18,7 @@ from streamq.models.roles import Role
 _FEWEST_PROBES = 16  # An expert that gets fewer also takes those that it came closest to getting.
 _PRIOR_PROBES = 8  # What the estimate that an expert is shrunk towards counts for.
 _COLUMNS_AT_ONCE = 512
+_OF_EXPERTS = {f"expert_{kind}{end}" for kind in ("gate", "up", "down") for end in ("", "_bias")}
 _MOST_VALUES = 2**25  # Of the up projections of one task's experts.
 
 
@@ -91,7 +92,7 @@ class _Experts:
 
 def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
     experts, counts = routes.weights.shape[1], routes.chosen.sum(axis=0).tolist()
-    weights = {key: own for key, own in layer.block.weights.items() if key.startswith("expert_")}
+    weights = {key: own for key, own in layer.block.weights.items() if key in _OF_EXPERTS}
 
     def task(some: list[int]) -> _Experts:
         block = Block(layer.spec, {key: [own[n] for n in some] for key, own in weights.items()})
