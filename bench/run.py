@@ -12,6 +12,7 @@ import budgets
 import cluster_costs
 import codebooks
 import compressed_jobs
+import cores
 import feedback
 import full_size
 import ggml_kernels
@@ -46,6 +47,8 @@ BENCHMARKS = {
     "scale": scale.run,
     "streaming-pass": streaming_pass.run,
     "cluster": cluster_costs.run,
+    "cores": cores.run,
+    "workers": cores.run_workers,
     "hub": hub_requests.run,
     "feedback-layer": feedback.run_layer,
 }

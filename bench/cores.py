@@ -1,0 +1,95 @@
+"""What limits a job on many cores, and how it gains from a second Dask worker.
+
+The driver's share of a job's CPU time cannot be spread over processes. The threads' share of
+samples in which they hold the GIL is measured if py-spy is on PATH.
+"""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from disk import settle
+from full_size_model import stand_in
+from jobs import STREAMQ
+from peak_memory import measure
+from support.cluster import Cluster
+from tables import print_table
+
+import streamq
+
+SHAPE = {"predicts": False, "vocab_size": 512}
+TARGETS = {"MLX": "mlx-4", "GGUF": "Q4_K_M", "compressed-tensors": "W4A16"}
+SLOW_PRESET = "IQ4_XS"  # So that one worker takes a minute, on a model that the page cache holds.
+
+
+def _model(folder: Path, layers: int) -> Path:
+    stand_in(folder / "headers", **SHAPE, num_hidden_layers=layers).write(folder / "model")
+    return folder / "model"
+
+
+def _driver_share(source: Path, output: Path, options: dict[str, str]) -> float:
+    """Of the CPU time between the first and the last piece."""
+    times: list[tuple[float, float]] = []
+
+    def note(stage: str, done: int, total: int) -> None:
+        if stage == "writing" and done and (not times or done == total):
+            children = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+            times.append((time.process_time(), children))
+
+    with mock.patch.dict(os.environ, STREAMQ_PROCESSES="1"):
+        streamq.quantize(source, output, restart=True, progress=note, **options)
+    driver, workers = (last - first for first, last in zip(times[0], times[-1], strict=True))
+    return driver / (driver + workers)
+
+
+def _gil_share(command: list[object], folder: Path) -> float:
+    """Of the worker threads' samples inside a task."""
+    counts = []
+    for kind in ("--gil", "--idle"):
+        spy = ["py-spy", "record", kind, "--nonblocking", "--format", "raw", "-o", folder / "spy"]
+        env = os.environ | {"STREAMQ_PROCESSES": "0"}
+        subprocess.run([*map(str, [*spy, "--", *command])], env=env, capture_output=True)
+        stacks = (line.rpartition(" ") for line in (folder / "spy").read_text().splitlines())
+        counts.append(sum(int(count) for stack, _, count in stacks if "_execute" in stack))
+    return counts[0] / counts[1]
+
+
+def run(folder: Path) -> None:
+    source, output, rows = _model(folder, layers=2), folder / "out", []
+    for target, name in TARGETS.items():
+        for method in ("search", "rtn"):
+            options = {"method": method} | ({} if name == "mlx-4" else {"recipe": name})
+            flags = [word for key, value in options.items() for word in (f"--{key}", value)]
+            share = _driver_share(source, output, options)
+            command = [*STREAMQ, "quantize", source, output, "--restart", *flags]
+            held = f"{_gil_share(command, folder):.0%}" if shutil.which("py-spy") else ""
+            rows.append([f"{target}, `{method}`", held, f"{share:.1%}", f"{1 / share:.0f}"])
+    heads = [
+        "Job",
+        "Threads: holding the GIL",
+        "Processes: the driver's share",
+        "Cores it can feed",
+    ]
+    print_table(heads, rows)
+
+
+def run_workers(folder: Path) -> None:
+    source, seconds = _model(folder, layers=4), []
+    tiny = stand_in(folder / "tiny", **SHAPE, num_hidden_layers=1, num_experts=32)
+    tiny.write(folder / "small")
+    with Cluster(folder) as cluster:
+        options = ["--recipe", SLOW_PRESET, "--restart", "--scheduler", cluster.address]
+        for _ in range(2):
+            cluster.add_worker()
+            measure([*STREAMQ, "quantize", folder / "small", folder / "m.gguf", *options])
+            settle()
+            usage = measure([*STREAMQ, "quantize", source, folder / "m.gguf", *options])
+            seconds.append(usage.seconds)
+    print_table(
+        ["One worker", "Two workers", "Speed-up"],
+        [[*(f"{each:.1f} s" for each in seconds), f"{seconds[0] / seconds[1]:.2f}"]],
+    )
