@@ -20,7 +20,7 @@ from streamq.methods.method import Inputs
 from streamq.models.weights import Model
 from streamq.planning.decisions import make_outline
 from streamq.planning.plan import FittedPlan, Plan, make_plan
-from streamq.planning.settings import LOW_BIT_BUDGETS, RECIPE, Settings
+from streamq.planning.settings import LOW_BIT_BUDGETS, RECIPE, SEARCH, SECOND_SEARCH, Settings
 from streamq.planning.summary import totals
 from streamq.results import NearbySize
 from streamq.sizes import MiB
@@ -68,7 +68,9 @@ class Fitting:
         allowance = allowed - (limit.counted(plan) - least)
         needs = plan.memory_needs(not isinstance(self._checkpoint.source.folder, LocalFolder))
         del plan
-        measurements = Measurements(self._checkpoint, self._rounding, self._units.free)
+        rounding = self._rounding
+        is_second = rounding.settings.method == SEARCH and SECOND_SEARCH in self._settings.updates
+        measurements = Measurements(self._checkpoint, rounding, self._units.free, is_second)
         bookkeeping = needs.bookkeeping + self._rounding.driver_bytes
         needs = replace(needs, program=needs.program + _KERNELS, bookkeeping=bookkeeping)
         local = Resources(resources.memory, resources.workers, progress=resources.progress)

@@ -1,5 +1,6 @@
 """Finds each stack's error under each of its codecs, by the job's own method and importance."""
 
+import functools
 import math
 import time
 import uuid
@@ -72,13 +73,23 @@ class Measurements(Stage):
 
     name = "samples"
 
-    def __init__(self, checkpoint: Checkpoint, rounding: Rounding, units: Sequence[Unit]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rounding: Rounding,
+        units: Sequence[Unit],
+        has_second_search: bool,
+    ) -> None:
         self._units, self._rounding = units, rounding
+        self._searched = functools.cache(
+            lambda codec: codec if has_second_search else codec.with_first_search()
+        )
         self._kept = KeptErrors(checkpoint, self._rounding.settings)
         self._table: Table = self._kept.read()
 
     def error(self, stack: Stack, codec: Codec) -> float | None:
-        return self._table[_name(stack)][_versioned(codec)] if stack.loses(codec) else 0.0
+        name = _versioned(self._searched(codec))
+        return self._table[_name(stack)][name] if stack.loses(codec) else 0.0
 
     def stages(self) -> list[Stage]:
         """What has to run before `error` can answer."""
@@ -119,9 +130,8 @@ class Measurements(Stage):
         for unit in self._units:
             for stack in unit.stacks:
                 known = self._table.get(_name(stack), {})
-                if codecs := [
-                    c for c in unit.sizes if stack.loses(c) and _versioned(c) not in known
-                ]:
+                lossy = map(self._searched, filter(stack.loses, unit.sizes))
+                if codecs := [codec for codec in lossy if _versioned(codec) not in known]:
                     yield stack, codecs
 
 

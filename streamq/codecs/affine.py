@@ -16,6 +16,7 @@ GROUP_SIZES = (32, 64, 128)
 class Affine(Packed):
     version = 1
     takes_importance = True
+    search_version = 2
     search_is_default = True
 
     def __init__(self, bits: int, group_size: int) -> None:
@@ -46,8 +47,9 @@ class Affine(Packed):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
-        return search_integers((data, *parts), dtype, importance, self.bits, self.block, BIASED)
+    ) -> ErrorSums:
+        arrays, version = (data, *parts), self.search_version
+        return search_integers(arrays, dtype, importance, self.bits, self.block, BIASED, version)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         kernel = catalog.affine_decoder(KINDS[dtype], self.bits, self.block, KINDS[target])

@@ -1,8 +1,9 @@
 """What every codec provides. A codec sees values and shapes, never a tensor's name."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +84,12 @@ class Codec(ABC):
     def for_matrix(self, columns: int, global_scale: float | None) -> "Codec":
         """The codec to `encode` and `decode` with, where flat values do not say enough."""
         return self
+
+    def with_first_search(self) -> Self:
+        """For jobs that began before the search changed."""
+        first = copy.copy(self)
+        first.search_version = 1
+        return first
 
     def global_scale(self, peak: float, dtype: str) -> float:
         raise NotImplementedError

@@ -72,7 +72,7 @@ class Microscaled(Packed):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
+    ) -> ErrorSums:
         global_scale = None if self._powers else 1.0
         return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 

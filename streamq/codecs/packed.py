@@ -35,11 +35,16 @@ class Packed(Codec):
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
     ) -> ErrorSums:
         """No group has more weighted error than `encode` gives it. The sums are not weighted."""
-        check_importance(importance, data.size // ITEM_SIZES[dtype], self.block)
+        count = data.size // ITEM_SIZES[dtype]
+        check_importance(importance, count, self.block)
+        if self.search_version > 1 and count:
+            self._check_sizes(count, dtype, parts)
+            if math.isfinite(sum(sums := self._run_search(data, dtype, parts, importance))):
+                return sums
         plain = self.encode(data, dtype, parts)  # It refuses bad values, and gives grids to beat.
         if not self.takes_importance or not data.size:
             return plain
-        error = self._run_search(data, dtype, parts, importance)
+        error = self._run_search(data, dtype, parts, importance).squared_error
         if math.isfinite(error):
             return ErrorSums(error, plain.squared_values)
         sums = measure_error(data, dtype, self.decode(parts, dtype))
@@ -48,8 +53,8 @@ class Packed(Codec):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
-        """Improve on the parts that `encode` filled, and give the sum of squared errors."""
+    ) -> ErrorSums:
+        """Version 1 improves on the parts that `encode` filled, and sums only the errors."""
         raise NotImplementedError
 
     def decode(self, parts: Sequence[Bytes], dtype: str) -> Floats:

@@ -2,19 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from streamq.codecs.codec import ErrorSums
 from streamq.codecs.kernels import catalog
-from streamq.codecs.kernels.constants import BIASED, KINDS
+from streamq.codecs.kernels.constants import BIASED, KINDS, LEAST_SHARE, MEDIAN_SHARE, PAIR_LINES
+from streamq.codecs.search_starts import first_starts, starts
 from streamq.containers.dtypes import Bytes, Floats
 
 _TILE = 16  # Groups.
-_STARTS = 12
-# Importance is a sample or an estimate, so no column counts for nothing: each gains a share of its
-# group's median, and a share of its group's greatest that float32 sums can still see.
-_MEDIAN_SHARE, _LEAST_SHARE = np.float32(0.25), np.float32(2.0**-16)
+_CACHE_LINE = 64
 # What to add to a scale's byte. Eight steps of E4M3 double it.
 _POWER_MOVES = np.array([-2, -1, 1], np.int32)
 _E4M3_MOVES = np.array([-4, -3, -2, -1, 1, 2, 3, 4, 5, 6], np.int32)
@@ -43,56 +42,64 @@ def _tables(importance: bytes, block: int) -> list[Bytes]:
     """Importance as given and as the search follows it, with a line for each place in a group."""
     given = _shares(np.frombuffer(importance, np.float32).reshape(-1, block).T)
     median = np.sort(given, axis=0)[block // 2]
-    tempered = _shares(given + (median * _MEDIAN_SHARE + _LEAST_SHARE))
+    tempered = _shares(given + (median * np.float32(MEDIAN_SHARE) + np.float32(LEAST_SHARE)))
     wrapped = np.arange(given.shape[1] + _TILE) % given.shape[1]
     return [table.take(wrapped, axis=1).ravel().view(np.uint8) for table in (given, tempered)]
 
 
-@functools.cache
-def _starts(bits: int, has_bias: bool) -> Floats:
-    """Rows of a factor that stretches a group over the codes, and of a shift in steps.
-
-    With no bias to move, only the scale can bring a value onto the grid, so it ranges further.
-    """
-    top, n = 2**bits - 1, np.arange(_STARTS)
-    # The most steps to leave unused, and the most to clip.
-    spare, clipped = (max(0.7, 0.06 * top), 3.5) if has_bias else (max(2, 0.1 * top), 8)
-    stretch = (spare + clipped) * (n + 0.5) / _STARTS - spare
-    shift = n * 0.618034 % 1 - 0.5  # The golden ratio spreads them evenly.
-    return np.stack([1 + stretch / top, shift], axis=1).astype(np.float32)
+def _room_for_table(groups: int, block: int) -> Bytes:
+    """For kernels/search/importance.py. A load that spans two cache lines takes twice as long."""
+    size = (block // 2 * PAIR_LINES + 2) * 4 * _TILE * -(-(groups + _TILE - 1) // _TILE)
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % _CACHE_LINE :][:size]
 
 
 def _run(
-    kernel: Callable[..., float],
+    kernel: Callable[..., float | tuple[float, float]],
     arrays: Sequence[Bytes],
-    importance: Floats,
+    tables: Sequence[Bytes],
     bits: int,
     block: int,
     *settings: object,
-) -> float:
+) -> ErrorSums:
     """`arrays` are the values, the codes and the other parts, with equal bytes for each group."""
+
+    def call(own: Iterable[Bytes], skipped: int) -> ErrorSums:
+        sums = kernel(*own, *tables, skipped, block, *settings)
+        return ErrorSums(*sums) if isinstance(sums, tuple) else ErrorSums(sums)
+
     groups = arrays[1].size * 8 // (bits * block)
-    tables = _tables(importance.astype(np.float32).tobytes(), block)
-    whole = groups - groups % _TILE
-    settings = block, *settings
+    if (whole := groups - groups % _TILE) == groups:
+        return call(arrays, 0)
     by_group = [array.reshape(groups, array.size // groups) for array in arrays]
-    error = kernel(*(array[:whole].ravel() for array in by_group), *tables, 0, *settings)
-    if whole < groups:
-        tiles = [np.zeros((_TILE, array.shape[1]), np.uint8) for array in by_group]
-        for array, tile in zip(by_group, tiles, strict=True):
-            tile[: groups - whole] = array[whole:]
-        error += kernel(*(tile.ravel() for tile in tiles), *tables, whole, *settings)
-        for array, tile in zip(by_group[1:], tiles[1:], strict=True):
-            array[whole:] = tile[: groups - whole]
-    return error
+    most = call((array[:whole].ravel() for array in by_group), 0)
+    tiles = [np.zeros((_TILE, array.shape[1]), np.uint8) for array in by_group]
+    for array, tile in zip(by_group, tiles, strict=True):
+        tile[: groups - whole] = array[whole:]
+    rest = call((tile.ravel() for tile in tiles), whole)
+    for array, tile in zip(by_group[1:], tiles[1:], strict=True):
+        array[whole:] = tile[: groups - whole]
+    return ErrorSums(most[0] + rest[0], most[1] + rest[1])
 
 
 def search_integers(
-    arrays: Sequence[Bytes], dtype: str, importance: Floats, bits: int, block: int, grid: int
-) -> float:
-    """Improve on the arrays of `rtn_encoder`, and give the sum of squared errors."""
+    arrays: Sequence[Bytes],
+    dtype: str,
+    importance: Floats,
+    bits: int,
+    block: int,
+    grid: int,
+    version: int,
+) -> ErrorSums:
+    """Fill the arrays of `rtn_encoder`. Version 1 improves on them, and sums only the errors."""
+    if version == 1:
+        kernel = catalog.first_integer_search(KINDS[dtype], grid)
+        tables = _tables(importance.astype(np.float32).tobytes(), block)
+        return _run(kernel, arrays, tables, bits, block, first_starts(bits, grid == BIASED), bits)
+    row = np.ascontiguousarray(importance, np.float32).view(np.uint8)
+    tables = [row, _room_for_table(importance.size // block, block)]
     kernel = catalog.integer_search(KINDS[dtype], grid)
-    return _run(kernel, arrays, importance, bits, block, _starts(bits, grid == BIASED), bits)
+    return _run(kernel, arrays, tables, bits, block, *starts(grid, bits, block), bits)
 
 
 def search_floats(
@@ -102,9 +109,10 @@ def search_floats(
     bits: int,
     block: int,
     global_scale: float | None,
-) -> float:
-    """The same for `float_encoder`. Without a global scale, scales are powers of two."""
+) -> ErrorSums:
+    """As version 1, for `float_encoder`. Without a global scale, scales are powers of two."""
     powers = global_scale is None
     moves = _POWER_MOVES if powers else _E4M3_MOVES
     kernel = catalog.float_search(KINDS[dtype], bits, powers)
-    return _run(kernel, arrays, importance, bits, block, moves, global_scale or 1.0)
+    tables = _tables(importance.astype(np.float32).tobytes(), block)
+    return _run(kernel, arrays, tables, bits, block, moves, global_scale or 1.0)

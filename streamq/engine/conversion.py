@@ -21,7 +21,7 @@ from streamq.engine.work import Work, identity_changes
 from streamq.errors import StreamqError
 from streamq.models.weights import Weight
 from streamq.planning.plan import Plan, global_scales_of
-from streamq.planning.settings import GPTQ
+from streamq.planning.settings import GPTQ, SECOND_SEARCH
 
 _INERT = re.compile(r"(bos|eos|pad)_token_id|transformers_version|_name_or_path|use_cache")
 
@@ -96,6 +96,7 @@ class Conversion(Work):
             columns=tensor.columns,
             global_scale=tensor.global_scale,
             replace_non_finite=self.settings.replace_non_finite,
+            has_first_search=SECOND_SEARCH not in self.settings.updates,
         )
 
     def piece(self, number: int, slots: tuple[Slot, ...]) -> Piece:

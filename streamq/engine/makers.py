@@ -56,6 +56,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
     global_scale: float | None = None
     replace_non_finite: bool = False
     is_measured: bool = False  # The importance.
+    has_first_search: bool = False
 
     @property
     def bound_codec(self) -> Codec:
@@ -142,6 +143,7 @@ class Encode(msgspec.Struct, frozen=True, gc=False):
     def _encode(self, codec: Codec, values: Bytes, parts: Sequence[Bytes]) -> ErrorSums:
         if not self.importance:
             return codec.encode(values, self.dtype, parts)
+        codec = codec.with_first_search() if self.has_first_search else codec
         count = values.size // ITEM_SIZES[self.dtype] // len(self.importance)
         matrices = [each.reshape(len(self.importance), -1) for each in (values, *parts)]
         sums = []

@@ -21,6 +21,7 @@ from streamq.planning.settings import (
     GPTQ,
     RTN,
     SEARCH,
+    SECOND_SEARCH,
     SHARED_IMPORTANCE,
     TUNE,
     Settings,
@@ -73,7 +74,8 @@ def choose_method(
     settings, earlier = outline.settings, _default_of(inputs.earlier)
 
     def planned(name: str, reason: str | None) -> Rounding:
-        named = outline._replace(settings=replace(settings, method=name))
+        own = without(settings, SECOND_SEARCH) if name == RTN else settings
+        named = outline._replace(settings=replace(own, method=name))
         found = method_named(name).plan(named, inputs)
         _refuse_unguided(named, found, reason)
         notes = (f"The method is {name}: {reason}.",) * bool(reason) + found.notes

@@ -12,7 +12,9 @@ from streamq.importance.matching import entries_of, from_imatrix, recognized, so
 from streamq.methods.method import Inputs, Method, NoImportanceError
 from streamq.planning.decisions import Outline
 from streamq.planning.rounding import Importance, Rounding
-from streamq.planning.settings import RTN
+from streamq.planning.settings import RTN, SEARCH, SECOND_SEARCH
+from streamq.planning.updates import as_searched, without
+from streamq.recipes.recipe import BUDGET
 from streamq.targets.target import Decision
 
 
@@ -31,11 +33,20 @@ class WeightedSearch(Method):
 
 
 def with_searches(rounding: Rounding, decisions: Sequence[Decision]) -> Rounding:
+    settings = rounding.settings
+    searched = (d for d in decisions if takes_importance(d) and d.tensor.name not in rounding.tuned)
+    # A budget's mix follows from samples of codecs that it may not use.
+    has_samples = settings.method == SEARCH and any(r.dialect == BUDGET for r in settings.recipes)
+    if not has_samples and all(d.codec.search_version == 1 for d in searched):
+        settings = without(settings, SECOND_SEARCH)
     codecs = sorted({d.codec for d in decisions if takes_importance(d)}, key=lambda c: c.name)
-    versions = {f"search {codec.name}": codec.search_version for codec in codecs}
+    versions = {f"search {c.name}": as_searched(c, settings).search_version for c in codecs}
     # A ggml type's search takes the place of its plain kernel. Others serve every width.
     kernels = len({type(codec) for codec in codecs if isinstance(codec, Packed)})
-    return replace(rounding, versions={**versions, **rounding.versions}, kernels=kernels)
+    if rounding.tuned and SECOND_SEARCH in settings.updates:  # A stage uses the first search.
+        kernels += 1
+    versions |= rounding.versions
+    return replace(rounding, settings=settings, versions=versions, kernels=kernels)
 
 
 def _from_estimate(outline: Outline, shared: dict[str, Estimate] | None) -> Rounding:

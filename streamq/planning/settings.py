@@ -37,6 +37,7 @@ WITH_TOWER = "the vision tower"
 LOW_BIT_BUDGETS = "the budget's choices below 3 bits"
 DRAWN_TEXT = "the drawing from the whole text"
 WITH_METADATA = "the description in the header"
+SECOND_SEARCH = "the faster search"
 _UPDATES = {
     NEWER_LLAMA_CPP,
     SHARED_IMPORTANCE,
@@ -47,6 +48,7 @@ _UPDATES = {
     LOW_BIT_BUDGETS,
     DRAWN_TEXT,
     WITH_METADATA,
+    SECOND_SEARCH,
 }
 
 

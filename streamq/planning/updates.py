@@ -15,11 +15,13 @@ from msgspec.structs import replace
 from streamq.checkpoints.card import Card
 from streamq.checkpoints.checkpoint import Checkpoint
 from streamq.checkpoints.module_folders import is_module_file
+from streamq.codecs.codec import Codec
 from streamq.containers.limits import JSON_ERRORS
 from streamq.families.gguf_architecture import is_newer
 from streamq.models.gguf_model import GgufModel
 from streamq.models.weights import Model
 from streamq.planning.settings import (
+    AUTO,
     CARD,
     DRAWN_TEXT,
     IMATRIX_FILE,
@@ -27,6 +29,8 @@ from streamq.planning.settings import (
     MODULE_FOLDERS,
     MORE_FAMILIES,
     NEWER_LLAMA_CPP,
+    RTN,
+    SECOND_SEARCH,
     SHARED_IMPORTANCE,
     SUITED_TO_VLLM,
     WITH_METADATA,
@@ -45,6 +49,7 @@ def offered(
 ) -> tuple[str, ...]:
     """To a new job. The codecs and the rounding that it takes from a manifest stay that run's."""
     is_new_to_gguf = repeated.to != "gguf"
+    is_new_to_search = repeated.method in (AUTO, RTN) or not is_new_to_gguf
     is_offered = {
         NEWER_LLAMA_CPP: to == "gguf" and (is_new_to_gguf or NEWER_LLAMA_CPP in repeated.updates),
         SHARED_IMPORTANCE: imatrix != repeated.imatrix or SHARED_IMPORTANCE in repeated.updates,
@@ -53,6 +58,7 @@ def offered(
         MORE_FAMILIES: True,
         WITH_TOWER: tower and to in TARGETS and TARGETS[to].keeps_towers,
         LOW_BIT_BUDGETS: budget or LOW_BIT_BUDGETS in repeated.updates,
+        SECOND_SEARCH: to != "gguf" and (is_new_to_search or SECOND_SEARCH in repeated.updates),
         WITH_METADATA: to == "gguf" and (is_new_to_gguf or WITH_METADATA in repeated.updates),
     }
     return tuple(update for update, applies in is_offered.items() if applies)
@@ -89,6 +95,10 @@ def with_drawn_text(settings: Settings, is_used: bool) -> Settings:
     """Only the tokens show whether a tuning has this update, so it is not offered beforehand."""
     older = without(settings, DRAWN_TEXT)
     return replace(older, updates=(*older.updates, DRAWN_TEXT)) if is_used else older
+
+
+def as_searched(codec: Codec, settings: Settings) -> Codec:
+    return codec if SECOND_SEARCH in settings.updates else codec.with_first_search()
 
 
 def for_llama_cpp(model: Model, settings: Settings) -> Model:

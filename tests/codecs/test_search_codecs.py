@@ -2,6 +2,7 @@
 
 import hashlib
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -73,6 +74,32 @@ def test_no_group_gets_worse_and_the_sums_are_not_weighted(name, dtype, seed, po
     assert not decoded.reshape(values.shape)[:2].any()
 
 
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
+@pytest.mark.parametrize("name", ["affine-2-g32", "affine-8-g128", "ct-int8-g64-asym"])
+def test_no_group_gets_worse_at_any_size_or_offset(name, dtype):
+    powers = np.linspace(-8, 3, 48) if dtype == "F16" else np.linspace(-42, 25, 48)
+    offsets = np.resize([0, 1, -40, 3000], (48, 1)) / (100 if dtype == "F16" else 1)
+    values = (noise((48, 256), "F32") + offsets) * 10 ** powers[:, None]
+    values, importance = values.astype(numpy_dtype(dtype)), heavy_tailed(256) ** 2
+    codec = codec_for(name, values, dtype)
+    searched, plain = (
+        weighted_errors(codec, encode(codec, values, dtype, own)[0], values, dtype, importance)
+        for own in (importance, None)
+    )
+    assert (searched <= plain * (1 + 1e-4)).all()
+
+
+@pytest.mark.parametrize("name", ["affine-4-g64", "ct-int4-g128", "ct-int4-g32-asym"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_it_refuses_a_value_that_is_not_finite_even_if_it_has_no_importance(name, bad):
+    values, importance = noise((24, 128), "BF16"), heavy_tailed(128)
+    codec = codec_for(name, values, "BF16")
+    values[20, 5], importance[5] = bad, 0
+    with pytest.raises(UnencodableError) as refusal:
+        encode(codec, values, "BF16", importance)
+    assert refusal.value.index == 20 * 128 + 5
+
+
 @every_case
 def test_a_group_depends_on_its_own_values_and_importance_alone(name, dtype):
     values, importance = noise((19, 384), dtype), heavy_tailed(384)
@@ -108,7 +135,7 @@ def test_it_refuses_importance_that_does_not_fit(importance):
         encode(codec_for("affine-4-g64", values, "BF16"), values, "BF16", np.float32(importance))
 
 
-def digest_of(*cases):
+def digest_of(*cases, first=False):
     digest = hashlib.sha256()
     for name, dtype in cases:
         # Integers alone make the input, so that it is the same everywhere.
@@ -117,7 +144,9 @@ def digest_of(*cases):
             numpy_dtype(dtype)
         )
         importance = np.float32(random.integers(0, 9, (5, 384)).prod(0))
-        parts, sums = encode(codec_for(name, values, dtype), values, dtype, importance)
+        codec = codec_for(name, values, dtype)
+        codec = codec.with_first_search() if first else codec
+        parts, sums = encode(codec, values, dtype, importance)
         digest.update(b"".join(parts) + repr(sums).encode())
     return digest.hexdigest()[:16]
 
@@ -126,14 +155,18 @@ def test_the_bytes_change_only_with_search_version():
     versions = {
         codec_for(name, noise((1, 128), dtype), dtype).search_version for name, dtype in CASES
     }
-    assert (versions, digest_of(*CASES)) == ({1}, "b608498178dabfcb")
+    assert (versions, digest_of(*CASES)) == ({1, 2}, "945d66382d8a12ba")
+    assert digest_of(*CASES, first=True) == "b608498178dabfcb"
 
 
 def digest_of_the_default():
-    return digest_of(("affine-4-g64", "BF16"))
+    return "".join(digest_of(("affine-4-g64", "BF16"), first=first) for first in (False, True))
 
 
 @pytest.mark.slow
-def test_another_cpu_gives_the_same_bytes_within_bounds():
-    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_BOUNDSCHECK": "1"}
+@pytest.mark.parametrize("features", ["", "+avx2,+fma,+f16c"], ids=["generic", "avx2"])
+def test_another_cpu_gives_the_same_bytes_within_bounds(features):
+    if features and not llvm.get_host_cpu_features().get("avx2"):
+        pytest.skip("this CPU has no AVX2")
+    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_BOUNDSCHECK": "1"}
     assert digest_in_another_process(digest_of_the_default, env) == digest_of_the_default()

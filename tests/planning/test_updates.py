@@ -13,7 +13,7 @@ from support.tokenizer_files import write_byte_bpe
 
 import streamq
 from streamq.planning import updates
-from streamq.planning.settings import SHARED_IMPORTANCE, WITH_METADATA
+from streamq.planning.settings import SECOND_SEARCH, SHARED_IMPORTANCE, WITH_METADATA
 
 STACK, MATRIX = ("BF16", (2, 4, 256)), ("BF16", (4, 256))
 
@@ -105,6 +105,43 @@ def test_an_older_job_goes_on_as_it_began(changed_job, before_updates, small_pie
     assert streamq.verify(again, source=source).ok
 
 
+@pytest.mark.parametrize("options", [{}, {"recipe": "W4A16"}, {"bpw": 5}], ids=str)
+def test_an_older_job_keeps_the_first_search(options, before_updates, small_pieces, tmp_path):
+    source = gguf_ready(tmp_path / "source", "llama")
+    whole, broken, again = (tmp_path / name for name in ("whole", "broken", "again"))
+    before_updates(streamq.quantize, source, whole, **options)
+    good = raw_tensors(whole)
+
+    done = before_updates(interrupt, source, broken, **options)
+    assert streamq.quantize(source, broken, **options).pieces_resumed == done
+    assert raw_tensors(broken) == good
+    flip_bit(weights := whole / "model.safetensors", 8 * (weights.stat().st_size // 2))
+    assert streamq.verify(whole, source=source, repair=True).repaired
+    assert raw_tensors(whole) == good
+    streamq.quantize(source, again, recipe=whole / "streamq-manifest.json")
+    assert raw_tensors(again) == good
+
+    streamq.quantize(source, again, restart=True, **options)
+    assert raw_tensors(again) != good
+    streamq.quantize(source, whole, restart=True, recipe=again / "streamq-manifest.json")
+    assert raw_tensors(whole) == raw_tensors(again)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_named"),
+    [
+        ({}, True),
+        ({"method": "rtn"}, False),
+        ({"recipe": "NVFP4A16", "method": "search"}, False),
+        ({"to": "gguf"}, False),
+    ],
+    ids=str,
+)
+def test_only_jobs_that_the_second_search_changes_name_it(options, is_named, tmp_path):
+    source = gguf_ready(tmp_path / "source", "llama", headers_only=True)
+    assert (SECOND_SEARCH in plan_of(source, **options).settings.updates) == is_named
+
+
 def test_suppressed_tokens_are_recorded(tmp_path):
     source = gguf_ready(tmp_path / "source", "llama", headers_only=True)
     settings = {"suppress_tokens": [7, 9, 512, -1]}
@@ -136,7 +173,10 @@ def test_weights_that_read_one_input_share_its_importance(family, options, tmp_p
         result = streamq.quantize(source, output, imatrix=imatrix, **options)
         [lacking] = [warning for warning in result.warnings if "no entry" in warning]
         assert "down" in lacking and "gate" not in lacking
-        named = {*manifest_of(output)["settings"].get("updates", ())} - {WITH_METADATA}
+        named = {*manifest_of(output)["settings"].get("updates", ())} - {
+            WITH_METADATA,
+            SECOND_SEARCH,
+        }
         assert named == ({SHARED_IMPORTANCE} if name == "partial" else set())
         if options.get("to") == "gguf":
             weights[name] = {n: bytes(t.data) for n, t in tensors_in(output / "model.gguf").items()}

@@ -90,7 +90,7 @@ class Mx(CompressedCodec):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
+    ) -> ErrorSums:
         return self._plain._run_search(data, dtype, parts, importance)
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
@@ -143,7 +143,7 @@ class Nvfp4Codec(CompressedCodec):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
+    ) -> ErrorSums:
         global_scale = float(self._bound_scale)
         return search_floats((data, *parts), dtype, importance, self.bits, self.block, global_scale)
 

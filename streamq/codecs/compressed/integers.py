@@ -16,6 +16,7 @@ from streamq.containers.dtypes import ITEM_SIZES, Bytes, Floats, Shape
 class Integers(CompressedCodec):
     kind = "int"
     takes_importance = True
+    search_version = 2
     search_is_default = True
 
     def __init__(self, bits: int, group_size: int, symmetric: bool) -> None:
@@ -52,10 +53,13 @@ class Integers(CompressedCodec):
             return (source.bits, source.block) == (self.bits, self.block)
         return source == self
 
+    def _room_for_zero_points(self, parts: Sequence[Bytes]) -> Bytes:
+        return np.zeros(0 if self.symmetric else parts[2].size * 8 // self.bits, np.uint8)
+
     def _run_encoder(self, data: Bytes, dtype: str, parts: Sequence[Bytes]) -> ErrorSums:
         grid = SYMMETRIC if self.symmetric else ZERO_POINT
         kernel = catalog.affine_encoder(KINDS[dtype], self.bits, self.block, grid)
-        zeros = np.zeros(0 if self.symmetric else parts[2].size * 8 // self.bits, np.uint8)
+        zeros = self._room_for_zero_points(parts)
         sums = ErrorSums(*kernel(data, parts[0], parts[1], zeros))
         if not self.symmetric:
             self.pack_zero_points(zeros, parts[2])
@@ -63,16 +67,20 @@ class Integers(CompressedCodec):
 
     def _run_search(
         self, data: Bytes, dtype: str, parts: Sequence[Bytes], importance: Floats
-    ) -> float:
+    ) -> ErrorSums:
         """Scales stay positive: vLLM's kernel for int8 activations misreads a negative one."""
         grid = SYMMETRIC if self.symmetric else ZERO_POINT
-        zeros = np.zeros(0, np.uint8) if self.symmetric else self.unpack_zero_points(parts[2])
+        version = self.search_version
+        if version == 1 and not self.symmetric:
+            zeros = self.unpack_zero_points(parts[2])
+        else:
+            zeros = self._room_for_zero_points(parts)
         groups = parts[1].size // ITEM_SIZES[dtype]  # The last words may have room for more.
         arrays = data, parts[0], parts[1], zeros[:groups]
-        error = search_integers(arrays, dtype, importance, self.bits, self.block, grid)
+        sums = search_integers(arrays, dtype, importance, self.bits, self.block, grid, version)
         if not self.symmetric:
             self.pack_zero_points(zeros, parts[2])
-        return error
+        return sums
 
     def _run_decoder(self, parts: Sequence[Bytes], dtype: str, out: Bytes, target: str) -> None:
         if self.symmetric:

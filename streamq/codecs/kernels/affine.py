@@ -23,6 +23,7 @@ from streamq.codecs.kernels.floats import (
     store_run,
 )
 from streamq.codecs.kernels.simd import (
+    ROUNDER,
     absolute,
     convert,
     fold_max,
@@ -38,10 +39,11 @@ from streamq.codecs.kernels.simd import (
     scratch,
     select,
     splat,
+    splat_like,
     store,
 )
 from streamq.codecs.kernels.stored_scales import rounded_in_range, stored_scales
-from streamq.codecs.kernels.vector_type import maximum, minimum
+from streamq.codecs.kernels.vector_type import at_least, at_most, maximum, minimum
 
 TILE = 32  # Groups.
 LANES = 8
@@ -50,7 +52,6 @@ _COLUMN = 4 * TILE  # Bytes of one float32 for each group of a tile.
 _PARTIAL = 4 * LANES  # Bytes of one group's partial minima or maxima.
 _PARTIALS = TILE * _PARTIAL
 _BLOCK = LANES * LANES
-_ROUNDER = 1.5 * 2**23  # Adding it rounds to even, and leaves the integer in the low bits.
 
 # The columns of a tile's grid table.
 _SCALE, _BIAS, _KEPT_SCALE, _KEPT_BIAS, _SCALE_BITS, _BIAS_BITS, _TABLE = (
@@ -59,7 +60,7 @@ _SCALE, _BIAS, _KEPT_SCALE, _KEPT_BIAS, _SCALE_BITS, _BIAS_BITS, _TABLE = (
 
 
 @inlined
-def _mlx_grid(low: Any, high: Any, top_code: int) -> Any:
+def mlx_grid(low: Any, high: Any, top_code: int) -> Any:
     """MLX's scales and biases: the larger extreme is exact, and zero lies on the grid."""
     step = maximum((high - low) / top_code, 1e-7)
     from_low = absolute(low) > absolute(high)
@@ -83,17 +84,24 @@ def _write_grids(table: Any, group: int, scale: Any, bias: Any, kind: int) -> No
 
 
 @inlined
-def _write_zero_point_grids(
-    table: Any, group: int, low: Any, high: Any, top_code: int, kind: int, grid: int
-) -> None:
-    """The range includes zero. The bias columns get the zero point."""
+def zero_point_grid(low: Any, high: Any, top_code: int, kind: int, grid: int) -> Any:
+    """The scale's bits, the scale and the zero point, for a range that includes zero."""
     below, above = maximum(low * -1.0, 0.0), maximum(high, 0.0)
     if grid == SYMMETRIC:
         scale_bits, scale = stored_scales(maximum(below, above), top_code / 2, kind)
-        zero = splat((top_code + 1) // 2, float32, LANES)
+        zero = splat_like(scale, (top_code + 1) // 2)
     else:
         scale_bits, scale = stored_scales(rounded_in_range(below + above, kind), top_code, kind)
         zero = round_to_even(minimum(below / scale, top_code))
+    return scale_bits, scale, zero
+
+
+@inlined
+def _write_zero_point_grids(
+    table: Any, group: int, low: Any, high: Any, top_code: int, kind: int, grid: int
+) -> None:
+    """The bias columns get the zero point."""
+    scale_bits, scale, zero = zero_point_grid(low, high, top_code, kind, grid)
     store(table, _SCALE + 4 * group, scale)
     store(table, _BIAS + 4 * group, zero)
     store(table, _SCALE_BITS + 4 * group, scale_bits)
@@ -106,12 +114,12 @@ def _biased_codes(even: Any, odd: Any, cells: Any, top_code: int) -> Any:
     step, edge, kept_step, kept_edge = cells
     # No quotient rounds below zero: the bias is an end of the range, or is 0 with every value
     # within half a step of it.
-    shifted = minimum((even - edge) / step, top_code) + _ROUNDER
-    odd_code = minimum((odd - edge) / step, top_code) + _ROUNDER - _ROUNDER
+    shifted = minimum((even - edge) / step, top_code) + ROUNDER
+    odd_code = minimum((odd - edge) / step, top_code) + ROUNDER - ROUNDER
     # MLX picks codes before it rounds the grid. The error is that of the stored grid.
     return (
         multiply_add(odd_code, top_code + 1, shifted),
-        multiply_add(shifted - _ROUNDER, kept_step, kept_edge) - even,
+        multiply_add(shifted - ROUNDER, kept_step, kept_edge) - even,
         multiply_add(odd_code, kept_step, kept_edge) - odd,
     )
 
@@ -120,11 +128,11 @@ def _biased_codes(even: Any, odd: Any, cells: Any, top_code: int) -> Any:
 def _zero_point_codes(even: Any, odd: Any, cells: Any, top_code: int) -> Any:
     """As `_biased_codes`."""
     step, zero = cells[0], cells[1]
-    origin, least, most = float32(_ROUNDER) + zero, -zero, float32(top_code) - zero
-    shifted = maximum(minimum(even / step, most), least) + origin
-    odd_shifted = maximum(minimum(odd / step, most), least) + origin
+    origin, least, most = float32(ROUNDER) + zero, -zero, float32(top_code) - zero
+    shifted = at_least(at_most(even / step, most), least) + origin
+    odd_shifted = at_least(at_most(odd / step, most), least) + origin
     return (
-        multiply_add(odd_shifted - _ROUNDER, top_code + 1, shifted),
+        multiply_add(odd_shifted - ROUNDER, top_code + 1, shifted),
         (shifted - origin) * step - even,
         (odd_shifted - origin) * step - odd,
     )
@@ -162,11 +170,11 @@ def rtn_encoder(kind: int, bits: int, group_size: int, grid: int = BIASED) -> Ke
 
             for group in range(count):
                 some, others = load_sort_keys(source, start + group * group_size, kind)
-                low, high = minimum(some, others), maximum(some, others)
+                low, high = at_most(some, others), at_least(some, others)
                 for offset in range(STEP, group_size, STEP):
                     some, others = load_sort_keys(source, start + group * group_size + offset, kind)
-                    low = minimum(low, minimum(some, others))
-                    high = maximum(high, maximum(some, others))
+                    low = at_most(low, at_most(some, others))
+                    high = at_least(high, at_least(some, others))
                 store(lows, group * _PARTIAL, fold_min(low, LANES))
                 store(highs, group * _PARTIAL, fold_max(high, LANES))
 
@@ -177,7 +185,7 @@ def rtn_encoder(kind: int, bits: int, group_size: int, grid: int = BIASED) -> Ke
                 lowest = from_sort_keys(pair_min(pair_min(pair_min(least))), kind)
                 highest = from_sort_keys(pair_max(pair_max(pair_max(most))), kind)
                 if grid == BIASED:
-                    scale, bias = _mlx_grid(lowest, highest, top_code)
+                    scale, bias = mlx_grid(lowest, highest, top_code)
                     _write_grids(table, group, scale, bias, kind)
                 else:
                     _write_zero_point_grids(table, group, lowest, highest, top_code, kind, grid)

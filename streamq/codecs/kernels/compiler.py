@@ -36,6 +36,14 @@ def target_cpu() -> tuple[str, str, str]:
     return triple, name, features
 
 
+def is_arm() -> bool:
+    return target_cpu()[0].startswith(("aarch64", "arm64"))
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in target_cpu()[2].split(",")
+
+
 def _parameters(kinds: Iterable[Any]) -> Iterator[Argument]:
     for kind in kinds:
         if isinstance(kind, types.BaseTuple):

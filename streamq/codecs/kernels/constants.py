@@ -9,6 +9,11 @@ RUN = 16  # Values handled at once where a group can be shorter than a step.
 # Grids: MLX's with a bias, and compressed-tensors' with a zero point, in the middle or stored.
 BIASED, SYMMETRIC, ZERO_POINT = range(3)
 
+# Importance is a sample or an estimate, so no column counts for nothing: each gains a share of its
+# group's median, and a share of its group's greatest that float32 sums can still see.
+MEDIAN_SHARE, LEAST_SHARE = 0.25, 2.0**-16
+PAIR_LINES = 5  # See search/importance.py.
+
 # A byte for each value: its type, and whether a block's scale follows from its peak or is given.
 E4M3_FROM_PEAK, E4M3_GIVEN, INT8_FROM_PEAK = range(3)
 

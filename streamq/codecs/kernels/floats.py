@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import float32, uint16, uint32
 
-from streamq.codecs.kernels.compiler import inlined, target_cpu
+from streamq.codecs.kernels.compiler import has_feature, inlined, is_arm
 from streamq.codecs.kernels.constants import BF16, F16, F32, RUN, STEP
 from streamq.codecs.kernels.simd import (
     absolute,
@@ -38,10 +38,8 @@ def _widen_half_by_hand(halves: Any) -> Any:
     return bitcast(result | ((bits & 0x8000) << 16), float32)
 
 
-_triple, _, _features = target_cpu()
-_has_halves = _triple.startswith(("aarch64", "arm64")) or "+f16c" in _features
 # Without the instruction LLVM would call a library function that numba does not link.
-_widen_half = widen_half_natively if _has_halves else _widen_half_by_hand
+_widen_half = widen_half_natively if is_arm() or has_feature("f16c") else _widen_half_by_hand
 
 
 @inlined

@@ -16,12 +16,14 @@ from streamq.codecs.kernels.vector_type import (
     Emit,
     Vector,
     as_vector,
-    extreme,
+    at_least,
+    at_most,
+    bound,
     instruction,
-    maximum,
-    minimum,
     shuffle,
 )
+
+ROUNDER = 1.5 * 2**23  # Adding it rounds to even, and leaves the integer in the low bits.
 
 
 def _pointer(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> Any:
@@ -96,6 +98,14 @@ def splat(_typing: Any, value: Any, element: Any, lanes: Any) -> Any:
         return as_vector(context, builder, args[0], value, vector)
 
     return vector(value, element, lanes), emit
+
+
+@intrinsic
+def splat_like(_typing: Any, vector: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return as_vector(context, builder, args[1], value, vector)
+
+    return vector(vector, value), emit
 
 
 @intrinsic
@@ -207,8 +217,8 @@ def _folding(combine: Emit) -> Any:
 
 
 fold_sum = _folding(instruction("fadd", "add"))
-fold_min = _folding(extreme("<"))
-fold_max = _folding(extreme(">"))
+fold_min = _folding(bound("<", "minnum"))
+fold_max = _folding(bound(">", "maxnum"))
 
 
 @intrinsic
@@ -234,13 +244,13 @@ def unzip(_typing: Any, vector: Any) -> Any:
 @inlined
 def pair_min(values: Any) -> Any:
     even, odd = unzip(values)
-    return minimum(even, odd)
+    return at_most(even, odd)
 
 
 @inlined
 def pair_max(values: Any) -> Any:
     even, odd = unzip(values)
-    return maximum(even, odd)
+    return at_least(even, odd)
 
 
 @intrinsic(prefer_literal=True)

@@ -12,7 +12,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
+
+from streamq.codecs.kernels.compiler import is_arm
 
 
 class Vector(types.Type):
@@ -77,6 +80,22 @@ def extreme(symbol: str) -> Emit:
     return emit
 
 
+def bound(symbol: str, on_arm: str) -> Emit:
+    """As `extreme`, and one instruction on Arm too.
+
+    CPUs differ in the sign of a zero and in what a NaN gives. Neither may reach the output.
+    """
+
+    def emit(builder: Any, vector: Vector, left: Any, right: Any) -> Any:
+        kind = ir.FunctionType(left.type, [left.type, left.type])
+        name = f"llvm.{on_arm}.v{vector.lanes}f{vector.element.bitwidth}"
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, name), [left, right]
+        )
+
+    return emit if is_arm() else extreme(symbol)
+
+
 def _register(function: Any, emit: Emit, gives_mask: bool = False) -> None:
     # Lowered in place: an @overload would compile a function of its own for each use.
     @type_callable(function)
@@ -103,6 +122,14 @@ def maximum(left: Any, right: Any) -> Any:
     raise TypeError("only for use in kernels")
 
 
+def at_most(left: Any, right: Any) -> Any:
+    raise TypeError("only for use in kernels")
+
+
+def at_least(left: Any, right: Any) -> Any:
+    raise TypeError("only for use in kernels")
+
+
 _register(operator.add, instruction("fadd", "add"))
 _register(operator.sub, instruction("fsub", "sub"))
 _register(operator.mul, instruction("fmul", "mul"))
@@ -117,3 +144,5 @@ _register(operator.gt, comparison(">"), gives_mask=True)
 _register(operator.eq, comparison("=="), gives_mask=True)
 _register(minimum, extreme("<"))
 _register(maximum, extreme(">"))
+_register(at_most, bound("<", "minnum"))
+_register(at_least, bound(">", "maxnum"))

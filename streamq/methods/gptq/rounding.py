@@ -27,7 +27,7 @@ def round_with_feedback(
         values = values + shift
         data = narrow(values.numpy().ravel(), dtype)
     parts = codec.empty_parts(dtype, tuple(values.shape))
-    codec.encode_weighted(data, dtype, parts, feedback.importance)
+    codec.with_first_search().encode_weighted(data, dtype, parts, feedback.importance)
     searched = parts[0].copy()
     rounder = rounder_for(codec, parts, dtype, len(values), feedback.importance)
     lines = torch.zeros(values.shape[1], rounder.lanes)

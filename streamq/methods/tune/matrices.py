@@ -104,7 +104,7 @@ class Matrices:
             if importance is None:
                 codec.encode(data, dtype, parts)
             else:
-                codec.encode_weighted(data, dtype, parts, importance)
+                codec.with_first_search().encode_weighted(data, dtype, parts, importance)
         except UnencodableError as fault:
             raise InputError(
                 f"{self.source.locate(weight.stored.file)}: {weight.stored.name} holds "

@@ -1,157 +1,127 @@
-"""The search of the integer codecs.
+"""The search of the integer codecs, from values and importance to packed codes in one call.
 
-Each start lays a grid over the group, rounds, and fits the grid to those codes in closed form. The
-best fit is refitted, rounded to the stored dtype, and kept if it beats the grid that came in.
-
-A value's `place` is its distance from the group's center, in steps of a grid that just spans the
-group. Sums of places and of misses stay near 1, so float32 serves at any magnitude and width.
+`trials.py` proposes a grid. It is kept if, measured in float32, it beats that of plain rounding.
 """
 
 from typing import Any
 
-from numba import float32, int32, int64, types, uint8, uint16
+from numba import float32, float64, int32, int64, types, uint8
 
+from streamq.codecs.kernels.affine import mlx_grid, zero_point_grid
 from streamq.codecs.kernels.compiler import READ, WRITE, Kernel, inlined, specialized
-from streamq.codecs.kernels.constants import BIASED, F32, SYMMETRIC, ZERO_POINT
-from streamq.codecs.kernels.floats import load_run, narrow
+from streamq.codecs.kernels.constants import BIASED, F32, PAIR_LINES, SYMMETRIC, ZERO_POINT
+from streamq.codecs.kernels.floats import narrow
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.lanes import ROW, row
-from streamq.codecs.kernels.search.tile import (
-    LARGEST,
-    TILE_BYTES,
-    read_importance,
-    read_tile,
-    total_of,
-    write_codes,
-)
+from streamq.codecs.kernels.ggml.tiles import read_values
+from streamq.codecs.kernels.search.importance import EVEN, ODD, fill_table
+from streamq.codecs.kernels.search.tile import LARGEST, TILE_BYTES, store_floats, write_codes
+from streamq.codecs.kernels.search.trials import PAIRS_BYTES, TRIALS_BYTES, best_grid
 from streamq.codecs.kernels.simd import (
+    ROUNDER,
     absolute,
     convert,
+    fold_min,
+    fold_sum,
+    lane,
     load,
     multiply_add,
-    round_to_even,
+    prefetch,
     scratch,
     select,
     splat,
     store,
 )
-from streamq.codecs.kernels.vector_type import maximum, minimum
+from streamq.codecs.kernels.vector_type import at_least, at_most, maximum, minimum
 
 _STARTS = types.Array(types.float32, 2, "C", readonly=True)
-_INFINITY, _LEAST_NORMAL = float("inf"), 2.0**-126
-_REFITS = 2
-_PIN_SHARE = 1 / 3  # A value with this share of the weight starts on the grid; others, nearer it.
+_TINY = 2.0**-100  # Less may have lost digits to underflow, and has no safe inverse.
 
 
 @inlined
-def _survey(values: Any, weights: Any, size: int) -> Any:
-    """The extremes, the sum of weights, the weighted mean, and the value of most weight."""
-    low = high = pin = row(values, 0)
-    total = moment = most = splat(0.0, float32, LANES)
-    for n in range(size):
-        value, weight = row(values, n), row(weights, n)
-        low, high = minimum(value, low), maximum(value, high)
-        total, moment = total + weight, multiply_add(weight, value, moment)
-        pin, most = select(weight > most, value, pin), maximum(weight, most)
-    return low, high, total, moment / total, pin
+def _survey(values: Any, size: int) -> Any:
+    """The extremes, and the sum of squares. The sign of a zero is lost."""
+    low = high = row(values, 0)
+    some = others = splat(0.0, float32, LANES)
+    for n in range(0, size, 4):
+        a, b, c, d = row(values, n), row(values, n + 1), row(values, n + 2), row(values, n + 3)
+        low = at_most(at_most(at_most(a, b), at_most(c, d)), low)
+        high = at_least(at_least(at_least(a, b), at_least(c, d)), high)
+        some = multiply_add(a, a, multiply_add(b, b, some))
+        others = multiply_add(c, c, multiply_add(d, d, others))
+    return low + 0.0, high + 0.0, some + others
 
 
 @inlined
-def _miss_sums(places: Any, weights: Any, size: int, inverse: Any, origin: Any, top: Any) -> Any:
-    """Round place * inverse + origin. Weighted sums of the misses, of miss * place, and squares."""
-    plain = product = square = splat(0.0, float32, LANES)
-    for n in range(size):
-        place = row(places, n)
-        exact = multiply_add(place, inverse, origin)
-        miss = round_to_even(minimum(maximum(exact, 0.0), top)) - exact
-        weighted = miss * row(weights, n)
-        plain, product = plain + weighted, multiply_add(weighted, place, product)
-        square = multiply_add(weighted, miss, square)
-    return plain, product, square
+def _prepared(scale: Any, bias: Any, top: Any, grid: int) -> Any:
+    one = splat(1.0, float32, LANES)
+    if grid == BIASED:  # Its scales are never tiny.
+        return scale, bias, one / scale, one, top
+    boost = select(scale < _TINY, 2.0**64, one)
+    return scale, bias, one / (scale * boost), boost, top
 
 
 @inlined
-def _best_fit(
-    places: Any, weights: Any, size: int, total: Any, marks: Any, starts: Any, top: Any, grid: int
-) -> Any:
-    """A grid's step in places, and the code of the center.
-
-    `marks` are the places of the middle of the range, and of the value of most weight.
-    """
-    middle, pin = marks
-    zero = spread = splat(0.0, float32, LANES)
-    for n in range(size):
-        spread = multiply_add(row(places, n) * row(places, n), row(weights, n), spread)
-    one, middle_code = zero + 1.0, (top + 1.0) * 0.5
-    per_total, per_spread = one / total, one / spread
-    pull = minimum(per_total / _PIN_SHARE, 1.0)
-    least, step, pivot = zero + _INFINITY, one, middle_code
-    for n in range(len(starts) + _REFITS):
-        if n >= len(starts):
-            inverse, origin = one / step, pivot
-        else:
-            inverse = one * starts[n, 0]
-            origin = top * 0.5 + starts[n, 1] - middle * inverse
-            if grid == BIASED:
-                at = multiply_add(pin, inverse, origin)
-                origin = multiply_add(round_to_even(at) - at, pull, origin)
-            elif grid == SYMMETRIC:
-                origin = middle_code
-            else:
-                origin = round_to_even(minimum(maximum(origin, 0.0), top))
-        plain, product, square = _miss_sums(places, weights, size, inverse, origin, top)
-        # Regress the codes on the places: `rest` is what that line leaves unexplained. The
-        # least-squares grid for these codes follows, with no large sums to cancel.
-        turn = product * per_spread
-        slope, rest = inverse + turn, square - turn * product
-        if grid == BIASED:
-            shift = plain * per_total
-            origin, rest = origin + shift, rest - shift * plain
-        share = spread / multiply_add(spread * slope, slope, rest)
-        better = rest * share < least
-        least = select(better, rest * share, least)
-        step, pivot = select(better, slope * share, step), select(better, origin, pivot)
-    return step, pivot
-
-
-@inlined
-def _nearest(steps: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
-    """The code nearest to so many steps from the bias or from zero, and its value."""
+def _nearest(value: Any, prepared: Any, kind: int, grid: int) -> Any:
+    """The nearest code plus ROUNDER, and by how much it misses the value."""
+    scale, bias, inverse, boost, top = prepared
     if grid == BIASED:
-        code = round_to_even(minimum(maximum(steps, 0.0), top))
-        return code, code * scale + bias
-    code = minimum(maximum(round_to_even(steps) + bias, 0.0), top)
-    return code, (code - bias) * scale
-
-
-@inlined
-def _costs(tiles: Any, size: int, per_unit: Any, scale: Any, bias: Any, top: Any, grid: int) -> Any:
-    """The errors of a stored grid, weighted by tempered importance and by importance as given."""
-    values, weights, importance = tiles
-    zero = tempered = given = splat(0.0, float32, LANES)
-    base, inverse = bias if grid == BIASED else zero, (zero + 1.0) / scale
-    for n in range(size):
-        value = row(values, n)
-        miss = (_nearest((value - base) * inverse, scale, bias, top, grid)[1] - value) * per_unit
-        tempered = multiply_add(miss * miss, row(weights, n), tempered)
-        given = multiply_add(miss * miss, row(importance, n), given)
-    return tempered, given
-
-
-@inlined
-def _store_floats(data: Any, index: int, values: Any, kind: int) -> None:
-    if kind == F32:
-        store(data, 4 * index, values)
+        origin, distance = splat(ROUNDER, float32, LANES), value - bias
+        shifted = multiply_add(distance, inverse, origin)
     else:
-        store(data, 2 * index, convert(narrow(values, kind)[0], uint16))
+        origin, distance = bias + ROUNDER, value
+        shifted = multiply_add(value * boost, inverse, origin)
+    shifted = at_most(at_least(shifted, ROUNDER), top + ROUNDER)
+    if kind != F32:  # A code times a 16-bit float is exact.
+        return shifted, multiply_add(shifted - origin, scale, distance * -1.0)
+    kept = (shifted - origin) * scale
+    return shifted, (kept + bias if grid == BIASED else kept) - value
 
 
-@specialized(READ, WRITE, WRITE, WRITE, READ, READ, int64, int64, _STARTS, int64)
+@inlined
+def _weighed(cost: Any, even: Any, odd: Any, lines: Any, pair: int) -> Any:
+    table, at, line = lines
+    start = at + pair * PAIR_LINES * line
+    cost = multiply_add(even, load(table, start + EVEN * line, float32, LANES), cost)
+    return multiply_add(odd, load(table, start + ODD * line, float32, LANES), cost)
+
+
+@inlined
+def _cost(
+    values: Any, size: int, prepared: Any, lines: Any, ahead: Any, kind: int, grid: int
+) -> Any:
+    """The weighted error. This loop is long enough to hide the wait for the next tile."""
+    source, start = ahead
+    cost = splat(0.0, float32, LANES)
+    for n in range(size // 2):
+        prefetch(source, (start + 2 * LANES * n) * (4 if kind == F32 else 2))
+        if kind == F32:
+            prefetch(source, (start + 2 * LANES * n + LANES) * 4)
+        even = _nearest(row(values, 2 * n), prepared, kind, grid)[1]
+        odd = _nearest(row(values, 2 * n + 1), prepared, kind, grid)[1]
+        cost = _weighed(cost, even * even, odd * odd, lines, n)
+    return cost
+
+
+@inlined
+def _round(
+    values: Any, size: int, prepared: Any, lines: Any, codes: Any, kind: int, grid: int
+) -> Any:
+    """Leaves two codes in the low bits of each word. Gives the weighted and the plain error."""
+    cost = squares = splat(0.0, float32, LANES)
+    levels = prepared[4] + 1.0
+    for n in range(size // 2):
+        shifted, even = _nearest(row(values, 2 * n), prepared, kind, grid)
+        odd_shifted, odd = _nearest(row(values, 2 * n + 1), prepared, kind, grid)
+        store(codes, ROW * n, multiply_add(odd_shifted - ROUNDER, levels, shifted))
+        even, odd = even * even, odd * odd
+        cost, squares = _weighed(cost, even, odd, lines, n), squares + (even + odd)
+    return cost, squares
+
+
+@specialized(READ, WRITE, WRITE, WRITE, READ, WRITE, int64, int64, _STARTS, int64, int64)
 def integer_search(kind: int, grid: int) -> Kernel:
-    """The kernel takes whole tiles and what `rtn_encoder` made of them.
-
-    It returns the sum of squared errors.
-    """
+    """The kernel takes whole tiles, and returns what `rtn_encoder` does."""
     largest = LARGEST[kind]
 
     def search(
@@ -159,64 +129,58 @@ def integer_search(kind: int, grid: int) -> Kernel:
         packed: Any,
         scales: Any,
         biases: Any,
-        given: Any,
-        tempered: Any,
+        importance: Any,
+        table: Any,
         skipped: int,
         size: int,
         starts: Any,
+        refits: int,
         bits: int,
-    ) -> float:
-        values, places = scratch(TILE_BYTES), scratch(TILE_BYTES)
-        weights, importance = scratch(TILE_BYTES), scratch(TILE_BYTES)
-        zero = splat(0.0, float32, LANES)
-        one, top, error = zero + 1.0, zero + ((1 << bits) - 1), 0.0
+    ) -> tuple[float, float]:
+        values, codes = scratch(TILE_BYTES), scratch(TILE_BYTES)
+        rooms, plan = (scratch(PAIRS_BYTES), scratch(TRIALS_BYTES)), (size, bits, starts, refits)
+        line, in_row = fill_table(importance, size, table, values), importance.size // (4 * size)
+        zero, top_code = splat(0.0, float32, LANES), (1 << bits) - 1
+        top, error = zero + top_code, splat(0.0, float64, LANES)
+        energy = error
         for first in range(0, packed.size * 8 // (size * bits), LANES):
-            read_tile(source, first, size, kind, values)
-            read_importance(given, skipped + first, size, importance)
-            read_importance(tempered, skipped + first, size, weights)
-            low, high, total, center, pin = _survey(values, weights, size)
-            scale = load_run(scales, first, kind)
+            read_values(source, first * size, size, kind, values)
+            lines = table, (skipped + first) % in_row * 4, line
+            low, high, squares = _survey(values, size)
+            energy = energy + convert(squares, float64)
             if grid == BIASED:
-                bias, unit = load_run(biases, first, kind), (high - low) / top
-            elif grid == SYMMETRIC:
-                bias, center = (top + 1.0) * 0.5, zero
-                unit = maximum(high / (bias - 1.0), (zero - low) / bias)
+                plain_scale, plain_bias = mlx_grid(low, high, top_code)
+                plain_scale, plain_bias = narrow(plain_scale, kind)[1], narrow(plain_bias, kind)[1]
             else:
-                bias = convert(convert(load(biases, first, uint8, LANES), int32), float32)
-                low, high, center = minimum(low, 0.0), maximum(high, 0.0), zero
-                unit = (high - low) / top
-            per_unit = one / unit
-            for n in range(size):
-                store(places, ROW * n, (row(values, n) - center) * per_unit)
-            marks = ((low + high) * 0.5 - center) * per_unit, (pin - center) * per_unit
-            step, pivot = _best_fit(places, weights, size, total, marks, starts, top, grid)
+                _, plain_scale, plain_bias = zero_point_grid(low, high, top_code, kind, grid)
+                low, high = minimum(low, 0.0), maximum(high, 0.0)
+            if grid == SYMMETRIC:
+                unit = maximum(high / (plain_bias - 1.0), (zero - low) / plain_bias)
+                span = unit * -0.5, unit
+            else:
+                span = (low + high) * 0.5, (high - low) / top
+            scale, bias = best_grid(values, span, lines, rooms, plan, kind, grid)
 
-            new_scale, new_bias = narrow(step * unit, kind)[1], pivot
-            reach = new_scale * top
-            if grid == BIASED:
-                new_bias = narrow(center - new_scale * pivot, kind)[1]
-                reach = reach + absolute(new_bias)
-            tiles = values, weights, importance
-            old = _costs(tiles, size, per_unit, scale, bias, top, grid)
-            new = _costs(tiles, size, per_unit, new_scale, new_bias, top, grid)
-            # A scale too small to invert was not truly measured.
-            sound = (minimum(absolute(scale), new_scale) > _LEAST_NORMAL) & (reach < largest)
-            better = sound & (new[0] < old[0]) & (new[1] < old[1])
-            scale, bias = select(better, new_scale, scale), select(better, new_bias, bias)
+            plain, ahead = _prepared(plain_scale, plain_bias, top, grid), (first + LANES) * size
+            to_beat = _cost(values, size, plain, lines, (source, ahead), kind, grid)
+            reach = scale * top + absolute(bias) if grid == BIASED else scale * top
+            wins = (scale > _TINY) & (reach < largest) & (to_beat > _TINY)
+            for _ in range(2):  # Mostly the first is the last.
+                scale, bias = select(wins, scale, plain_scale), select(wins, bias, plain_bias)
+                prepared = _prepared(scale, bias, top, grid)
+                cost, squares = _round(values, size, prepared, lines, codes, kind, grid)
+                losses = select(wins, select(cost < to_beat, zero, -1.0), zero)
+                if lane(fold_min(losses, 1), 0) == 0:
+                    break
+                wins = wins & (cost < to_beat)
 
-            _store_floats(scales, first, scale, kind)
+            store_floats(scales, first, scale, kind)
             if grid == BIASED:
-                _store_floats(biases, first, bias, kind)
+                store_floats(biases, first, bias, kind)
             elif grid == ZERO_POINT:
                 store(biases, first, convert(convert(bias, int32), uint8))
-            base, squares = bias if grid == BIASED else zero, zero
-            for n in range(size):
-                value = row(values, n)
-                code, kept = _nearest((value - base) / scale, scale, bias, top, grid)
-                store(places, ROW * n, convert(code, int32))
-                squares = multiply_add(kept - value, kept - value, squares)
-            write_codes(places, size, bits, packed, first)
-            error += total_of(squares)
-        return error
+            write_codes(codes, size // 2, 2 * bits, packed, first)
+            error = error + convert(squares, float64)
+        return lane(fold_sum(error, 1), 0), lane(fold_sum(energy, 1), 0)
 
     return search

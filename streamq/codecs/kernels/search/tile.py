@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from numba import float32, float64, uint32
+from numba import float32, float64, uint16, uint32
 
 from streamq.codecs.kernels.compiler import inlined
 from streamq.codecs.kernels.constants import BF16, F16, F32
+from streamq.codecs.kernels.floats import narrow
 from streamq.codecs.kernels.ggml.geometry import LANES
 from streamq.codecs.kernels.ggml.lanes import ROW, bits_row
-from streamq.codecs.kernels.ggml.tiles import read_values
+from streamq.codecs.kernels.ggml.tiles import read_values, write_rows
 from streamq.codecs.kernels.simd import (
     convert,
     fold_sum,
@@ -43,18 +44,34 @@ def read_importance(table: Any, group: int, size: int, tile: Any) -> None:
 
 @inlined
 def write_codes(codes: Any, size: int, bits: int, packed: Any, first: int) -> None:
-    """Pack the low bits of each row into each group's little-endian bit stream."""
-    group_bytes = size * bits // 8
-    at, filled, word = first * group_bytes, 0, splat(0, uint32, LANES)
+    """Pack the low bits of each row into each group's little-endian bit stream. Spoils `codes`."""
+    words, filled, word = 0, 0, splat(0, uint32, LANES)
     for n in range(size):
         code = bits_row(codes, n) & ((1 << bits) - 1)
         word = word | (code << filled)
         filled += bits
         if filled >= 32:
-            for group in range(LANES):
-                store(packed, at + group * group_bytes, splat(lane(word, group), uint32, 1))
-            at, filled = at + 4, filled - 32
+            store(codes, ROW * words, word)
+            words, filled = words + 1, filled - 32
             word = code >> (bits - filled)
+    start = 4 * first * words
+    if words >= 4:
+        for n in range(0, words, 4):
+            at = min(n, words - 4)
+            write_rows(codes, at, packed, start + 4 * at, 4 * words)
+        return
+    for n in range(words):
+        for group in range(LANES):
+            own = load(codes, ROW * n + 4 * group, uint32, 1)
+            store(packed, start + 4 * (group * words + n), own)
+
+
+@inlined
+def store_floats(data: Any, index: int, values: Any, kind: int) -> None:
+    if kind == F32:
+        store(data, 4 * index, values)
+    else:
+        store(data, 2 * index, convert(narrow(values, kind)[0], uint16))
 
 
 @inlined
