@@ -12,7 +12,7 @@ from support.stored import assert_as_unbroken, copy_of_samples, resume_killed_jo
 import streamq
 from streamq.api import status
 from streamq.containers.checksums import checksum
-from streamq.planning.settings import LOW_BIT_BUDGETS
+from streamq.planning.settings import LOW_BIT_BUDGETS, SECOND_SEARCH
 
 OPTIONS = {"bits": 3, "group_size": 32}
 
@@ -136,6 +136,7 @@ def test_a_budget_uses_the_errors_that_were_kept(stored, monkeypatch):
     """Their file is named after the source's path, so a first run finds that name."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "cache"))
     without_update(monkeypatch, LOW_BIT_BUDGETS)  # The fingerprint is of that release's mix.
+    without_update(monkeypatch, SECOND_SEARCH)  # Its errors are those of the first search.
     fresh, _ = stages_with_work(streamq.plan, stored / "source", bpw=6)
     (kept,) = (stored / "cache/streamq/budgets").iterdir()
     shutil.copy(stored / "measured-errors.json", kept)

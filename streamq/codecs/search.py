@@ -49,7 +49,8 @@ def _tables(importance: bytes, block: int) -> list[Bytes]:
 
 def _room_for_table(groups: int, block: int) -> Bytes:
     """For kernels/search/importance.py. A load that spans two cache lines takes twice as long."""
-    size = (block // 2 * PAIR_LINES + 2) * 4 * _TILE * -(-(groups + _TILE - 1) // _TILE)
+    last_start = groups - math.gcd(groups, _TILE)  # Of a tile, within a row.
+    size = (block // 2 * PAIR_LINES + 2) * 4 * _TILE * (1 + -(-last_start // _TILE))
     room = np.empty(size + _CACHE_LINE, np.uint8)
     return room[-room.ctypes.data % _CACHE_LINE :][:size]
 

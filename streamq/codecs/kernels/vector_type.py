@@ -88,7 +88,7 @@ def bound(symbol: str, on_arm: str) -> Emit:
 
     def emit(builder: Any, vector: Vector, left: Any, right: Any) -> Any:
         kind = ir.FunctionType(left.type, [left.type, left.type])
-        name = f"llvm.{on_arm}.v{vector.lanes}f{vector.element.bitwidth}"
+        name = f"llvm.{on_arm}.v{left.type.count}f{vector.element.bitwidth}"
         return builder.call(
             cgutils.get_or_insert_function(builder.module, kind, name), [left, right]
         )

@@ -1,7 +1,7 @@
 """A row of importance, in the forms that the integer search reads.
 
-The table has lines of words. A line holds one number for each group of a row, and runs a tile past
-the row's end, so that a tile may start at any group.
+The table has lines of words. A line holds one number for each group of a row, and goes on into the
+next row as far as any tile reaches.
 """
 
 from typing import Any
