@@ -1,5 +1,6 @@
 """What codecs share that pack codes of a few bits, with a scale for each group of values."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -77,7 +78,11 @@ class Packed(Codec):
 
     def _check_sizes(self, count: int, dtype: str, parts: Sequence[Bytes]) -> None:
         """Kernels trust their arguments."""
-        shape = self._shape_of(count)
-        expected = [byte_size(part.dtype, part.shape) for part in self.parts(dtype, shape)]
+        expected = _part_sizes(self, dtype, self._shape_of(count))
         if count % self.block or [part.size for part in parts] != expected:
             raise ValueError(f"{self.name} needs whole groups, and parts of {expected} bytes")
+
+
+@functools.lru_cache(maxsize=256)
+def _part_sizes(codec: Packed, dtype: str, shape: Shape) -> list[int]:
+    return [byte_size(part.dtype, part.shape) for part in codec.parts(dtype, shape)]

@@ -106,7 +106,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def opened(self, name: str, flags: int) -> Iterator[int]:
-        descriptor = os.open(self.path(name), flags, 0o666)
+        descriptor = os.open(self.locate(name), flags, 0o666)  # A Path takes longer than the call.
         try:
             yield descriptor
         except OSError as error:

@@ -94,6 +94,14 @@ class MakeWindows:
             fence.check()
         # One for each weight file, so that no staged file outlasts its own.
         outlets: dict[tuple[int, str], Outlet] = {}
+        try:
+            self._make(outlets)
+        finally:
+            for outlet in outlets.values():
+                outlet.close()
+        return [(job, outlet.made()) for (job, _), outlet in outlets.items()]
+
+    def _make(self, outlets: dict[tuple[int, str], Outlet]) -> None:
         buffer = buffer_for(piece for window in self.windows for _, piece in window.pieces)
         inputs = read_pieces(self.source, [window.spans for window in self.windows])
         for window, data in zip(self.windows, inputs, strict=True):
@@ -110,7 +118,6 @@ class MakeWindows:
                 outlets[key].make(piece, [views[span] for span in piece.reads], read, buffer)
             views.clear()  # Unmap this window before the next is mapped.
             data.clear()
-        return [(job, outlet.close()) for (job, _), outlet in outlets.items()]
 
 
 def write_together(jobs: Sequence[Writing], places: Places, runner: Runner, meter: Meter) -> None:

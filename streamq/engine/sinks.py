@@ -1,6 +1,5 @@
 """Where a task puts the pieces that it makes."""
 
-import itertools
 import os
 import uuid
 from abc import ABC, abstractmethod
@@ -22,6 +21,9 @@ class Sink(ABC):
         """Dask may run a task twice, on two hosts at once."""
         return self
 
+    def close(self) -> None:  # noqa: B027
+        """Ends an attempt, also one that failed."""
+
     @abstractmethod
     def write(self, slots: Sequence[Slot], parts: Sequence[Bytes]) -> Span | None:
         """Returns where the parts went, if not to their slots."""
@@ -32,13 +34,24 @@ class InPlace(Sink):
     """Straight into the output's files. Only for one host: NFS would mix up neighbouring ranges."""
 
     folder: LocalFolder
+    _descriptors: dict[str, int] = field(default_factory=dict)
+
+    def for_one_attempt(self) -> Sink:
+        return InPlace(self.folder)
 
     def write(self, slots: Sequence[Slot], parts: Sequence[Bytes]) -> None:
-        writes = zip(slots, parts, strict=True)
-        for file, own in itertools.groupby(writes, lambda write: write[0].file):
-            with self.folder.opened(file, os.O_WRONLY) as descriptor:
-                for slot, part in own:
-                    write_fully(descriptor, slot.offset, part)
+        for slot, part in zip(slots, parts, strict=True):
+            if slot.file not in self._descriptors:
+                self._descriptors[slot.file] = os.open(self.folder.locate(slot.file), os.O_WRONLY)
+            try:
+                write_fully(self._descriptors[slot.file], slot.offset, part)
+            except OSError as error:
+                error.filename = self.folder.locate(slot.file)
+                raise
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -73,7 +74,10 @@ class Outlet:
         source_files.update(span.file for span in piece.reads)
         receipts.append(Receipt(piece.number, piece.size, read, wrote, *sums, staged, replaced))
 
-    def close(self) -> Made:
+    def close(self) -> None:
+        self._sink.close()
+
+    def made(self) -> Made:
         if self._sync and self._fence:
             self._fence.folder.sync(self._made.unsynced)
             self._made.unsynced.clear()
@@ -98,12 +102,12 @@ class MakePieces:
     def __call__(self) -> Made:
         if self.fence:
             self.fence.check()
-        outlet = Outlet(self.source, self.sink, self.fence, self.sync)
         buffer = buffer_for(self.pieces)
         inputs = read_pieces(self.source, [piece.reads for piece in self.pieces])
-        for piece, data in zip(self.pieces, inputs, strict=True):
-            outlet.make(piece, data, tuple(map(checksum, data)), buffer)
-        return outlet.close()
+        with closing(Outlet(self.source, self.sink, self.fence, self.sync)) as outlet:
+            for piece, data in zip(self.pieces, inputs, strict=True):
+                outlet.make(piece, data, tuple(map(checksum, data)), buffer)
+        return outlet.made()
 
 
 class Hashed(NamedTuple):

@@ -40,7 +40,7 @@ _REFUSAL = (
     "choose another output, or add --restart to replace that job."
 )
 _MOST_THREADS = 4  # On the driver, for the probes' own arithmetic.
-_CACHED_ROWS = 32
+_CACHED_READS, _BYTES_AT_ONCE = 16, 2**16 - 1  # So few bytes are copied, and not mapped.
 _THIS_RUN = uuid.uuid4().hex
 _NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
 
@@ -64,7 +64,7 @@ class Estimate(Stage):
         self._states: list[str] = []  # Its checksum after each layer.
         self._lost: list[str] = []
         self._workspace: Workspace
-        self._read: Callable[[Span, str], Floats]
+        self._read: Callable[[Span, tuple[str, ...]], Floats]
         self.is_shared = False  # By several jobs. It then runs only once.
 
     @functools.cached_property
@@ -104,10 +104,13 @@ class Estimate(Stage):
         first, checksums = self._rows[entry]
         if matrix in self._implausible.get(entry, ()):
             return np.ones(first.size // 2, np.float32).copy
-        span = Span(first.file, first.offset + matrix * first.size, first.size)
+        # Neighbouring experts' rows are read together.
+        start = matrix - matrix % (most := max(1, _BYTES_AT_ONCE // first.size))
+        expected = tuple(checksums[start : start + most])
+        span = Span(first.file, first.offset + start * first.size, len(expected) * first.size)
         if self._is_sent:  # Only the driver may be able to read the files.
-            return self._read(span, checksums[matrix]).copy
-        return lambda: self._read(span, checksums[matrix]).copy()
+            return self._read(span, expected)[matrix - start].copy
+        return lambda: self._read(span, expected)[matrix - start].copy()
 
     def keep(self) -> str:
         name, files = self._recalled or self.origin, () if self._recalled else self._files.values()
@@ -205,7 +208,9 @@ class _Pass(Steps):
         self._state: State = {}
         self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="probes")
         estimate._workspace, estimate._states = workspace, []
-        estimate._read = functools.lru_cache(_CACHED_ROWS)(functools.partial(_read_row, workspace))
+        estimate._read = functools.lru_cache(_CACHED_READS)(
+            functools.partial(_read_rows, workspace)
+        )
         if not all(entry.stamp for entry in workspace.source_files.values()):
             workspace.clear()  # Nothing would show that its files are stale.
 
@@ -282,13 +287,14 @@ class _Pass(Steps):
         return self._workspace.runner.submit(task)
 
 
-def _read_row(workspace: Workspace, span: Span, expected: str) -> Floats:
-    if checksum(data := workspace.read(span)) != expected:
+def _read_rows(workspace: Workspace, span: Span, expected: tuple[str, ...]) -> Floats:
+    data = workspace.read(span)
+    if tuple(map(checksum, data.reshape(len(expected), -1))) != expected:
         raise InputError(
             f"{workspace.locate(span.file)} has changed since it was written. "
             "Run the same command again, which computes it anew."
         )
-    return widen(data, "BF16")
+    return widen(data, "BF16").reshape(len(expected), -1)
 
 
 def _bytes_for(block: Block, slots: Mapping[str, ImatrixSlot]) -> int:

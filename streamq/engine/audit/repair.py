@@ -1,7 +1,7 @@
 """Makes damaged pieces and files again. Only bytes that match the manifest are ever written."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -57,7 +57,8 @@ class _OnlyExpected(Sink):
     def write(self, slots: Sequence[Slot], parts: Sequence[Bytes]) -> None:
         if tuple(map(checksum, parts)) != self.expected[slots]:
             raise _cannot(self.folder.locate(slots[0].file))
-        self.sink.write(slots, parts)
+        with closing(self.sink.for_one_attempt()) as sink:
+            sink.write(slots, parts)
 
 
 def repair(
