@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -23,6 +23,12 @@ def runs_of(spans: Iterable[Span]) -> list[Span]:
     return runs
 
 
+def windows_of(runs: Iterable[Span]) -> Iterator[Span]:
+    for run in runs:
+        for at in range(0, run.size, WINDOW_BYTES):
+            yield Span(run.file, run.offset + at, min(WINDOW_BYTES, run.size - at))
+
+
 class Fetched(Folder):
     """It reads as its source does, and goes there for what it lacks."""
 
@@ -34,17 +40,11 @@ class Fetched(Folder):
 
     def fetches(self) -> list["Fetch"]:
         """They fill its file, which must exist."""
+        windows = list(windows_of(self._runs))
+        starts = itertools.accumulate((window.size for window in windows), initial=0)
         return [
-            Fetch(
-                self._source,
-                Span(run.file, run.offset + at, size),
-                self._scratch,
-                self._file,
-                start + at,
-            )
-            for run, start in zip(self._runs, self._starts, strict=False)
-            for at in range(0, run.size, WINDOW_BYTES)
-            for size in [min(WINDOW_BYTES, run.size - at)]
+            Fetch(self._source, window, self._scratch, self._file, start)
+            for window, start in zip(windows, starts, strict=False)
         ]
 
     def read(self, span: Span) -> Bytes:

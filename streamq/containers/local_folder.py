@@ -27,7 +27,6 @@ from streamq.containers.folder import FileStat, Folder, Span
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "fuse", "macfuse", "lustre", "gpfs", "ceph", "9p")
 _SMALLEST_MAP = 2**16
 _SYNCS_AT_ONCE = 16
-_ADVICE_BYTES = 2**20  # Linux reads only about this much for one call.
 _POPULATE_READ = 22  # Linux 5.14 has this advice.
 LARGEST_TRANSFER = 2**30  # Linux moves part of a request of 2 GiB or more; macOS refuses it.
 _LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
@@ -77,14 +76,13 @@ class LocalFolder(Folder):
             raise self.missing(span) from None
 
     def read_ahead(self, spans: Iterable[Span]) -> None:
-        if not hasattr(os, "posix_fadvise"):
+        """Sending them nowhere copies nothing. Advice would fill the cache with small pages."""
+        if sys.platform != "linux":
             return
-        for name, own in itertools.groupby(spans, lambda span: span.file):
-            with suppress(OSError), self.opened(name, os.O_RDONLY) as descriptor:
-                for span in own:
-                    for at in range(0, span.size, _ADVICE_BYTES):
-                        size = min(_ADVICE_BYTES, span.size - at)
-                        os.posix_fadvise(descriptor, span.offset + at, size, os.POSIX_FADV_WILLNEED)
+        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            for span in spans:
+                with self.opened(span.file, os.O_RDONLY) as descriptor:
+                    os.sendfile(nowhere.fileno(), descriptor, span.offset, span.size)
 
     def _can_map(self, name: str, device: int) -> bool:
         if plain_reads():

@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple, Self
 
 from streamq import notices
-from streamq.containers.fetched import Fetch, Fetched, runs_of
+from streamq.containers.fetched import Fetch, Fetched, runs_of, windows_of
 from streamq.containers.folder import Folder, Span
 from streamq.containers.local_folder import LocalFolder
 from streamq.engine.runners.machine import default_memory_cap
@@ -118,8 +119,7 @@ class Pipeline:
             return self._source
         runs = runs_of(self._reads(step))
         if not self._scratch:
-            if len(self._held) > 1:  # Or else the stage is waiting, and reads it sooner itself.
-                self._source.read_ahead(runs)
+            self._source.read_ahead(takewhile(lambda _: not self._has_ended, windows_of(runs)))
             return self._source
         folder, file = self._scratch.folder, f"{self._scratch.prefix}{step}"
         folder.resize(file, 0)
