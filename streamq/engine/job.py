@@ -200,7 +200,8 @@ class Job:
             fence=fence,
             subfolder=early if self.output.list(early) else own,
             pin_file=f"{own}-used",
-            has_pieces=bool(receipts),
+            receipts=receipts,
+            job_folder=record.folder,
         )
 
 

@@ -66,10 +66,13 @@ class Pipeline:
 
     def __enter__(self) -> Self:
         fetcher, stepper = self._threads
-        fetched = [fetcher.submit(self._fetch, step) for step in range(self._steps.count)]
+        fetched: list[Future[Folder]] = []
         self._ready: list[Future[Folder]] = []
-        for step, own in enumerate(fetched):
-            self._ready.append(stepper.submit(self._take, step, own, self._ready[-1:]))
+        for step in range(self._steps.count):
+            fetched.append(fetcher.submit(_after, fetched[-1:], self._fetch, step))
+            self._ready.append(
+                stepper.submit(_after, self._ready[-1:], self._take, step, fetched[-1])
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -94,9 +97,7 @@ class Pipeline:
             self._held.pop(step, None)
             self._changed.notify_all()
 
-    def _take(self, step: int, fetched: Future[Folder], before: list[Future[Folder]]) -> Folder:
-        for each in before:
-            each.result()  # It raises what stopped that step.
+    def _take(self, step: int, fetched: Future[Folder]) -> Folder:
         source = fetched.result()
         if step >= self._steps.done:
             self._steps.take(source)
@@ -150,3 +151,9 @@ class Pipeline:
     def _refuse_ended(self) -> None:
         if self._has_ended:
             raise CancelledError
+
+
+def _after(before: list[Future[Folder]], action: Callable[..., Folder], *given: object) -> Folder:
+    for each in before:
+        each.result()  # It raises what stopped that step.
+    return action(*given)

@@ -5,7 +5,7 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from streamq.engine.makers import Encode, Maker, Piece
 from streamq.engine.runners.resources import Resources
 from streamq.engine.runners.runner import Runner
 from streamq.engine.state.job_record import WORK
-from streamq.engine.state.journal import Journal, read_journal
+from streamq.engine.state.journal import Journal, read_journal, remove_journal
 from streamq.engine.state.lock import Fence
 from streamq.engine.state.receipt import Receipt, Receipts
 from streamq.engine.tasks import Made
@@ -144,6 +144,9 @@ class Workspace:
         """The checksum of the result that finished pieces used. None if there are none."""
         return None
 
+    def drop_pieces(self) -> None:
+        """Has the job make all its pieces again, even if it is killed next."""
+
     def pin(self, checksum: str, refusal: str, earlier: Collection[str] = ()) -> None:
         """For a result that bears on pieces: refuses one unlike what finished pieces used.
 
@@ -178,7 +181,8 @@ class KeptWorkspace(Workspace):
     fence: Fence
     subfolder: str
     pin_file: str | None = None  # None before there is a job.
-    has_pieces: bool = False  # Whether the job has finished any.
+    receipts: Receipts = field(default_factory=Receipts)  # The job's.
+    job_folder: str = ""
 
     def check(self, names: Iterable[str] | None = None) -> None:
         self.fence.check()
@@ -203,9 +207,13 @@ class KeptWorkspace(Workspace):
         self.fence.folder.remove_tree(self.subfolder)
 
     def pinned(self) -> str | None:
-        if self.pin_file is None or not self.has_pieces:
+        if self.pin_file is None or not self.receipts:
             return None
         return (self.fence.folder.read_whole(self.pin_file) or b"").decode("latin-1")
+
+    def drop_pieces(self) -> None:
+        remove_journal(self.fence.folder, self.job_folder)
+        self.receipts.clear()
 
     def pin(self, checksum: str, refusal: str, earlier: Collection[str] = ()) -> None:
         if self.pin_file is None or (used := self.pinned()) == checksum:

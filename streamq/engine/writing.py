@@ -137,7 +137,7 @@ class Writing:
                     pipeline.release(step)
 
         scratch = None
-        if isinstance(output, LocalFolder):
+        if isinstance(output, LocalFolder) and not work.kept:  # An update reads little twice.
             prefix = f"{self.record.folder}/{_FETCHED}"
             names = (f"{self.record.folder}/{name}" for name in output.list(self.record.folder))
             output.remove(name for name in names if name.startswith(prefix))

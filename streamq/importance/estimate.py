@@ -4,7 +4,7 @@ import functools
 import math
 import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from streamq.containers.folder import Folder, Span
 from streamq.engine.known_sources import keep_result, kept_result
 from streamq.engine.runners.runner import Pending, Result
 from streamq.engine.stage import ChangedSourceError, Stage, Steps, Workspace
-from streamq.engine.state.receipt import Receipt
 from streamq.errors import InputError, StreamqError
 from streamq.families.arithmetic import probing
 from streamq.families.arithmetic.blocks import blocks_of
@@ -41,6 +40,7 @@ _REFUSAL = (
 )
 _MOST_THREADS = 4  # On the driver, for the probes' own arithmetic.
 _CACHED_READS, _BYTES_AT_ONCE = 16, 2**16 - 1  # So few bytes are copied, and not mapped.
+_EMPTY = combined_checksum([])  # Its checksum before the first layer.
 _THIS_RUN = uuid.uuid4().hex
 _NOT_MULTIPLIED = (Role.EMBEDDING, Role.HEAD, Role.PARAMETER)
 
@@ -62,7 +62,6 @@ class Estimate(Stage):
         self._files = {n: f"{'head' if n is None else n}.bin" for n in self._blocks}
         self._recalled: str | None = None
         self._states: list[str] = []  # Its checksum after each layer.
-        self._lost: list[str] = []
         self._workspace: Workspace
         self._read: Callable[[Span, tuple[str, ...]], Floats]
         self.is_shared = False  # By several jobs. It then runs only once.
@@ -137,28 +136,30 @@ class Estimate(Stage):
             self._pinned(workspace)
             self._pin(workspace)
         else:
-            _Pass(self, workspace).catch_up(lambda: False)
+            steps = _Pass(self, workspace)
+            try:
+                steps.catch_up(lambda: False)
+            finally:
+                steps.stop()
 
     def begin(self, workspace: Workspace) -> Steps | None:
         if self.is_shared or self._recalled:
             return super().begin(workspace)
         self._is_sent = workspace.runner.sends_tasks
-        steps = _Pass(self, workspace)
+        if (steps := _Pass(self, workspace)).used is None:
+            self._pin(workspace)  # An update copies pieces before any step.
         # The layers that finished pieces used must prove to be the same, before any more are made.
         steps.catch_up(lambda: steps.used is None or steps.used in self._states)
         return steps
 
     def _pinned(self, workspace: Workspace) -> str | None:
         """The state that finished pieces used. If that is lost, they are made again."""
-        used = workspace.pinned()
-        self._lost = [used] if used is not None and len(used) != len(checksum(b"")) else []
-        return None if self._lost else used
+        if (used := workspace.pinned()) is not None and len(used) != len(_EMPTY):
+            workspace.drop_pieces()
+        return workspace.pinned()
 
     def _pin(self, workspace: Workspace) -> None:
-        workspace.pin(self._states[-1], _REFUSAL, [*self._states, *self._lost])
-
-    def outdates(self, receipt: Receipt) -> bool:
-        return bool(self._lost)
+        workspace.pin(self._states[-1], _REFUSAL, self._states)
 
     def _kept_file(self, workspace: Workspace, number: int | None) -> LayerFile:
         """It copies it, since another job may clear the cache meanwhile."""
@@ -206,8 +207,9 @@ class _Pass(Steps):
         self._source, self.used = estimate._source(), estimate._pinned(workspace)
         self._outer: ProbedLayer | None = None
         self._state: State = {}
+        self._submitted: list[Pending[object]] = []
         self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="probes")
-        estimate._workspace, estimate._states = workspace, []
+        estimate._workspace, estimate._states = workspace, [_EMPTY]
         estimate._read = functools.lru_cache(_CACHED_READS)(
             functools.partial(_read_rows, workspace)
         )
@@ -219,6 +221,9 @@ class _Pass(Steps):
 
     def stop(self) -> None:
         self._is_stopped = True
+        for pending in list(self._submitted):
+            pending.cancel()
+        self._pool.shutdown(wait=False)
 
     def catch_up(self, is_far_enough: Callable[[], bool]) -> None:
         """Layers that are stored show no progress."""
@@ -282,9 +287,11 @@ class _Pass(Steps):
         return file
 
     def _submit(self, task: Callable[[], Result]) -> Pending[Result]:
+        pending = self._workspace.runner.submit(task)
+        self._submitted = [*(each for each in self._submitted if not each.done()), pending]
         if self._is_stopped:
-            raise CancelledError
-        return self._workspace.runner.submit(task)
+            pending.cancel()
+        return pending
 
 
 def _read_rows(workspace: Workspace, span: Span, expected: tuple[str, ...]) -> Floats:

@@ -39,6 +39,11 @@ class MemoryNeeds:
     each_task: int
     remote: bool
     is_large: bool = False  # Whether the job takes much longer than starting a process.
+    has_estimate: bool = False  # Then its tasks read a remote source from local files.
+
+    @property
+    def suits_processes(self) -> bool:
+        return self.is_large and (self.has_estimate or not self.remote)
 
     def peak(self, workers: int) -> int:
         return self.program + self.bookkeeping + workers * self.each_task
@@ -49,7 +54,11 @@ class MemoryNeeds:
 
     def with_rounding(self, rounding: Rounding) -> "MemoryNeeds":
         program = self.program + rounding.kernels * EACH_KERNEL
-        return replace(self, program=program, bookkeeping=self.bookkeeping + rounding.driver_bytes)
+        bookkeeping, has_estimate = (
+            self.bookkeeping + rounding.driver_bytes,
+            rounding.driver_bytes > 0,
+        )
+        return replace(self, program=program, bookkeeping=bookkeeping, has_estimate=has_estimate)
 
     def on_dask_worker(self) -> "MemoryNeeds":
         """A worker keeps no plan and no receipts."""

@@ -1,6 +1,9 @@
 """Estimating and encoding go together, a layer at a time."""
 
+import os
 import shutil
+import signal
+import threading
 
 import pytest
 from support.cluster import Cluster
@@ -142,3 +145,32 @@ def test_a_clusters_workers_estimate_measure_and_assemble_as_they_go(
     assert manifest_of(tmp_path / "mix") == manifest_of(tmp_path / "local")
     # It multiplies by the small matrices itself, and each job has one estimate.
     assert sum(on_driver) < 0.5 * sum(f.stat().st_size for f in clean.glob("*.safetensors"))
+
+
+def test_pieces_whose_importance_is_unknown_never_come_back(clean, monkeypatch, tmp_path):
+    monkeypatch.setattr(tasks, "MOST_PIECES_IN_TASK", 4)
+    source, output = copy_of(clean, tmp_path), tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        streamq.quantize(source, output, workers=1, progress=stop_at(0.7))
+    next(output.glob(".*/*/estimate-used")).unlink()
+    change_weight(source, "model.embed_tokens.weight")
+    with pytest.raises(KeyboardInterrupt):
+        streamq.quantize(source, output, workers=1, progress=stop_at(0.1))
+    streamq.quantize(source, output)
+    streamq.quantize(source, tmp_path / "fresh")
+    assert contents(output) == contents(tmp_path / "fresh")
+
+
+def test_ctrl_c_ends_a_job_whose_workers_are_gone(clean, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        worker = cluster.add_worker()
+
+        def progress(stage, *_):
+            if stage == "writing" and worker.poll() is None:
+                worker.kill()
+                worker.wait()
+                threading.Timer(2, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+        with pytest.raises(KeyboardInterrupt):
+            streamq.quantize(clean, tmp_path / "out", client=cluster.client, progress=progress)
+    assert streamq.status(tmp_path / "out").state == "interrupted"

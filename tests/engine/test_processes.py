@@ -1,8 +1,11 @@
 """On a large machine, processes do the work of the threads."""
 
+import errno
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -12,6 +15,7 @@ from support.interrupting import pieces_done
 from support.releases import copy_of, to_release
 
 import streamq
+from streamq.codecs.kernels import catalog
 from streamq.engine import makers
 from streamq.engine.runners import resources
 from streamq.engine.runners.resources import Resources
@@ -107,3 +111,35 @@ def test_a_kill_leaves_no_process_and_loses_no_work(victim, source, tmp_path):
     run(*command, env=FORCED)
     streamq.quantize(source, tmp_path / "threads", recipe="IQ3_S")
     assert contents(output) == contents(tmp_path / "threads")
+
+
+def test_threads_do_the_work_if_processes_cannot_start(
+    forced, source, monkeypatch, caplog, tmp_path
+):
+    start_one, calls = subprocess.Popen, []
+
+    def only_one(*arguments, **options):
+        if calls:
+            raise OSError(errno.EMFILE, "Too many open files")
+        calls.append(start_one(*arguments, **options))
+        return calls[0]
+
+    monkeypatch.setattr(subprocess, "Popen", only_one)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert streamq.verify(
+        streamq.quantize(source, tmp_path / "out", workers=3).output, workers=1
+    ).ok
+    assert "threads do the work" in caplog.text and calls[0].poll() is not None
+
+
+def test_a_kernel_that_does_not_compile_stops_the_job(forced, source, monkeypatch, tmp_path):
+    monkeypatch.setattr(catalog, "machine_code", mock.Mock(side_effect=streamq.StreamqError("no")))
+    with pytest.raises(streamq.StreamqError, match="no"):
+        streamq.quantize(source, tmp_path / "out", method="rtn", workers=4)
+
+
+def test_a_remote_job_gets_them_only_if_it_keeps_layers_on_disk(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: 24)
+    remote, given = replace(NEEDS, remote=True), Resources(64 * GiB)
+    assert given.allot(remote)[1::2] == (96, 0)
+    assert given.allot(replace(remote, has_estimate=True))[1::2] == (28, 24)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import queue
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -134,7 +135,7 @@ class ClusterRunner(Runner):
         return batches(pieces, size, _TASK_BYTES)
 
     def submit(self, task: Callable[[], Result]) -> Pending[Result]:
-        return _OnWorker(self._submit(task, priority=1))
+        return _OnWorker(self._submit(task, priority=1), self._show_absence)
 
     def run(
         self, tasks: Iterable[Callable[[], Result] | None], collect: Callable[[Result], None]
@@ -171,9 +172,12 @@ class ClusterRunner(Runner):
                 _outcome, checked, self.watch.topic, key=key, priority=priority
             )
 
-    def _gather(self, futures: list[Any]) -> Iterator[Any]:
+    def _show_absence(self) -> None:
         if not self._threads:
             self.meter("waiting for workers", 1)
+
+    def _gather(self, futures: list[Any]) -> Iterator[Any]:
+        self._show_absence()
         with _explained():
             outcomes = self.client.gather(futures)
         for future in futures:
@@ -184,13 +188,23 @@ class ClusterRunner(Runner):
 
 
 class _OnWorker:
-    def __init__(self, future: Any) -> None:
-        self._future = future
+    def __init__(self, future: Any, while_waiting: Callable[[], None]) -> None:
+        self._future, self._while_waiting, self._is_cancelled = future, while_waiting, False
+        self._has_ended = threading.Event()
+        future.add_done_callback(lambda _, event=self._has_ended: event.set())
 
     def done(self) -> bool:
-        return bool(self._future.done())
+        return self._has_ended.is_set()
+
+    def cancel(self) -> None:
+        """It asks nothing of the scheduler, which may be gone. Dropping the future frees it."""
+        self._is_cancelled = True
 
     def result(self) -> Any:
+        while not self._has_ended.wait(_POLL_SECONDS):
+            if self._is_cancelled:
+                raise CancelledError
+            self._while_waiting()
         with _explained():
             result, error = self._future.result()
         if error is not None:

@@ -11,9 +11,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import chain, zip_longest
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
+from streamq import notices
 from streamq.codecs.kernels import catalog
 from streamq.containers.folder import Folder
 from streamq.errors import StreamqError
@@ -37,11 +40,25 @@ class Processes:
         self._lock = threading.Lock()
 
     def _start(self) -> None:
-        ends = []
-        for share in self._shares:
-            ours, theirs = zip(*(Pipe() for _ in range(share)), strict=True)
-            descriptors = [each.fileno() for each in theirs]
-            path = os.pathsep.join(sys.path)
+        try:
+            started = [self._start_one(share) for share in self._shares]
+        except OSError as error:
+            self.close()
+            notices.tell(
+                f"Worker processes cannot start ({error.strerror}), so threads do the work."
+            )
+            return
+        for connection in filter(None, chain.from_iterable(zip_longest(*started))):  # In turn.
+            self._idle.put(connection)
+
+    def _start_one(self, threads: int) -> list[Connection]:
+        with ExitStack() as theirs:
+            descriptors = []
+            for _ in range(threads):
+                ours, other = Pipe()
+                self._connections.append(ours)
+                descriptors.append(theirs.enter_context(other).fileno())
+            path = os.pathsep.join(each for each in sys.path if isinstance(each, str))
             # -P keeps out the current folder, which may be a checkpoint's. A session of its own
             # keeps Ctrl-C from a task that the driver wants to finish.
             child = subprocess.Popen(
@@ -52,13 +69,8 @@ class Processes:
                 start_new_session=True,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
-            self._children.append(child)
-            self._connections += ours
-            ends += enumerate(ours)
-            for each in theirs:
-                each.close()
-        for _, connection in sorted(ends, key=lambda end: end[0]):  # Each process in turn.
-            self._idle.put(connection)
+        self._children.append(child)
+        return self._connections[-threads:]
 
     def execute(self, task: Callable[[], Result]) -> Result:
         if not _is_local(task):
@@ -66,24 +78,38 @@ class Processes:
         import cloudpickle
 
         with self._lock:
-            if not self._children:
+            if self._shares:
                 self._start()
+                self._shares = []
+        if not self._children:
+            return task()
         data, connection = cloudpickle.dumps(task), self._idle.get()
         try:
             kind, value = _ask(connection, data)
             while kind == _KERNEL:
-                kind, value = _ask(connection, pickle.dumps(catalog.machine_code(*value)))
+                kind, value = _ask(connection, pickle.dumps(_outcome(catalog.machine_code, *value)))
         finally:
             self._idle.put(connection)
-        if kind == _FAILURE:
-            raise value
-        return value  # type: ignore[no-any-return]
+        return _result((kind, value))  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        for child in self._children:
-            child.communicate()  # It ends at the end of its input.
-        for connection in self._connections:
-            connection.close()
+        while self._children:
+            self._children.pop().communicate()  # It ends at the end of its input.
+        while self._connections:
+            self._connections.pop().close()
+
+
+def _outcome(action: Callable[..., object], *arguments: object) -> tuple[int, Any]:
+    try:
+        return _RESULT, action(*arguments)
+    except Exception as error:
+        return _FAILURE, error
+
+
+def _result(outcome: tuple[int, Any]) -> Any:
+    if outcome[0] == _FAILURE:
+        raise outcome[1]
+    return outcome[1]
 
 
 def _ask(connection: Connection, data: bytes) -> Any:
@@ -110,17 +136,13 @@ def serve(descriptors: list[str]) -> None:
 
     def ask_driver(*kernel: Any) -> Any:
         own.connection.send((_KERNEL, kernel))
-        return own.connection.recv()
+        return _result(own.connection.recv())
 
     def work(connection: Connection) -> None:
         own.connection = connection
         try:
             while data := connection.recv_bytes():
-                try:
-                    reply = _RESULT, pickle.loads(data)()
-                except Exception as error:
-                    reply = _FAILURE, error
-                connection.send(reply)
+                connection.send(_outcome(lambda own: pickle.loads(own)(), data))
         finally:
             os._exit(1)  # Or the driver would wait for ever.
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _THREADS_PER_CORE_FOR_URLS = 4  # They mostly wait.
 _UNLIMITED = 2**62
 _FEWEST_CORES_FOR_PROCESSES = 3
+_FETCHING = 4  # Workers that wait for a URL, beside those that have a core.
 
 
 class Allotment(NamedTuple):
@@ -71,7 +72,8 @@ class Resources:
         if self.is_cluster or not (most := _most_processes(needs, workers)):
             return Allotment(cap, workers, needs.peak(workers))
         # Beyond a few threads in one process, more add nothing, so a tight cap buys both.
-        fewer = min(workers, (cap - needs.peak(0)) // (needs.each_task + PROCESS // 2))
+        fewer = min(workers, most + _FETCHING * needs.remote)
+        fewer = min(fewer, (cap - needs.peak(0)) // (needs.each_task + PROCESS // 2))
         processes = min(fewer, most, (cap - needs.peak(fewer)) // PROCESS)
         if processes < 2:
             return Allotment(cap, workers, needs.peak(workers))
@@ -102,5 +104,5 @@ def _most_processes(needs: MemoryNeeds, workers: int) -> int:
         return workers * int(asked)
     cores = min(workers, usable_cores())
     return cores * (
-        needs.is_large and cores >= _FEWEST_CORES_FOR_PROCESSES and bool(sys.executable)
+        needs.suits_processes and cores >= _FEWEST_CORES_FOR_PROCESSES and bool(sys.executable)
     )

@@ -56,6 +56,11 @@ def read_journal(folder: Folder, job_folder: str) -> Receipts:
     return receipts
 
 
+def remove_journal(folder: Folder, job_folder: str) -> None:
+    folder.remove(names := [f"{job_folder}/{name}" for name in _segments(folder, job_folder)])
+    folder.sync(names)
+
+
 def _is_possible(receipt: Receipt, job_folder: str) -> bool:
     numbers = [receipt.piece, receipt.source_bytes, receipt.replaced]
     if staged := receipt.staged:
