@@ -108,7 +108,8 @@ class Estimate(Stage):
         expected = tuple(checksums[start : start + most])
         span = Span(first.file, first.offset + start * first.size, len(expected) * first.size)
         if self._is_sent:  # Only the driver may be able to read the files.
-            return self._read(span, expected)[matrix - start].copy
+            own: Floats = self._read(span, expected)[matrix - start]
+            return own.copy
         return lambda: self._read(span, expected)[matrix - start].copy()
 
     def keep(self) -> str:

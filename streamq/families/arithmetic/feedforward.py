@@ -92,10 +92,10 @@ class _Experts:
 
 def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
     experts, counts = routes.weights.shape[1], routes.chosen.sum(axis=0).tolist()
-    weights = {key: own for key, own in layer.block.weights.items() if key in _OF_EXPERTS}
+    stored = {key: own for key, own in layer.block.weights.items() if key in _OF_EXPERTS}
 
     def task(some: list[int]) -> _Experts:
-        block = Block(layer.spec, {key: [own[n] for n in some] for key, own in weights.items()})
+        block = Block(layer.spec, {key: [own[n] for n in some] for key, own in stored.items()})
         probes = [routes.nearest[: max(counts[n], _FEWEST_PROBES), n] for n in some]
         each = [
             _Probed(p, counts[n], routes.scores[p, n]) for n, p in zip(some, probes, strict=True)
@@ -105,7 +105,7 @@ def mixture(layer: ProbedLayer, inputs: Floats, routes: Routes) -> Floats:
     entering = np.empty((experts, inputs.shape[1]), np.float32)
     leaving = np.empty((experts, layer.weight("expert_down").shape[1]), np.float32)
     # Read in the source's order, where 10 often comes before 2, but summed in the experts' own.
-    places = [(w.stored.file, w.stored.offset, w.start) for w in weights["expert_up"]]
+    places = [(w.stored.file, w.stored.offset, w.start) for w in stored["expert_up"]]
     order, results = sorted(range(experts), key=places.__getitem__), {}
     most = max(1, _MOST_VALUES // math.prod(layer.weight("expert_up").shape))
     length = min(most, -(-experts // (2 * layer.threads.workers)))

@@ -111,7 +111,7 @@ class Threads:
         if self.pool is None or self.count == 1:
             return map(work, items)
         quietly = np.errstate(all="ignore")(work)  # Each thread has its own state.
-        return _in_order(partial(self.pool.submit, quietly), items, self.count)
+        return _in_order(self.pool.submit, (partial(quietly, item) for item in items), self.count)
 
     def run(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:
         """They may go to another host."""
