@@ -10,6 +10,7 @@ from hypothesis import settings
 from support import current_llama_cpp
 
 import streamq
+from streamq import notices
 from streamq.planning import pieces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -76,6 +77,14 @@ def reference(shared_model, tmp_path_factory):
 @pytest.fixture(params=["out", "out.zarr"])
 def any_output(request, tmp_path):
     return tmp_path / request.param
+
+
+@pytest.fixture
+def told():
+    """The notices that a user would hear."""
+    heard = []
+    with notices.heard_by(heard.append):
+        yield heard
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ JOBS = {
     "compressed-tensors": ({"recipe": "W4A16"}, {"recipe": "W8A16"}),
 }
 TOLERANCES = (0.8, 0.06)  # For each of the two jobs. Unrelated logits are 1.4 apart.
+LATE_TOLERANCE = 0.25  # For 8 bits, on the last quarter: past every window and indexer's limit.
 MISPLACED = 0.5  # Of a parameter's values in vLLM. Rounding to 4 bits stays far below it.
 TARGETS = {
     "mlx-lm": "mlx",
@@ -165,8 +166,10 @@ class StandIn:
         # Without transformers, the two jobs must at least agree with each other.
         expected = found[-1] if self.logits is None else self.logits
         distances = [distance(logits, expected) for logits in found]
-        detail = " ".join(f"{each:.3f}" for each in distances)
-        if all(np.less(distances, TOLERANCES)):
+        last = np.s_[..., -(self.tokens.size // 4) :, :]
+        late = distance(found[-1][last], expected[last])
+        detail = " ".join(f"{each:.3f}" for each in (*distances, late))
+        if all(np.less(distances, TOLERANCES)) and late < LATE_TOLERANCE:
             return verdict.settle(State.LOADS if self.logits is None else State.AGREES, detail)
         if (warning := verdict.warning(_DIFFERS)) and all(np.less(distances, TOLERANCES[0])):
             return verdict.settle(State.DIFFERS, f"{detail} {warning}")

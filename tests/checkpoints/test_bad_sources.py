@@ -53,7 +53,7 @@ def clean(tmp_path_factory):
 
 @pytest.fixture
 def source(clean, tmp_path):
-    return shutil.copytree(clean, tmp_path / "source")
+    return shutil.copytree(clean, tmp_path / clean.name)  # A GGUF header has the name.
 
 
 def shards_of(source):

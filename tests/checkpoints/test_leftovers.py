@@ -40,7 +40,7 @@ def clean_plans(clean):
 
 @pytest.fixture
 def source(clean, tmp_path):
-    return shutil.copytree(clean, tmp_path / "source")
+    return shutil.copytree(clean, tmp_path / clean.name)  # A GGUF header has the name.
 
 
 def rename(source, new_name):

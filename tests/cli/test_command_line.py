@@ -162,6 +162,8 @@ def test_a_signal_and_a_rerun_give_the_unbroken_bytes(number, code, tmp_path):
 def test_the_public_names():
     code = "import streamq; print(*sorted(n for n in streamq.__all__ if getattr(streamq, n)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        *("InputError", "JobResult", "PlanSummary", "StreamqError", "Verification", "__version__"),
-        *("dequantize", "export", "open", "plan", "quantize", "verify"),
+        *("Calibration", "Evaluation", "InputError", "Inspection", "JobResult", "PlanSummary"),
+        *("RecipeText", "ReleaseResult", "Report", "Status", "StreamqError", "Verification"),
+        *("__version__", "calibrate", "dequantize", "evaluate", "export", "inspect", "open"),
+        *("plan", "quantize", "recipe", "release", "report", "status", "verify"),
     ]

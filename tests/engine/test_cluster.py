@@ -114,13 +114,15 @@ def test_a_job_moves_between_threads_and_a_cluster(steady, source, local, any_ou
 @pytest.mark.slow_except("out-same")
 @pytest.mark.parametrize("again", [{}, {"bits": 3, "restart": True}], ids=["same", "another"])
 def test_a_killed_driver_is_restarted_at_once(again, steady, source, local, any_output):
-    counts = watch_pieces(steady, 0.01)
+    watch_pieces(steady, 0.01)
     driver = start("quantize", source, any_output, "--scheduler", steady.address)
     wait_until(lambda: pieces_done(any_output))
+    slow = watch_pieces(steady, 0.5)  # So that the kill finds tasks under way.
+    wait_until(lambda: sum(slow()))
     driver.kill()
     finish(driver, -signal.SIGKILL)
-    made = sum(counts())
-    wait_until(lambda: sum(counts()) > made, seconds=5)  # Its tasks have outlived it.
+    counts = watch_pieces(steady, 0.01)
+    wait_until(lambda: sum(counts()), seconds=5)  # Its tasks have outlived it.
     # On threads the new job overtakes them; on the cluster it would queue behind.
     options = {"client": steady.client} if not again else {}
     streamq.quantize(source, any_output, **again, **options)

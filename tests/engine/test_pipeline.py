@@ -72,13 +72,13 @@ def test_only_a_few_layers_are_kept_at_once(url, monkeypatch, tmp_path):
 
 
 def test_with_no_room_for_a_layer_it_is_fetched_twice(
-    url, fetched, expected, monkeypatch, caplog, tmp_path
+    url, fetched, expected, monkeypatch, told, tmp_path
 ):
     needed = streamq.plan(url).disk_bytes
     monkeypatch.setattr(LocalFolder, "free_bytes", lambda _: needed + 10**5)
     streamq.quantize(url, tmp_path / "out")
     assert contents(tmp_path / "out") == expected
-    assert fetched() > 1.5 and "fetched twice" in caplog.text
+    assert fetched() > 1.5 and "fetched twice" in "".join(told)
 
 
 def test_a_resumed_job_fetches_only_the_rest(url, fetched, expected, monkeypatch, tmp_path):

@@ -53,6 +53,7 @@ def test_a_small_job_starts_none(monkeypatch):
     assert not Resources(64 * GiB).allot(MemoryNeeds(MiB, MiB, MiB, remote=False)).processes
 
 
+@pytest.mark.slow_except("options0", "options3")
 @pytest.mark.parametrize(
     "options", [{}, {"recipe": "Q4_K_M"}, {"recipe": "NVFP4A16"}, {"bpw": 4.3, "group_size": 64}]
 )
@@ -98,6 +99,7 @@ def test_they_run_neither_the_users_script_nor_the_current_folders_code(source, 
     assert (ending.returncode, ending.stdout, ending.stderr) == (0, "once\n", "")
 
 
+@pytest.mark.slow_except("driver")
 @pytest.mark.parametrize("victim", ["driver", "worker"])
 def test_a_kill_leaves_no_process_and_loses_no_work(victim, source, tmp_path):
     command = ["quantize", source, output := tmp_path / "out", "--recipe", "IQ3_S", "--workers", 2]
@@ -113,9 +115,7 @@ def test_a_kill_leaves_no_process_and_loses_no_work(victim, source, tmp_path):
     assert contents(output) == contents(tmp_path / "threads")
 
 
-def test_threads_do_the_work_if_processes_cannot_start(
-    forced, source, monkeypatch, caplog, tmp_path
-):
+def test_threads_do_the_work_if_processes_cannot_start(forced, source, monkeypatch, told, tmp_path):
     start_one, calls = subprocess.Popen, []
 
     def only_one(*arguments, **options):
@@ -129,7 +129,7 @@ def test_threads_do_the_work_if_processes_cannot_start(
     assert streamq.verify(
         streamq.quantize(source, tmp_path / "out", workers=3).output, workers=1
     ).ok
-    assert "threads do the work" in caplog.text and calls[0].poll() is not None
+    assert "threads do the work" in "".join(told) and calls[0].poll() is not None
 
 
 def test_a_kernel_that_does_not_compile_stops_the_job(forced, source, monkeypatch, tmp_path):

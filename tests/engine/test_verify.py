@@ -56,8 +56,8 @@ def damage_scales(output):
 def test_damage_is_named_and_only_its_piece_is_redone(output, shared_model, monkeypatch):
     name = damage_scales(output)
     assert [damage.tensor for damage in streamq.verify(output).damaged] == [name]
-    encoded, encode = [], Affine.encode
-    monkeypatch.setattr(Affine, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode = [], Affine.encode_weighted
+    monkeypatch.setattr(Affine, "encode_weighted", lambda *a: encoded.append(1) or encode(*a))
     assert streamq.verify(output, source=shared_model, repair=True).ok
     assert len(encoded) == 1
 
@@ -148,12 +148,12 @@ def test_a_new_manifest_does_not_bring_in_an_edited_config(model, any_output):
 
 def test_a_repair_that_fails_does_no_further_harm(output, shared_model, monkeypatch):
     damage_scales(output)
-    before, encode = contents(output), Affine.encode
+    before, encode = contents(output), Affine.encode_weighted
 
-    def differently(self, data, dtype, parts):
-        return encode(self, data, dtype, [parts[0], parts[2], parts[1]])
+    def differently(self, data, dtype, parts, importance):
+        return encode(self, data, dtype, [parts[0], parts[2], parts[1]], importance)
 
-    monkeypatch.setattr(Affine, "encode", differently)
+    monkeypatch.setattr(Affine, "encode_weighted", differently)
     with pytest.raises(streamq.StreamqError, match="cannot be made again"):
         streamq.verify(output, source=shared_model, repair=True)
     assert contents(output) == before

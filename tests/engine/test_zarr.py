@@ -69,7 +69,7 @@ def test_damage_is_never_exported_or_decoded(store, tmp_path):
 
 def test_an_unfinished_store_does_not_open(shared_model, tmp_path):
     interrupt(shared_model, tmp_path / "s.zarr")
-    for path in (tmp_path / "s.zarr", tmp_path / "s.zarr/lm_head.weight"):
+    for path in (tmp_path / "s.zarr", tmp_path / "s.zarr/model.layers.0.self_attn.q_proj.weight"):
         assert path.is_dir()
         with pytest.raises(FileNotFoundError):
             zarr.open(path, mode="r")
@@ -86,10 +86,12 @@ def test_one_expert_is_read_alone(tmp_path, monkeypatch):
     exact = load_tensors(source)[name][7].astype(np.float32)
     before = streamq.open(source)[name]
     after = streamq.open(tmp_path / "out")["model.layers.0.mlp.switch_mlp.down_proj.weight"]
+    decoded = after.compute()[7]
+    assert np.linalg.norm(decoded - exact) < 0.1 * np.linalg.norm(exact)
     sizes, read = [], LocalFolder.read
     monkeypatch.setattr(LocalFolder, "read", lambda self, s: sizes.append(s.size) or read(self, s))
     np.testing.assert_array_equal(before[7].compute(), exact)
-    np.testing.assert_allclose(after[7].compute(), exact, atol=0.06)
+    np.testing.assert_array_equal(after[7].compute(), decoded)
     assert sum(sizes) == exact.size * (16 + 4.5) / 8
 
 

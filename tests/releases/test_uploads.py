@@ -106,6 +106,7 @@ def test_an_update_replaces_files_and_removes_those_it_has_no_more(hub, source, 
     assert hub_contents(hub) == repositories(out)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("on_cluster", [False, True])
 def test_a_release_of_three_times_the_disk_keeps_within_it(on_cluster, hub, large, out, tmp_path):
     peaks = []
