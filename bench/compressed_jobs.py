@@ -25,7 +25,7 @@ _FIRST_RUN = "streamq, first run (compiles)"
 MODEL_FREE_PTQ = """
 import sys
 from llmcompressor import model_free_ptq
-ignore = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$"]
+ignore = ["lm_head", "re:.*embed_tokens", "re:.*mlp.gate$", "re:.*block_sparse_moe"]
 model_free_ptq(*sys.argv[1:], scheme="W4A16", ignore=ignore, device="cpu")
 """
 

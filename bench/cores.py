@@ -26,8 +26,10 @@ TARGETS = {"MLX": "mlx-4", "GGUF": "Q4_K_M", "compressed-tensors": "W4A16"}
 SLOW_PRESET = "IQ4_XS"  # So that one worker takes a minute, on a model that the page cache holds.
 
 
-def _model(folder: Path, layers: int) -> Path:
-    stand_in(folder / "headers", **SHAPE, num_hidden_layers=layers).write(folder / "model")
+def _model(folder: Path, experts: int) -> Path:
+    """Four layers have every kind of attention."""
+    shape = SHAPE | {"num_hidden_layers": 4, "num_experts": experts}
+    stand_in(folder / "headers", **shape).write(folder / "model")
     return folder / "model"
 
 
@@ -59,7 +61,7 @@ def _gil_share(command: list[object], folder: Path) -> float:
 
 
 def run(folder: Path) -> None:
-    source, output, rows = _model(folder, layers=2), folder / "out", []
+    source, output, rows = _model(folder, experts=256), folder / "out", []
     for target, name in TARGETS.items():
         for method in ("search", "rtn"):
             options = {"method": method} | ({} if name == "mlx-4" else {"recipe": name})
@@ -78,7 +80,7 @@ def run(folder: Path) -> None:
 
 
 def run_workers(folder: Path) -> None:
-    source, seconds = _model(folder, layers=4), []
+    source, seconds = _model(folder, experts=512), []
     tiny = stand_in(folder / "tiny", **SHAPE, num_hidden_layers=1, num_experts=32)
     tiny.write(folder / "small")
     with Cluster(folder) as cluster:

@@ -1,7 +1,8 @@
 """Granite to eight outputs from a URL, beside the tools that make the same eight from a folder.
 
 Nothing is scored, since those tools score nothing. The imatrix that llama-quantize needs for
-IQ2_M is made outside its time. STREAMQ_BENCH_LLMCOMPRESSOR names a Python with llmcompressor.
+IQ2_M is made outside its time. In W4A16, both leave Granite's fused experts as they are.
+STREAMQ_BENCH_LLMCOMPRESSOR names a Python with llmcompressor.
 """
 
 import os
@@ -81,7 +82,10 @@ def peers(source: Path, folder: Path) -> dict[str, Usage]:
         commands[f"`mlx_lm.convert`, {bits} bits"] = [*mlx, source, "--mlx-path", output]
     llmcompressor = os.environ["STREAMQ_BENCH_LLMCOMPRESSOR"]
     commands["`model_free_ptq`, W4A16"] = [llmcompressor, "-c", MODEL_FREE_PTQ, source, output]
-    usages = {name: _timed(command, folder) for name, command in commands.items()}
+    usages = {}
+    for name, command in commands.items():
+        usages[name] = _timed(command, folder)
+        print(f"{name}: {usages[name].seconds:.1f} s", file=sys.stderr)  # Some take minutes.
     return {"The other tools together": _together([*usages.values()]), **usages}
 
 
