@@ -1,13 +1,13 @@
 """What limits a job on many cores, and how it gains from a second Dask worker.
 
-The driver's share of a job's CPU time cannot be spread over processes. The threads' share of
-samples in which they hold the GIL is measured if py-spy is on PATH.
+The driver's user time cannot be spread over processes. Its system time, for syncing and reading
+ahead, holds no lock and is left out. The threads' share of samples in which they hold the GIL is
+measured if py-spy is on PATH.
 """
 
 import os
 import shutil
 import subprocess
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -40,7 +40,7 @@ def _driver_share(source: Path, output: Path, options: dict[str, str]) -> float:
     def note(stage: str, done: int, total: int) -> None:
         if stage == "writing" and done and (not times or done == total):
             children = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-            times.append((time.process_time(), children))
+            times.append((psutil.Process().cpu_times().user, children))
 
     with mock.patch.dict(os.environ, STREAMQ_PROCESSES="1"):
         streamq.quantize(source, output, restart=True, progress=note, **options)

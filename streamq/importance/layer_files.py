@@ -20,6 +20,7 @@ from streamq.importance.imatrix_names import ImatrixSlot
 VERSION = 1  # Raise it whenever the same weights would give another estimate.
 _CHECKSUM, _PREFIX = 16, 24
 _SMALLEST, _LARGEST = 1e-20, 1e20
+_VALUES_AT_ONCE = 1 << 16
 _FLOOR = 1e-4  # Of a row's median. A channel that no probe woke is rare, not dead.
 
 
@@ -55,8 +56,9 @@ def pack(
         assert rows.shape == (slot.matrices, slot.columns)
         if id(rows) not in offsets:  # The experts' gates and ups share theirs.
             offsets[id(rows)] = len(body)
-            for row in rows:
-                body += narrow(_usable(row), "BF16").data
+            step = max(1, _VALUES_AT_ONCE // slot.columns)
+            for first in range(0, len(rows), step):
+                body += narrow(_usable(rows[first : first + step]).ravel(), "BF16").data
         tables[slot.name] = Table(offsets[id(rows)], slot.matrices, slot.columns)
     places = {}
     for name, values in state.items():
@@ -81,10 +83,10 @@ def _sealed(fields: _Header, body: bytearray) -> bytearray:
     return body
 
 
-def _usable(row: Floats) -> Floats:
-    row = np.fmin(np.fmax(row, _SMALLEST), _LARGEST)
-    middle = len(row) // 2
-    floored: Floats = np.maximum(row, _FLOOR * np.partition(row, middle)[middle])
+def _usable(rows: Floats) -> Floats:
+    rows = np.fmin(np.fmax(rows, _SMALLEST), _LARGEST)
+    middle = rows.shape[1] // 2
+    floored: Floats = np.maximum(rows, _FLOOR * np.partition(rows, middle)[:, middle, None])
     return floored
 
 

@@ -75,15 +75,13 @@ class Processes:
     def execute(self, task: Callable[[], Result]) -> Result:
         if not _is_local(task):
             return task()
-        import cloudpickle
-
         with self._lock:
             if self._shares:
                 self._start()
                 self._shares = []
         if not self._children:
             return task()
-        data, connection = cloudpickle.dumps(task), self._idle.get()
+        data, connection = _pickled(task), self._idle.get()
         try:
             kind, value = _ask(connection, data)
             while kind == _KERNEL:
@@ -97,6 +95,15 @@ class Processes:
             self._children.pop().communicate()  # It ends at the end of its input.
         while self._connections:
             self._connections.pop().close()
+
+
+def _pickled(task: object) -> bytes:
+    try:
+        return pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        import cloudpickle  # It takes closures, but is four times as slow, and holds the GIL.
+
+        return cloudpickle.dumps(task)  # type: ignore[no-any-return]
 
 
 def _outcome(action: Callable[..., object], *arguments: object) -> tuple[int, Any]:
