@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 from fnmatch import fnmatchcase
 
 import pytest
@@ -40,6 +41,7 @@ def pytest_sessionstart():
     gc.set_threshold(50_000)  # As the command does.
     os.environ["STREAMQ_FLOAT32_PRODUCTS"] = "1"  # So that a tolerance holds on every CPU.
     current_llama_cpp.put_on_path()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 
 
 def pytest_collection_finish():
