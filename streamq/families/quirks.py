@@ -95,6 +95,7 @@ class VllmQuirks(_Table):
     module_names: dict[str, str]  # Its own for a module, or for the joined one that it begins.
     plain_head: list[str]
     separate_experts: list[str]  # It loads them one by one, though transformers does not.
+    spelled_out_experts: list[str]  # It takes gate_proj for their w1, and so on.
     fused_experts_only: list[str]
     without_fp4_experts: dict[str, dict[str, str]]  # The keys to set unless they are 4-bit floats.
 

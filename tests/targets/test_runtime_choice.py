@@ -98,6 +98,18 @@ def test_gpt_oss_as_auto_round_cannot_suit_both(runtime, tmp_path):
     assert any("give --runtime vllm" in each for each in warnings) == (runtime is None)
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "phimoe", "minimax_m2"])
+def test_experts_that_auto_round_renames_may_not_suit_vllm(model_type, tmp_path):
+    source = as_type(generate(tmp_path / "source", "mixtral"), model_type)
+
+    def is_warned(**options):
+        return any("--runtime vllm" in each for each in streamq.plan(source, **options).warnings)
+
+    assert is_warned(to="auto-round") == (model_type != "mixtral")
+    assert not is_warned(to="auto-round", runtime="vllm")
+    assert not is_warned(recipe="W4A16")
+
+
 def test_a_head_that_vllm_cannot_quantize(model):
     options = {"recipe": "W4A16", "rule": "lm_head=W4A16"}
     assert not about_vllm(streamq.plan(model, **options).warnings)

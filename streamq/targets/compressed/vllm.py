@@ -150,6 +150,12 @@ def loading_faults(model: ModuleModel, decisions: Sequence[Decision]) -> Iterato
             f"{VLLM_VERSION} does not load the experts of {model_type} one by one, as they are "
             "written here. For an output that it loads, give --runtime vllm."
         )
+    if _has_unknown_expert_names(model_type, decisions):
+        yield (
+            f"{VLLM_VERSION} is not known to load the experts of {model_type} as gate_proj, "
+            "up_proj and down_proj, and may leave them random. For an output with its own names, "
+            "give --runtime vllm."
+        )
     if model_type in known.plain_head and any(d.tensor.role is Role.HEAD for d in quantized):
         yield f"{VLLM_VERSION} does not load a quantized head of {model_type}. Leave it as it is."
     if model.quantizes_cache and _has_unlike_values(decisions):
@@ -158,6 +164,15 @@ def loading_faults(model: ModuleModel, decisions: Sequence[Decision]) -> Iterato
             "an FP8 cache for that. Leave out --kv-cache if it does."
         )
     yield from _refused_shapes(quantized)
+
+
+def _has_unknown_expert_names(model_type: str, decisions: Sequence[Decision]) -> bool:
+    """Whether those that it calls w1, w2 and w3 were renamed for auto-round."""
+    is_numbered = model_type in quirks().transformers.numbered_experts
+    if not is_numbered or model_type in quirks().vllm.spelled_out_experts:
+        return False
+    gates = (d.tensor for d in decisions if d.tensor.role is Role.EXPERT_GATE)
+    return any(".gate_proj." in t.name and t.name != t.weights[0].stored.name for t in gates)
 
 
 def _has_unlike_values(decisions: Sequence[Decision]) -> bool:
