@@ -95,7 +95,8 @@ def look_up(model: str, revision: str | None) -> Found:
     try:
         found = _ask(model, revision)
     except UnreachableError as error:
-        if snapshot := _snapshot(model, revision):
+        # Other tools often cache only a config.
+        if (snapshot := _snapshot(model, revision)) and any(snapshot.glob("*.safetensors")):
             return Found(Commit(model, snapshot.name), None, snapshot)
         raise StreamqError(f"{model} is not a local path. {error}") from None
     snapshot, names = _snapshot(model, found.commit.commit), list(found.files or ())

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from generate_checkpoint import generate
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from support.cluster import Cluster
 from support.commands import run
 from support.files import contents, manifest_of
@@ -196,6 +196,13 @@ def test_a_download_serves_offline(hub, monkeypatch, tmp_path):
     assert "using the cached" in streamq.plan(MODEL).warnings[0]
     with pytest.raises(streamq.StreamqError, match=r"not a local path. The Hub cannot be reached"):
         streamq.plan("owner/other")
+
+
+def test_a_cached_config_alone_does_not_hide_that_the_hub_is_away(hub, monkeypatch):
+    hf_hub_download(MODEL, "config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(streamq.StreamqError, match="The Hub cannot be reached"):
+        streamq.plan(MODEL)
 
 
 def test_a_mirror_without_sizes_or_redirects_serves_a_subfolder(hub, model, reference, tmp_path):
