@@ -3,7 +3,7 @@
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -35,14 +35,17 @@ class Watch:
     def _look_until_ended(self) -> None:
         while not self._ended.wait(SILENT_SECONDS / _LOOKS):
             with suppress(Exception):  # The job's own calls report a cluster that has failed.
-                self._look()
+                try:
+                    self._look()
+                except TimeoutError:
+                    self._name_once("scheduler", "The Dask scheduler", "The job waits for it.")
+
+    def _ask(self, method: Callable[..., Any], *arguments: object) -> Any:
+        """The scheduler may stop between any two questions."""
+        return self._client.sync(method, *arguments, callback_timeout=SILENT_SECONDS)
 
     def _look(self) -> None:
-        try:
-            workers = self._client.run_on_scheduler(_silences, callback_timeout=SILENT_SECONDS)
-        except TimeoutError:
-            self._name_once("scheduler", "The Dask scheduler", "The job waits for it.")
-            return
+        workers = self._ask(self._client.run_on_scheduler, _silences)
         silent = {address for address, (_, seconds) in workers.items() if seconds > SILENT_SECONDS}
         # Twice in a row, since all seem silent to a scheduler that has itself just woken.
         confirmed, self._suspects = silent & self._suspects, silent
@@ -58,8 +61,8 @@ class Watch:
                 "cluster, and its pieces went to other workers."
             )
             notices.tell(self.warnings[-1])
-            self._client.run_on_scheduler(_remove, address)
-        events = self._client.get_events(self.topic)
+            self._ask(self._client.run_on_scheduler, _remove, address)
+        events = self._ask(self._client.get_events, self.topic)
         for _, text in events[self._relayed :]:
             notices.tell(text)
         self._relayed = len(events)
