@@ -37,7 +37,8 @@ _PREDICTORS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_lay
 
 def refuse_unrunnable(raw: dict[str, Any], path: str) -> None:
     """It passes what it cannot read, since the runtimes know more models and more spellings."""
-    family = family_in(raw)
+    # Gemma's drafters have its text_config, but take all their keys from the model that they serve.
+    family = None if str(raw.get("model_type")).endswith("_assistant") else family_in(raw)
     try:
         config = config_in(raw, path, family or Family("", {}))
     except InputError:

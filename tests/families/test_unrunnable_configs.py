@@ -53,6 +53,20 @@ def test_other_contradictions(family, changes, cause, to, tmp_path):
         streamq.plan(write(tmp_path, family, changes), to=to)
 
 
+def test_a_drafter_may_borrow_all_its_keys(tmp_path):
+    text = config_of("gemma4")
+    text["num_kv_shared_layers"] = text["num_hidden_layers"]
+    config = {
+        "model_type": "gemma4_assistant",
+        "text_config": text,
+        "vocab_size": text["vocab_size"],
+    }
+    source = write_checkpoint(tmp_path / "in", config, tensors_of("gemma4"), None)
+    assert streamq.plan(source, to="compressed-tensors").output_bytes
+    with pytest.raises(streamq.InputError, match="as in a drafter"):
+        streamq.plan(source, to="mlx")
+
+
 def test_plain_safetensors_takes_the_tensors_anyway(tmp_path):
     source = write(tmp_path, "qwen3_moe", {"num_experts_per_tok": 8})
     assert streamq.plan(source, to="safetensors").output_bytes

@@ -219,7 +219,11 @@ def test_no_default_config_of_transformers_is_refused():
                 config = transformers.AutoConfig.for_model(name)
             except Exception:  # Some have no defaults.
                 continue
-            refuse_unrunnable(json.loads(config.to_json_string(use_diff=False)), name)
+            try:
+                refuse_unrunnable(json.loads(config.to_json_string(use_diff=False)), name)
+            except streamq.InputError:  # Right only if its defaults make no model.
+                with torch.device("meta"), pytest.raises(TypeError, match="NoneType"):
+                    transformers.AutoModel.from_config(config)
             checked += 1
     assert checked > 100
 

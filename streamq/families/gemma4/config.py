@@ -64,6 +64,11 @@ def _layers_with_keys(config: ModelConfig) -> int:
     """Each later layer borrows from the last of these that is of its own kind."""
     kinds, shared = config.values["layer_types"], config.count_or_zero("num_kv_shared_layers")
     count = max(0, config.layers - shared)
+    if shared == config.layers:
+        raise InputError(
+            f"{config.path}: num_kv_shared_layers leaves no layer its own keys, as in a drafter "
+            "for another model. Only --to compressed-tensors takes that."
+        )
     if set(kinds[:count]) != set(kinds):
         wanted = "small enough to leave a layer of each kind its own keys"
         raise bad_setting(config.path, "num_kv_shared_layers", shared, wanted)
