@@ -1,11 +1,7 @@
 """A model's repository on the Hub. Files gather on a branch, and reach main in one commit."""
 
 import hashlib
-import logging
-import threading
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from streamq.checkpoints.hub import avoids_xet
-from streamq.containers.hub_replies import Attempts, ReplyError, is_on_hub
+from streamq.containers.hub_replies import ReplyError
 from streamq.errors import InputError, StreamqError, explained_os_errors
+from streamq.releases.hub_calls import AGAIN, LOG_IN, ask_hub
 from streamq.sizes import MiB, format_size
 
 if TYPE_CHECKING:
@@ -27,9 +23,6 @@ STAGING = "streamq-upload"
 _MAIN = "main"
 _FILES_PER_COMMIT = 100  # The Hub's advice, since it gives a commit 60 s.
 _LARGEST_SMALL_FILE = 32 * MiB  # The Hub puts any file above 10 MB in LFS.
-_TIMEOUT = 300  # Seconds of silence. The client would wait for ever.
-_AGAIN = "run the same command again"
-_LOG_IN = "run `hf auth login --force`, or correct HF_TOKEN if it is set"
 
 
 class Digest(msgspec.Struct, frozen=True):
@@ -142,7 +135,7 @@ class HubRepo:
         if (size := main.files[name].size) > _LARGEST_SMALL_FILE:
             raise InputError(
                 f"{self.repo_id}: {name} has {format_size(size)}, too much for such a file. "
-                f"Delete it at {self.url}, then {_AGAIN}."
+                f"Delete it at {self.url}, then {AGAIN}."
             )
         url = hf_hub_url(self.repo_id, name, revision=main.commit)
 
@@ -266,7 +259,7 @@ class HubRepo:
             if _fault(now, wanted, gone):
                 raise StreamqError(
                     f"{self.repo_id}: something else committed to {branch} during the upload. "
-                    f"See {self.url}/commits/{branch}, then {_AGAIN}."
+                    f"See {self.url}/commits/{branch}, then {AGAIN}."
                 )
             return now.commit
 
@@ -280,7 +273,7 @@ class HubRepo:
             return found
         raise StreamqError(
             f"{self.repo_id}: the Hub does not show its revision {revision}. Check that your "
-            f"token may read and write {self.url}, then {_AGAIN}."
+            f"token may read and write {self.url}, then {AGAIN}."
         )
 
     def _revision(self, revision: str) -> _Revision | None:
@@ -312,30 +305,22 @@ class HubRepo:
         name: str = "",
         on_part: Callable[[int], None] = lambda _: None,
     ) -> Result:
-        from huggingface_hub import HfApi, get_token
-
-        def attempt() -> Result:
-            with _quiet_client(), _watched_requests(on_part):
-                return action(HfApi(token=get_token()))  # A token may be renewed in mid-run.
-
-        return _Attempts(f"{self.repo_id}/{name}" if name else self.repo_id, None).run(attempt)
+        return ask_hub(f"{self.repo_id}/{name}" if name else self.repo_id, action, on_part)
 
 
 def _fault(revision: _Revision, wanted: Mapping[str, Digest], gone: Collection[str]) -> str | None:
     for name, digest in wanted.items():
         if not (file := revision.files.get(name)):
-            return (
-                f"the Hub lacks {name}. If a .gitignore there matches it, mend that, and {_AGAIN}"
-            )
+            return f"the Hub lacks {name}. If a .gitignore there matches it, mend that, and {AGAIN}"
         if not file.is_same(digest):
             return (
                 f"the Hub reports another checksum for {name}: {file.sha256 or file.blob_id} "
                 f"({file.size:,} bytes), where ours has the SHA-256 {digest.sha256} "
                 f"({digest.size:,} bytes). Check HF_ENDPOINT and any proxy, delete that file in "
-                f"the repository's storage settings, then {_AGAIN}"
+                f"the repository's storage settings, then {AGAIN}"
             )
     kept = next((name for name in gone if name in revision.files), None)
-    return kept and f"the Hub still has {kept}. Delete it there, or {_AGAIN}"
+    return kept and f"the Hub still has {kept}. Delete it there, or {AGAIN}"
 
 
 def _why_not_writable(repo_id: str, account: dict[str, Any]) -> str | None:
@@ -349,7 +334,7 @@ def _why_not_writable(repo_id: str, account: dict[str, Any]) -> str | None:
         return f"{user} may only read in {owner}. Ask one of its admins for the role `write`"
     token = account.get("auth", {}).get("accessToken", {})
     if token.get("role") == "read":
-        return f"your token is read-only. Make one that may write, and {_LOG_IN}"
+        return f"your token is read-only. Make one that may write, and {LOG_IN}"
     if token.get("role") == "fineGrained" and not any(
         "repo.write" in scope["permissions"]
         and scope["entity"].get("name", owner).lower() in (owner.lower(), repo_id.lower())
@@ -373,113 +358,3 @@ class _Progress:
         if total > self._told:
             self._advance(total - self._told)
             self._told = total
-
-
-class _Attempts(Attempts):
-    """A writer's refusals have other causes than a reader's."""
-
-    def failed(self, error: Exception) -> None:
-        if type(error) is RuntimeError and isinstance(error.__cause__, Exception):
-            error = error.__cause__  # The client wraps whatever stops a transfer.
-        response = getattr(error, "response", None)
-        self._said = getattr(error, "server_message", None) or ""
-        if response is not None and response.status_code == 413:  # Also from the storage host.
-            raise self._refusal(response) from None
-        if type(error) is ValueError:  # As the client reports a refused object or model card.
-            raise self._explained(0, str(error)) from None
-        super().failed(error)
-
-    def _refusal(self, response: Any) -> StreamqError:
-        said = self._said or response.headers.get("X-Error-Message", "")
-        if response.url.path.endswith("/verify") and response.status_code not in (401, 403):
-            return StreamqError(
-                f"{self._model} did not reach the Hub intact. Check any proxy, and that nothing "
-                f"changes the file, then {_AGAIN}."
-            )
-        return self._explained(response.status_code, said)
-
-    def _explained(self, status: int, said: str) -> StreamqError:
-        from huggingface_hub import get_token
-
-        if token := get_token():
-            said = said.replace(token, "<token>")
-        said = " ".join(said.split())
-        quoted, words = f' It says: "{said[:400]}"' if said else "", said.lower()
-        if status == 401:
-            return InputError(f"{self._model}: the Hub does not accept your token, so {_LOG_IN}.")
-        if status == 402 or any(
-            word in words for word in ("quota", "storage limit", "storage space")
-        ):
-            return StreamqError(
-                f"{self._model}: the owner's storage on the Hub is used up. Free or buy some, "
-                "or make the repository public there and use --public, since private ones get "
-                f"far less. Then {_AGAIN}.{quoted}"
-            )
-        if status == 413 or "file size" in words:
-            return StreamqError(
-                f"{self._model} is too large for the Hub, or for a proxy on the way. Use smaller "
-                f"shards.{quoted}"
-            )
-        if status == 403:
-            return InputError(
-                f"{self._model}: the Hub forbids this (status 403). Check that your token and "
-                f"your account may write there, then {_AGAIN}.{quoted}"
-            )
-        return StreamqError(
-            f"{self._model}: the Hub refuses this{f' (status {status})' * bool(status)}.{quoted} "
-            f"Mend that, then {_AGAIN}."
-        )
-
-
-@contextmanager
-def _quiet_client() -> Iterator[None]:
-    """Without Xet, bars or logs, which would show signed URLs."""
-    from huggingface_hub import constants, utils
-
-    bars: Any = utils
-    logger = logging.getLogger("huggingface_hub")
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module="huggingface_hub|httpx")
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.CRITICAL)
-        stack.callback(setattr, constants, "HF_HUB_DISABLE_XET", constants.HF_HUB_DISABLE_XET)
-        constants.HF_HUB_DISABLE_XET = avoids_xet()
-        if not bars.are_progress_bars_disabled():
-            bars.disable_progress_bars()
-            stack.callback(bars.enable_progress_bars)
-        yield
-
-
-@contextmanager
-def _watched_requests(on_part: Callable[[int], None]) -> Iterator[None]:
-    """Those of this thread. Others may be reading a source through the same session."""
-    from huggingface_hub import get_session
-
-    thread = threading.current_thread()
-
-    def before(request: Any) -> None:
-        if threading.current_thread() is thread:
-            waits = ("connect", "read", "write", "pool")
-            request.extensions["timeout"] = dict.fromkeys(waits, _TIMEOUT)
-
-    def after(response: Any) -> None:
-        if threading.current_thread() is not thread:
-            return
-        request = response.request
-        if is_on_hub(request.url) and "Authorization" in request.headers:
-            # The client would wait without a word. It does retry the requests of a transfer,
-            # which have no token, since our own retry starts from the file's first byte.
-            if response.status_code == 429 or response.is_server_error:
-                raise ReplyError(response)
-        elif request.method == "PUT" and response.is_success:
-            on_part(int(request.headers.get("Content-Length", 0)))
-
-    hooks = get_session().event_hooks
-    hooks["request"].append(before)
-    hooks["response"].append(after)
-    try:
-        yield
-    finally:
-        hooks["request"].remove(before)
-        hooks["response"].remove(after)

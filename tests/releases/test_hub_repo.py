@@ -17,7 +17,7 @@ from streamq import notices
 from streamq.checkpoints.hub import pin_url
 from streamq.containers.folder import Span
 from streamq.errors import InputError, StreamqError
-from streamq.releases import hub_repo
+from streamq.releases import hub_calls, hub_repo
 from streamq.releases.hub_repo import STAGING, Digest, HubRepo, digest_of
 from streamq.sizes import MiB
 
@@ -254,7 +254,7 @@ def test_a_wait_for_the_limit_is_told(hub, files):
 
 
 def test_a_silent_hub_is_asked_again(hub, monkeypatch):
-    monkeypatch.setattr(hub_repo, "_TIMEOUT", 0.2)
+    monkeypatch.setattr(hub_calls, "_TIMEOUT", 0.2)
     asked_again = threading.Event()
     hub.on_request = lambda *_: asked_again.set() if hub.waits else asked_again.wait(60)
     assert HubRepo(REPO).head() is None
