@@ -98,7 +98,8 @@ build_llama_cpp() (
     rm -r "llama_cpp_python-$version" "llama_cpp_python-$version.tar.gz"
   fi
   # The arithmetic is all in ggml. Optimizing the rest would only lengthen the build.
-  echo 'add_compile_options(-O3)' >optimize.cmake
+  # Its AMX kernels crash on some virtual machines, even with llama-quantize's own files.
+  echo 'add_compile_options(-O3 -U__AMX_INT8__)' >optimize.cmake
   cmake -S src -B build --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_CXX_FLAGS_RELEASE='-O0 -DNDEBUG' -DCMAKE_PROJECT_ggml_INCLUDE="$folder/optimize.cmake" \
     -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_{OPENSSL,USE_PREBUILT_UI}=OFF

@@ -10,8 +10,9 @@ from support.current_llama_cpp import FOLDER, needs_current_llama_cpp, source_te
 from support.gguf_sources import write_hollow
 from support.plans import plan_of
 
+from streamq import methods
 from streamq.containers.ggml_types import GGML_TYPES
-from streamq.recipes.presets.llama_cpp import DESCRIPTIONS, file_type
+from streamq.recipes.presets.llama_cpp import DESCRIPTIONS, LARGE_ENDS, file_type
 
 LISTING = """
 import gguf, json
@@ -144,8 +145,11 @@ def test_every_architecture(tmp_path):
 
 
 @needs_current_llama_cpp
-def test_every_preset_by_layers_heads_and_experts(tmp_path):
+def test_every_preset_by_layers_heads_and_experts(monkeypatch, tmp_path):
+    monkeypatch.setattr(methods, "_refuse_unguided", lambda *_: None)  # Nothing is encoded.
     names = ["attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"]
+    # The others take an imatrix or options, so test_llama_presets.py runs llama-quantize on them.
+    presets = [name for name in DESCRIPTIONS if name not in ("IQ3_XXS", *LARGE_ENDS)]
     wrong = []
     for number, layers in enumerate([1, 2, 7, 8, 9, 15, 16, 17, 24, 31, 48, 61, 80, 94]):
         experts, key_heads = (0, 8, 64)[number % 3], (2, 8)[number % 2]
@@ -153,5 +157,5 @@ def test_every_preset_by_layers_heads_and_experts(tmp_path):
         templates += [f"blk.{{bid}}.{name}" for name in names + ["ffn_down_exps"] * bool(experts)]
         architecture = "falcon" if number % 5 == 3 else "llama"
         sizes = layers, key_heads, experts, (256, 256, 288, 256, 40)[number % 5]
-        wrong += differences(tmp_path, architecture, templates, list(DESCRIPTIONS), *sizes)
+        wrong += differences(tmp_path, architecture, templates, presets, *sizes)
     assert wrong == []
