@@ -99,7 +99,10 @@ class Suite:
             check_nothing_wrong_loads(output, allowed)
 
         if draw.random() < 0.3 and output.exists():
-            source = shutil.copytree(source, place / "moved model")
+            # A GGUF file is named after the source's folder, as that was when its job began.
+            has_begun = any(output.glob("*.streamq-work/job.json"))
+            moved = "moved model" if has_begun else f"elsewhere/{source.name}"
+            source = shutil.copytree(source, place / moved)
             output = output.parent.rename(place / "moved") / form[0]
         journaled = pieces_done(named(output, form))
         command = self.command(source, output, form, draw.randint(1, MOST_WORKERS))
