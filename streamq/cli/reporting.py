@@ -30,10 +30,11 @@ class ProgressDisplay:
     def __init__(self) -> None:
         self._stage = ""
         self._started = self._shown = 0.0
-        self._done_at_start = 0
+        self._done_at_start = self._done = 0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        now, is_new = time.monotonic(), stage != self._stage
+        # A release has the same stage once for each output.
+        now, is_new, self._done = time.monotonic(), stage != self._stage or done < self._done, done
         if is_new:
             self._stage, self._started, self._done_at_start = stage, now, done
         text = f"{format_size(done)} of {format_size(total)}" if total > 1 else ""
