@@ -7,7 +7,9 @@ measured if py-spy is on PATH.
 
 import os
 import shutil
+import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +25,8 @@ import streamq
 
 SHAPE = {"predicts": False, "vocab_size": 512}
 TARGETS = {"MLX": "mlx-4", "GGUF": "Q4_K_M", "compressed-tensors": "W4A16"}
-SLOW_PRESET = "IQ4_XS"  # So that one worker takes a minute, on a model that the page cache holds.
+# So that one worker takes about a minute, on a model that the page cache holds.
+SLOW_PRESETS = ("IQ4_XS", "IQ2_M")
 
 
 def _model(folder: Path, experts: int) -> Path:
@@ -80,18 +83,24 @@ def run(folder: Path) -> None:
 
 
 def run_workers(folder: Path) -> None:
-    source, seconds = _model(folder, experts=512), []
-    tiny = stand_in(folder / "tiny", **SHAPE, num_hidden_layers=1, num_experts=32)
-    tiny.write(folder / "small")
-    with Cluster(folder) as cluster:
-        options = ["--recipe", SLOW_PRESET, "--restart", "--scheduler", cluster.address]
-        for _ in range(2):
-            cluster.add_worker()
-            measure([*STREAMQ, "quantize", folder / "small", folder / "m.gguf", *options])
+    """The two clusters take turns, since the machine's own speed drifts."""
+    source = _model(folder, experts=512)
+    stand_in(folder / "tiny", **SHAPE, num_hidden_layers=1, num_experts=32).write(folder / "small")
+
+    def seconds(preset: str, workers: int) -> float:
+        with tempfile.TemporaryDirectory(dir=folder) as own, Cluster(Path(own)) as cluster:
+            for _ in range(workers):
+                cluster.add_worker()
+            options = [f"{own}/m.gguf", "--recipe", preset, "--restart"]
+            options += ["--scheduler", cluster.address]
+            measure([*STREAMQ, "quantize", folder / "small", *options])
             settle()
-            usage = measure([*STREAMQ, "quantize", source, folder / "m.gguf", *options])
-            seconds.append(usage.seconds)
-    print_table(
-        ["One worker", "Two workers", "Speed-up"],
-        [[*(f"{each:.1f} s" for each in seconds), f"{seconds[0] / seconds[1]:.2f}"]],
-    )
+            return measure([*STREAMQ, "quantize", source, *options]).seconds
+
+    rows = []
+    for preset in SLOW_PRESETS:
+        pairs = [(seconds(preset, 1), seconds(preset, 2)) for _ in range(3)]
+        least, middle, most = sorted(one / two for one, two in pairs)
+        times = (f"{statistics.median(each):.1f} s" for each in zip(*pairs, strict=True))
+        rows.append([preset, *times, f"{middle:.2f}", f"{least:.2f} to {most:.2f}"])
+    print_table(["Preset", "One worker", "Two workers", "Speed-up", "Range"], rows)
