@@ -66,7 +66,8 @@ def test_outputs_run(name, runs):
 def test_each_family_and_spelling_stays_near_the_source(name, runs):
     """Experts may get other names or shapes, which transformers alone would not load."""
     warnings = runs[name].result.warnings
-    assert ["give --runtime vllm" in each for each in warnings] == [True] * (name == "gpt_oss")
+    suits_one = name in ("gpt_oss", "deepseek_v4")
+    assert ["give --runtime vllm" in each for each in warnings] == [True] * suits_one
     assert_runs(runs[name], logits(runs[name].source), 0.2, 0.4)
 
 
