@@ -140,7 +140,7 @@ def test_a_terminal_gets_a_bar(shared_model, tmp_path):
     assert re.search(rb"iB/s, .* left", shown)
 
 
-@pytest.mark.slow_except("*130")
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_signal_and_a_rerun_give_the_unbroken_bytes(number, code, tmp_path):
     source = generate(tmp_path / "m", layers=12, width=128, experts=256)

@@ -148,6 +148,7 @@ def test_another_cpu_with_bounds_checks_and_no_cache_gives_the_same_bytes_and_er
     assert digest_in_another_process(digest_of_everything, env) == digest_of_everything()
 
 
+@pytest.mark.slow
 def test_float_codecs_and_sources_stay_in_bounds_and_agree_on_another_cpu():
     digest, env = digest_of_float_codecs_and_sources, {"NUMBA_BOUNDSCHECK": "1"}
     assert digest_in_another_process(digest, env | {"NUMBA_CPU_NAME": "generic"}) == digest()

@@ -247,6 +247,7 @@ def test_tls_settings_pass_through(source, local, tmp_path):
     assert contents(tmp_path / "out") == local(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_gguf_file_with_an_imatrix(steady, tmp_path):
     source, imatrix = gguf_ready(tmp_path / "model"), tmp_path / "imatrix.gguf"
     streamq.quantize(source, tmp_path / "plain.gguf", recipe="BF16")

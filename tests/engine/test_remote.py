@@ -99,6 +99,7 @@ def test_from_and_to_s3_with_dropped_connections(s3_port, prefix, reference, tmp
     assert streamq.quantize(f"{prefix}/model", f"{prefix}/out.zarr").already_finished
 
 
+@pytest.mark.slow
 def test_a_store_on_s3_is_resumed_restarted_and_repaired(s3, prefix, shared_model, tmp_path):
     source, store = f"{prefix}/model", f"{prefix}/out.zarr"
     done = interrupt(source, store)

@@ -17,6 +17,7 @@ def generated(source, name, **options):
     return json.loads(plan_of(source, **options).files.generated[name])
 
 
+@pytest.mark.slow
 def test_every_axquant_record_is_honoured(tmp_path):
     source, path = (
         recipe_models.deepseek_v4_flash(tmp_path / "v4"),

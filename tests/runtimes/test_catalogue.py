@@ -17,12 +17,13 @@ SAMPLE = (
     "MiniMax-M2.5",  # Fewer shards than their names say.
     "Qwen3-VL-30B-A3B",  # Fused, transposed experts.
 )
-# CI's older llama.cpp lacks the two with an indexer.
+if not current_llama_cpp.FOLDER:  # CI has time for two, and its llama.cpp has no indexer.
+    SAMPLE = ("DeepSeek-V3.2", "Qwen3-VL-30B-A3B")
 PAIRS = [
     (name, runtime)
     for name in SAMPLE
     for runtime in TARGETS
-    if current_llama_cpp.FOLDER or runtime != "llama.cpp" or name not in SAMPLE[:2]
+    if current_llama_cpp.FOLDER or runtime != "llama.cpp" or name != SAMPLE[0]
 ]
 
 pytestmark = pytest.mark.skipif(not published(), reason="STREAMQ_TEST_PUBLISHED names no folder")

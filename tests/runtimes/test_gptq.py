@@ -388,7 +388,7 @@ def test_a_full_gpu_is_explained(source, quick, tmp_path, monkeypatch):
         streamq.quantize(source, tmp_path / "out", **quick)
 
 
-@pytest.mark.slow_except("experts")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["experts", "wide"])
 def test_the_smallest_cap_that_is_named_is_kept(kind, text, tmp_path):
     sizes = {"experts": 4, "hidden": 2048, "width": 512, "num_experts_per_tok": 2}
