@@ -95,8 +95,7 @@ def look_up(model: str, revision: str | None) -> Found:
     try:
         found = _ask(model, revision)
     except UnreachableError as error:
-        # Other tools often cache only a config.
-        if (snapshot := _snapshot(model, revision)) and any(snapshot.glob("*.safetensors")):
+        if (snapshot := _snapshot(model, revision)) and _has_weights(snapshot):
             return Found(Commit(model, snapshot.name), None, snapshot)
         raise StreamqError(f"{model} is not a local path. {error}") from None
     snapshot, names = _snapshot(model, found.commit.commit), list(found.files or ())
@@ -111,6 +110,11 @@ def _snapshot(model: str, revision: str | None) -> Path | None:
         if isinstance(path := try_to_load_from_cache(model, name, revision=revision), str):
             return Path(path).parent
     return None
+
+
+def _has_weights(snapshot: Path) -> bool:
+    """Other tools often cache only a config."""
+    return any(path.suffix in (".safetensors", ".gguf") for path in snapshot.rglob("*"))
 
 
 def _needed(snapshot: Path, names: list[str]) -> list[str]:

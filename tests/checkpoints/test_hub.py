@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from email.utils import formatdate
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -203,6 +204,15 @@ def test_a_cached_config_alone_does_not_hide_that_the_hub_is_away(hub, monkeypat
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(streamq.StreamqError, match="The Hub cannot be reached"):
         streamq.plan(MODEL)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "shards/1.safetensors"])
+def test_any_cached_weights_serve_offline(name, hub, monkeypatch):
+    snapshot = Path(hf_hub_download(MODEL, "config.json")).parent
+    (snapshot / name).parent.mkdir(exist_ok=True)
+    (snapshot / name).touch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub_client.look_up(MODEL, None).cached == snapshot
 
 
 def test_a_mirror_without_sizes_or_redirects_serves_a_subfolder(hub, model, reference, tmp_path):
