@@ -33,8 +33,10 @@ class ProgressDisplay:
         self._done_at_start = self._done = 0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
         # A release has the same stage once for each output.
-        now, is_new, self._done = time.monotonic(), stage != self._stage or done < self._done, done
+        is_new = stage != self._stage or done < self._done
+        self._done = done
         if is_new:
             self._stage, self._started, self._done_at_start = stage, now, done
         text = f"{format_size(done)} of {format_size(total)}" if total > 1 else ""

@@ -23,7 +23,7 @@ PAIRS = [
     (name, runtime)
     for name in SAMPLE
     for runtime in TARGETS
-    if current_llama_cpp.FOLDER or runtime != "llama.cpp" or name != SAMPLE[0]
+    if current_llama_cpp.FOLDER or runtime != "llama.cpp" or name != "DeepSeek-V3.2"
 ]
 
 pytestmark = pytest.mark.skipif(not published(), reason="STREAMQ_TEST_PUBLISHED names no folder")
